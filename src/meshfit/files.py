@@ -1,0 +1,131 @@
+"""Reads text as people save it, and writes files whole or not at all."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import json
+import os
+import shutil
+import tomllib
+import uuid
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any, TextIO
+
+from meshfit.errors import MeshfitError
+
+_MAX_SETTINGS_CHARS = 64_000_000
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Opens UTF-8 or marked UTF-16 text, gzipped or not. Every line end reads as `\\n`."""
+    try:
+        with path.open("rb") as file:
+            raw = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
+            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            yield io.TextIOWrapper(raw, encoding="utf-16" if wide else "utf-8-sig")
+    except UnicodeError as error:
+        raise MeshfitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (gzip.BadGzipFile, EOFError) as error:
+        raise MeshfitError(f"{path} is not a whole gzip file. Copy it again.") from error
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise MeshfitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def _read_settings(path: Path) -> str:
+    with open_text(path) as file:
+        text = file.read(_MAX_SETTINGS_CHARS + 1)
+    if len(text) > _MAX_SETTINGS_CHARS:
+        raise MeshfitError(f"{path} is too large to be a settings file. Check the path.")
+    return text
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(_read_settings(path))
+    except json.JSONDecodeError as error:
+        raise MeshfitError(
+            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
+        ) from error
+    if not isinstance(content, dict):
+        raise MeshfitError(f"{path} must hold one JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_read_settings(path))
+    except tomllib.TOMLDecodeError as error:
+        raise MeshfitError(f"{path} is not valid TOML: {error}.") from error
+
+
+def read_packaged(package: str, name: str) -> dict[str, Any]:
+    """A TOML data file that ships with meshfit."""
+    return tomllib.loads(resources.files(package).joinpath(name).read_text(encoding="utf-8"))
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
+    if path.is_dir() and os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces `path` in one step, so that a crash leaves the old content or the new."""
+    target = path.resolve()  # A link keeps pointing at the file.
+    if target.exists() and not target.is_file():
+        raise MeshfitError(f"Cannot write {path}: it is not a file. Choose another path.")
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(target)
+    except OSError as error:
+        raise MeshfitError(
+            f"Cannot write {path}: {error.strerror}. Choose another path."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def partial_folder(folder: Path) -> Path:
+    """Where a folder's files are written until `publish_folder` gives it its name."""
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def start_folder(folder: Path) -> Path:
+    """Makes the partial folder anew, clearing what an interrupted writer left in it."""
+    partial = partial_folder(folder)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    return partial
+
+
+def publish_folder(folder: Path) -> None:
+    """Syncs the partial folder and renames it. An older one is removed only afterwards."""
+    partial, old = partial_folder(folder), folder.with_name(f".{folder.name}.old")
+    for path in (*partial.iterdir(), partial):
+        sync(path)
+    if folder.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        folder.rename(old)
+    partial.rename(folder)
+    sync(folder.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def cache_dir() -> Path:
+    """Where timings and tokenised data are kept. Anything in it can be made again."""
+    if chosen := os.environ.get("MESHFIT_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshfit"

@@ -1,0 +1,1 @@
+"""From devices, nodes, links and prices to a `Cluster`."""

@@ -1,0 +1,137 @@
+"""A cluster: groups of nodes, whose devices may differ, joined by nested links."""
+
+from collections import Counter
+from functools import cached_property
+from typing import Literal, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from meshfit.hardware.device import Device
+from meshfit.values import Count, Index, NonNegative, Positive, Value
+
+MAX_DEVICES = 131_072
+
+NetworkKind = Literal["infiniband", "roce", "efa", "ethernet"]
+
+
+class Link(Value):
+    """`gb_per_s` is one way: a data-sheet rate, or with `measured` what collectives reach."""
+
+    kind: str = "link"
+    gb_per_s: Positive
+    latency_s: NonNegative | None = None
+    measured: bool = False
+    # A mesh spreads a device's rate over all its peers, so a smaller group gets only part of it.
+    mesh: bool = False
+
+
+class NodePairLink(Link):
+    """Overrides the network between two nodes. The rate is that of the whole node."""
+
+    nodes: tuple[Index, Index]
+
+
+class Network(Value):
+    kind: NetworkKind
+    gbps: Positive  # All of the node's cards together, in Gbit/s.
+    cards: Count = 1
+    measured: bool = False
+
+
+class Disk(Value):
+    gib: Positive
+    gb_per_s: Positive | None = None
+
+
+class NodeGroup(Value):
+    """`count` nodes that are alike. `devices` holds the ids of one node's devices, in order."""
+
+    count: Count = 1
+    devices: tuple[str, ...] = Field(min_length=1)
+    host_memory_gib: Positive | None = None
+    disk: Disk | None = None
+    # Joins each run of `fast_domain` devices of the group: a bridged pair, a node or a rack.
+    fast_link: Link | None = None
+    fast_domain: Count = 1
+    node_link: Link
+    network: Network
+    site: str = "default"
+    usd_per_hour: NonNegative | None = None  # For one node.
+
+
+class Slot(NamedTuple):
+    """Where one device sits. Nodes and fast domains are numbered across the cluster."""
+
+    device: Device
+    group: NodeGroup
+    node: int
+    domain: int
+
+
+class Cluster(Value):
+    """Devices are numbered group by group and node by node."""
+
+    name: str
+    device_types: tuple[Device, ...]
+    groups: tuple[NodeGroup, ...] = Field(min_length=1)
+    between_sites: Link | None = None
+    links: tuple[NodePairLink, ...] = ()
+    # What was filled in for the user, as sentences.
+    assumptions: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.size > MAX_DEVICES:
+            raise ValueError(f"meshfit plans up to {MAX_DEVICES:,} devices, not {self.size:,}")
+        if missing := self.device_counts.keys() - {device.id for device in self.device_types}:
+            raise ValueError(f"device {min(missing)!r} is not described")
+        if len({device.kind for device in self.device_types}) > 1:
+            raise ValueError("one job cannot span CPUs and accelerators. Keep one of the two")
+        if len({group.site for group in self.groups}) > 1 and self.between_sites is None:
+            raise ValueError("the nodes are at several sites. Add [between_sites] with gb_per_s")
+        for link in self.links:
+            if max(link.nodes) >= self.nodes or link.nodes[0] == link.nodes[1]:
+                raise ValueError(
+                    f"the link {list(link.nodes)} must join two of the nodes 0 to {self.nodes - 1}"
+                )
+        return self
+
+    @property
+    def nodes(self) -> int:
+        return sum(group.count for group in self.groups)
+
+    @property
+    def size(self) -> int:
+        return sum(group.count * len(group.devices) for group in self.groups)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device_types[0].kind == "cpu"
+
+    @property
+    def device_counts(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for group in self.groups:
+            for device_id in group.devices:
+                counts[device_id] += group.count
+        return counts
+
+    @property
+    def usd_per_hour(self) -> float | None:
+        """None unless every node has a price."""
+        if any(group.usd_per_hour is None for group in self.groups):
+            return None
+        return sum(group.count * (group.usd_per_hour or 0.0) for group in self.groups)
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        types = {device.id: device for device in self.device_types}
+        slots: list[Slot] = []
+        for group in self.groups:
+            node, domain = (slots[-1].node + 1, slots[-1].domain + 1) if slots else (0, 0)
+            per_node = len(group.devices)
+            slots += (
+                Slot(types[name], group, node + i // per_node, domain + i // group.fast_domain)
+                for i, name in enumerate(group.devices * group.count)
+            )
+        return tuple(slots)

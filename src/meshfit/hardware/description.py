@@ -1,0 +1,177 @@
+"""A cluster as a user describes it, and the defaults that make the description whole."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from meshfit.errors import MeshfitError
+from meshfit.hardware import catalogue
+from meshfit.hardware.cluster import (
+    MAX_DEVICES,
+    Cluster,
+    Disk,
+    Link,
+    Network,
+    NetworkKind,
+    NodeGroup,
+)
+from meshfit.hardware.device import Device
+from meshfit.units import plural
+from meshfit.values import Count, NonNegative, Positive, Value
+
+_ETHERNET_GBPS = 25.0
+_PCIE_GB_PER_S = 32.0  # Generation 4, 16 lanes.
+_LOOPBACK_GB_PER_S = 1.5
+_COUNTED = re.compile(r"(\d{1,12})\s*[x*\N{MULTIPLICATION SIGN}]\s*(.+)", re.IGNORECASE)
+
+
+def _as_list(value: object) -> object:
+    return value.split("+") if isinstance(value, str) else value
+
+
+class NodeSpec(Value):
+    """One `[[nodes]]` table of a cluster file. Only `devices` or `instance` is required."""
+
+    count: Count = 1
+    devices: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    instance: str | None = None
+    host_memory_gib: Positive | None = None
+    disk: Disk | None = None
+    bridged: bool = False
+    fast_link: Link | None = None
+    fast_domain: Count | None = None
+    node_link: Link | None = None
+    network_kind: NetworkKind | None = None
+    network_gbps: Positive | None = None
+    network_cards: Count | None = None
+    network_measured: bool = False
+    site: str = "default"
+    usd_per_hour: NonNegative | None = None
+
+    @model_validator(mode="after")
+    def _has_devices(self) -> Self:
+        if bool(self.devices) == bool(self.instance):
+            raise ValueError('give either devices, such as "8xh100-sxm", or instance')
+        return self
+
+
+def split_count(term: str) -> tuple[int, str]:
+    """`8xh100` gives (8, "h100"), and `h100` gives (1, "h100")."""
+    match = _COUNTED.fullmatch(term.strip())
+    count, name = (int(match[1]), match[2]) if match else (1, term.strip())
+    if not 1 <= count <= MAX_DEVICES or not name:
+        raise MeshfitError(
+            f"{term.strip()!r} must be a count from 1 to {MAX_DEVICES:,} and a device, "
+            "as in 8xh100-sxm."
+        )
+    return count, name
+
+
+def build_cluster(
+    name: str,
+    specs: Sequence[NodeSpec],
+    own: Mapping[str, Device] | None = None,
+    notes: Sequence[str] = (),
+    **links: object,
+) -> Cluster:
+    """Fills in what the specs leave out, and lists what it assumed after `notes`."""
+    assumed = list(notes)
+    networked = sum(spec.count for spec in specs) > 1
+    types: dict[str, Device] = {}
+    groups = []
+    for index, spec in enumerate(specs):
+        try:
+            spec = _from_instance(spec, assumed)
+            devices = [
+                device
+                for count, device_name in map(split_count, spec.devices)
+                for device in [catalogue.find_device(device_name, own)] * count
+            ]
+            # One node's network carries nothing, so its assumption is not worth printing.
+            network = _network(spec, devices, assumed if networked else [])
+            groups.append(_group(spec, devices, network, assumed))
+        except MeshfitError as error:
+            raise MeshfitError(f"{name}, nodes[{index}]: {error}") from error
+        types |= {device.id: device for device in devices}
+    fields = {"name": name, "device_types": tuple(types.values()), "groups": groups}
+    return Cluster.parse(fields | links | {"assumptions": tuple(dict.fromkeys(assumed))}, name)
+
+
+def _from_instance(spec: NodeSpec, assumed: list[str]) -> NodeSpec:
+    if spec.instance is None:
+        return spec
+    instance = catalogue.find_instance(spec.instance)
+    listed = ("host_memory_gib", "network_kind", "network_gbps", "usd_per_hour")
+    filled = {key: getattr(instance, key) for key in listed if getattr(spec, key) is None}
+    if filled.get("usd_per_hour"):
+        assumed.append(
+            f"{instance.id} costs ${instance.usd_per_hour:.2f} an hour "
+            f"({instance.cloud}, on demand, {instance.price_date})."
+        )
+    return spec.replace(instance=None, devices=(f"{instance.devices}x{instance.device}",), **filled)
+
+
+def _network(spec: NodeSpec, devices: list[Device], assumed: list[str]) -> Network:
+    card_gbps = devices[0].card_gbps
+    usual_gbps = card_gbps * len(devices) if card_gbps else _ETHERNET_GBPS
+    gbps = spec.network_gbps or usual_gbps
+    # Below 100 Gbit/s, a network is rarely one with remote memory access.
+    kind = spec.network_kind or ("infiniband" if gbps >= 100 else "ethernet")
+    cards = spec.network_cards or (len(devices) if card_gbps and gbps >= usual_gbps else 1)
+    if not (spec.network_gbps and spec.network_kind):
+        assumed.append(
+            f"A node of {plural(len(devices), devices[0].id).removesuffix('s')} has "
+            f"{gbps:g} Gbit/s of {kind}, on {plural(cards, 'card')}."
+        )
+    return Network(kind=kind, gbps=gbps, cards=cards, measured=spec.network_measured)
+
+
+def _group(
+    spec: NodeSpec, devices: list[Device], network: Network, assumed: list[str]
+) -> NodeGroup:
+    fast_link, fast_domain = _fast_link(spec, devices)
+    if len(devices) > 1 and not fast_link and devices[0].bridge_gb_per_s:
+        assumed.append(f"The {devices[0].id} cards have no bridges.")
+    return NodeGroup(
+        count=spec.count,
+        devices=tuple(device.id for device in devices),
+        host_memory_gib=spec.host_memory_gib,
+        disk=spec.disk,
+        fast_link=fast_link,
+        fast_domain=(spec.fast_domain or fast_domain) if fast_link else 1,
+        node_link=spec.node_link or _node_link(devices),
+        network=network,
+        site=spec.site,
+        usd_per_hour=spec.usd_per_hour,
+    )
+
+
+def _fast_link(spec: NodeSpec, devices: list[Device]) -> tuple[Link | None, int]:
+    first = devices[0]
+    alike = all(device.id == first.id for device in devices)
+    if spec.fast_link:
+        return spec.fast_link, len(devices)
+    if spec.bridged:
+        if not (alike and first.bridge_gb_per_s and len(devices) % 2 == 0):
+            raise MeshfitError(
+                "bridged needs pairs of one kind of card that takes a bridge. Remove it, or give "
+                "fast_link and fast_domain."
+            )
+        return Link(kind="nvlink bridge", gb_per_s=first.bridge_gb_per_s), 2
+    if not (alike and first.link_gb_per_s):
+        return None, 1
+    rack = first.link_domain > first.per_node
+    link = Link(kind=first.link_kind, gb_per_s=first.link_gb_per_s, mesh=first.link_mesh)
+    return link, first.link_domain if rack else min(first.link_domain, len(devices))
+
+
+def _node_link(devices: list[Device]) -> Link:
+    if devices[0].kind == "cpu":
+        return Link(kind="loopback", gb_per_s=_LOOPBACK_GB_PER_S)
+    gb_per_s = min(device.host_gb_per_s or _PCIE_GB_PER_S for device in devices)
+    if all(device.peer_to_peer for device in devices):
+        return Link(kind="pcie", gb_per_s=gb_per_s)
+    # Without peer-to-peer, each byte is copied into host memory and out again.
+    return Link(kind="pcie through the host", gb_per_s=gb_per_s / 2)

@@ -1,0 +1,122 @@
+"""What this machine has, and how much of it this process may use. Needs no torch."""
+
+import math
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from meshfit.units import GIB, MIB
+from meshfit.values import Count, Positive, Value
+
+_ROOT = Path("/")
+
+
+class Accelerator(Value):
+    name: str
+    memory_gib: Positive
+
+
+class Machine(Value):
+    cpu_name: str
+    cores: Count
+    memory_gib: Positive
+    disk_gib: Positive
+    accelerators: tuple[Accelerator, ...] = ()
+
+
+def detect_machine(accelerators: tuple[Accelerator, ...]) -> Machine:
+    memory_bytes = min(psutil.virtual_memory().total, cgroup_memory_bytes())
+    return Machine(
+        cpu_name=_cpu_name(),
+        cores=max(1, math.floor(min(physical_cores(allowed_cpus()), cgroup_cores()) + 0.5)),
+        memory_gib=memory_bytes / GIB,
+        disk_gib=max(shutil.disk_usage(Path.cwd()).free, 1) / GIB,
+        accelerators=accelerators,
+    )
+
+
+def allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(psutil.cpu_count(logical=False) or 1))
+
+
+def physical_cores(cpus: set[int], root: Path = _ROOT) -> int:
+    """Two hardware threads of one core share its arithmetic units, so they count once."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
+
+
+def cgroup_cores(root: Path = _ROOT) -> float:
+    """The tightest CPU quota on this process, in cores; infinite without one."""
+    limit = math.inf
+    for folder in _cgroup_folders(root, "cpu"):
+        words = _read(folder / "cpu.max").split()
+        quota, period = words or [_read(folder / f"cpu.cfs_{k}_us") for k in ("quota", "period")]
+        if quota.isdigit() and period.isdigit():  # No limit is written "max" or "-1".
+            limit = min(limit, int(quota) / int(period))
+    return limit
+
+
+def cgroup_memory_bytes(root: Path = _ROOT) -> float:
+    limits = (
+        _read(folder / name)
+        for folder in _cgroup_folders(root, "memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+    )
+    return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups, of either cgroup version, and their parents, whose limits bind too."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        yield from (mount / folder for folder in (group, *group.parents))
+
+
+def nvidia_gpus() -> tuple[Accelerator, ...]:
+    """The GPUs that `nvidia-smi` lists and `CUDA_VISIBLE_DEVICES` lets through."""
+    query = ["--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", *query], capture_output=True, text=True, timeout=20, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    rows = [line.split(", ", 3) for line in listing.splitlines() if line.count(", ") >= 3]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        rows = [
+            row
+            for wanted in map(str.strip, visible.split(","))
+            for row in rows
+            if wanted == row[0] or (wanted.startswith("GPU-") and row[1].startswith(wanted))
+        ]
+    # A GPU that shares the host's memory reports none of its own.
+    shared = psutil.virtual_memory().total
+    return tuple(
+        Accelerator(name=name, memory_gib=(int(mib) * MIB if mib.isdigit() else shared) / GIB)
+        for _, _, mib, name in rows
+    )
+
+
+def _cpu_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine() or "cpu"
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,75 @@
+"""What one rank computes on: an accelerator, or a share of a CPU's cores."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from meshfit.values import Count, NonNegative, Positive, Precision, Value
+
+
+class Timing(Value):
+    """Rates that one rank reached while all the ranks of its machine ran the same test."""
+
+    fp32_matmul_tflops: Positive
+    bf16_matmul_tflops: Positive | None = None
+    # How fast a thin matmul, which is bound by its weights, goes through them.
+    matmul_gb_per_s: Positive
+    memory_gb_per_s: Positive
+    # The host's time to issue one operator.
+    launch_s: NonNegative
+
+
+class Device(Value):
+    id: str
+    kind: Literal["accelerator", "cpu"] = "accelerator"
+    reported_name: str | None = None
+    aliases: tuple[str, ...] = ()
+    memory_gib: Positive
+    memory_gb_per_s: Positive
+    fp32_tflops: Positive | None = None
+    tf32_tflops: Positive | None = None
+    bf16_tflops: Positive | None = None
+    fp16_tflops: Positive | None = None
+    fp8_tflops: Positive | None = None
+    fp4_tflops: Positive | None = None
+    int8_tops: Positive | None = None
+    # The best published bf16 matmul, at its most favourable shape.
+    best_matmul_tflops: Positive | None = None
+    # Multiprocessors of a GPU; threads of a CPU rank.
+    cores: Count | None = None
+    l2_mib: Positive | None = None
+    watts: Positive | None = None
+    host_gb_per_s: Positive | None = None
+    peer_to_peer: bool = True
+    bridge_gb_per_s: Positive | None = None
+    link_kind: str = "nvlink"
+    link_gb_per_s: Positive | None = None
+    link_domain: Count = 8
+    link_mesh: bool = False
+    per_node: Count = 8
+    card_gbps: Positive | None = None
+    timing: Timing | None = None
+    source: str | None = None
+
+    @model_validator(mode="after")
+    def _computes(self) -> Self:
+        if not (self.fp32_tflops or self.bf16_tflops or self.fp16_tflops):
+            raise ValueError("give at least one of bf16_tflops, fp16_tflops and fp32_tflops")
+        return self
+
+    def peak_tflops(self, precision: Precision) -> float | None:
+        """None where the device lacks the format, or its rate is unknown."""
+        rates = {"fp32": self.fp32_tflops, "bf16": self.bf16_tflops, "fp16": self.fp16_tflops}
+        return rates[precision]
+
+    def timed(self, timing: Timing) -> "Device":
+        """With its timing. Without a data sheet, the timed rates are also the peaks."""
+        if self.kind != "cpu" and self.source is not None:
+            return self.replace(timing=timing)
+        return self.replace(
+            timing=timing,
+            fp32_tflops=timing.fp32_matmul_tflops,
+            bf16_tflops=timing.bf16_matmul_tflops,
+            memory_gb_per_s=timing.memory_gb_per_s,
+            source="timed",
+        )

@@ -1,0 +1,156 @@
+"""This machine as a cluster. Its CPU gives one cluster for each way to share the cores out."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshfit.errors import MeshfitError
+from meshfit.files import cache_dir, read_json, write_text
+from meshfit.hardware import catalogue
+from meshfit.hardware.cluster import Cluster, Disk, Link
+from meshfit.hardware.description import NodeSpec, build_cluster
+from meshfit.hardware.detect import Accelerator, Machine, detect_machine, nvidia_gpus
+from meshfit.hardware.device import Device, Timing
+from meshfit.units import plural
+from meshfit.values import Value
+
+MAX_LOCAL_RANKS = 256
+# Each arrangement takes a second or two to time, so few are tried.
+_CPU_RANK_COUNTS = (1, 2, 4, 8)
+
+
+class Timings(Value):
+    """What a set of ranks measured together: each one's own rates, and their collectives."""
+
+    ranks: tuple[Timing, ...]
+    link: Link | None = None
+
+
+@dataclass(frozen=True)
+class Prober:
+    """What only torch can find out. The runtime supplies it."""
+
+    # Timings made by other software are not reused.
+    version: str
+    accelerators: tuple[Accelerator, ...]
+    # Starts that many ranks, of that many threads each, and times them.
+    time: Callable[[int, int], Timings]
+
+
+def local_clusters(prober: Prober | None, nproc: int | None = None) -> list[Cluster]:
+    """The arrangements of this machine that are worth planning for, or the one of `nproc` ranks."""
+    machine = detect_machine(prober.accelerators if prober else nvidia_gpus())
+    clusters = []
+    for ranks in _rank_counts(machine, nproc):
+        threads = threads_per_rank(machine.cores, ranks)
+        devices = rank_devices(machine, ranks, threads)
+        link = None
+        if prober:
+            path = timings_path(prober.version, [machine], ranks, threads)
+            timings = read_timings(path) or keep_timings(path, prober.time(ranks, threads))
+            devices, link = with_timings(devices, timings.ranks), timings.link
+        notes = [] if prober else ["Nothing was timed, since torch is not installed."]
+        own = {device.id: device for device in devices}
+        clusters.append(build_cluster("local", [node_spec(machine, devices, link)], own, notes))
+    return clusters
+
+
+def _rank_counts(machine: Machine, nproc: int | None) -> list[int]:
+    gpus = len(machine.accelerators)
+    if nproc is None:
+        return [gpus] if gpus else [n for n in _CPU_RANK_COUNTS if n <= machine.cores]
+    if nproc > (gpus or MAX_LOCAL_RANKS):
+        has = plural(gpus, "accelerator") if gpus else f"room for {MAX_LOCAL_RANKS} ranks at most"
+        raise MeshfitError(f"{nproc} ranks were asked for, but this machine has {has}. Use fewer.")
+    return [nproc]
+
+
+def threads_per_rank(cores: int, ranks: int) -> int:
+    """An equal share of the cores, and no more than `OMP_NUM_THREADS` allows."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cores // ranks, int(limit) if limit.isdigit() else cores))
+
+
+def rank_devices(machine: Machine, ranks: int, threads: int) -> list[Device]:
+    """The untimed device of each of `ranks` ranks on `machine`."""
+    if machine.accelerators:
+        return [_accelerator(found) for found in machine.accelerators[:ranks]]
+    core = catalogue.devices()["cpu"]
+    cores = min(threads, machine.cores / ranks)
+    share = core.replace(
+        reported_name=machine.cpu_name,
+        cores=threads,
+        memory_gib=machine.memory_gib / ranks,
+        memory_gb_per_s=core.memory_gb_per_s * cores**0.5,  # Cores share the memory channels.
+        fp32_tflops=(core.fp32_tflops or 0) * cores,
+    )
+    return [share] * ranks
+
+
+def _accelerator(found: Accelerator) -> Device:
+    if known := catalogue.match_device(found.name):
+        return known.replace(memory_gib=found.memory_gib)
+    # The rates are set by `with_timings`; `node_spec` refuses a device that was never timed.
+    return Device(
+        id=re.sub(r"[^a-z0-9]+", "-", found.name.lower()).strip("-"),
+        reported_name=found.name,
+        memory_gib=found.memory_gib,
+        memory_gb_per_s=1,
+        fp32_tflops=1,
+    )
+
+
+def with_timings(devices: Sequence[Device], timings: Sequence[Timing]) -> list[Device]:
+    """Devices of one kind wait for each other, so each gets the timing of the slowest."""
+    slowest_last = sorted(
+        zip(devices, timings, strict=True), key=lambda pair: -pair[1].fp32_matmul_tflops
+    )
+    timed = {device.id: device.timed(timing) for device, timing in slowest_last}
+    return [timed[device.id] for device in devices]
+
+
+def node_spec(machine: Machine, devices: Sequence[Device], link: Link | None) -> NodeSpec:
+    """One node with these devices. A measured `link` joins them all."""
+    for device in devices:
+        if device.source is None:
+            raise MeshfitError(
+                f"The catalogue has no {device.reported_name!r}. Install meshfit[train] to have "
+                "it timed, or give its data sheet under [devices.NAME] in a cluster file."
+            )
+    on_fast_link = all(device.link_gb_per_s for device in devices)
+    return NodeSpec(
+        devices=tuple(f"1x{device.id}" for device in devices),
+        host_memory_gib=machine.memory_gib,
+        disk=Disk(gib=machine.disk_gib),
+        fast_link=link if on_fast_link else None,
+        node_link=link,
+    )
+
+
+def timings_path(version: str, machines: Sequence[Machine], ranks: int, threads: int) -> Path:
+    lasting = [machine.model_dump(exclude={"disk_gib"}) for machine in machines]
+    key = hashlib.sha256(repr((version, lasting, ranks, threads)).encode()).hexdigest()
+    return cache_dir() / "timings" / f"{key[:24]}.json"
+
+
+def read_timings(path: Path) -> Timings | None:
+    """None if they are absent or damaged: either way they are measured again."""
+    try:
+        return Timings.parse(read_json(path))
+    except MeshfitError:
+        return None
+
+
+def keep_timings(path: Path, timings: Timings) -> Timings:
+    with contextlib.suppress(MeshfitError):  # A read-only home costs only a few seconds a run.
+        write_text(path, timings.model_dump_json())
+    return timings
+
+
+def forget_timings() -> None:
+    for path in (cache_dir() / "timings").glob("*.json"):
+        path.unlink(missing_ok=True)

@@ -1,0 +1,103 @@
+"""The base of every value: frozen, typed, and checked when it is built."""
+
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from meshfit.errors import MeshfitError, did_you_mean, nearest
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+Index = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+Location = Sequence[int | str]
+
+
+def as_field(location: Location) -> str:
+    """`('nodes', 0, 'count')` as `nodes[0].count`."""
+    return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in location).lstrip(".")
+
+
+def as_flag(location: Location) -> str:
+    return "--" + str(location[0]).replace("_", "-") if location else ""
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def parse(
+        cls, data: object, source: str = "", spell: Callable[[Location], str] = as_field
+    ) -> Self:
+        """Builds the value from a user's input, or says which field is wrong and how."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            # A misspelt key also makes the right one missing, and is the better thing to report.
+            first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+            place = ", ".join(part for part in (source, spell(first["loc"])) if part)
+            problem = _explain(cls, first)
+            raise MeshfitError(f"{place}: {problem}" if place else problem) from error
+
+    @classmethod
+    def from_flags(cls, **flags: object) -> Self:
+        """Like `parse`, for command-line flags. Those that were not given keep their defaults."""
+        return cls.parse({k: v for k, v in flags.items() if v is not None}, spell=as_flag)
+
+    def replace(self, **changes: object) -> Self:
+        """A changed copy, checked again."""
+        kept = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.model_validate(kept | changes)
+
+
+def without_format(content: Mapping[str, Any], newest: int, source: str) -> dict[str, Any]:
+    """A file's content less its `format` key, once that is known to be one that we can read."""
+    version = content.get("format", newest)
+    if type(version) is not int or not 1 <= version <= newest:
+        raise MeshfitError(
+            f"{source}, format: this meshfit reads formats up to {newest}, not {version!r}. "
+            "Upgrade meshfit."
+        )
+    return {key: value for key, value in content.items() if key != "format"}
+
+
+def _explain(root: type[Value], error: ErrorDetails) -> str:
+    if error["type"] == "extra_forbidden":
+        keys = _keys_at(root, error["loc"][:-1])
+        hint = did_you_mean(nearest(str(error["loc"][-1]), keys)[:1])
+        return f"unknown key.{hint or ' The keys here are ' + ', '.join(keys) + '.'}"
+    if error["type"] == "missing":
+        return "this key is required. Add it."
+    if error["type"] == "value_error":
+        return f"{error['ctx']['error']}."
+    if error["type"] in ("tuple_type", "model_type"):
+        wanted = "a list" if error["type"] == "tuple_type" else "a table of keys"
+        return f"must be {wanted}, not {error['input']!r:.60}."
+    return f"{error['msg'].replace('Input should', 'must')}, not {error['input']!r:.60}."
+
+
+def _keys_at(root: type[Value], location: Location) -> list[str]:
+    tables = [root]
+    for part in location:
+        fields = [table.model_fields[part] for table in tables if part in table.model_fields]
+        tables = [found for field in fields for found in _values_in(field.annotation)] or tables
+    return list(dict.fromkeys(key for table in tables for key in table.model_fields))
+
+
+def _values_in(annotation: object) -> list[type[Value]]:
+    if isinstance(annotation, type) and issubclass(annotation, Value):
+        return [annotation]
+    return [found for argument in typing.get_args(annotation) for found in _values_in(argument)]
