@@ -1,0 +1,1 @@
+"""The time of one matmul, attention call, memory pass or collective."""

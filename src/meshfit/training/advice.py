@@ -1,0 +1,93 @@
+"""When nothing fits: by how much, and the smallest changes that would."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from meshfit.errors import MeshfitError, NoFitError
+from meshfit.hardware.cluster import MAX_DEVICES
+from meshfit.training.layouts import Candidate, Space
+from meshfit.units import GIB, plural
+
+_SHORTEST_USEFUL = 16
+_MOST_COPIES = 1024
+
+Change = Callable[[Space], Space]
+
+
+def explain_no_fit(spaces: Sequence[Space], candidates: Sequence[Candidate]) -> NoFitError:
+    plan, rank = min(candidates, key=lambda found: found.tightest.excess_gib)
+    memory = rank.memory
+    state_gib = (memory.weights + memory.gradients + memory.optimizer) / GIB
+    changes = [*_without_pins(spaces), *_shorter(spaces)]
+    if plan.cluster.on_cpu:
+        host_gib = rank.device.memory_gib * plan.world_size * memory.total_gib / rank.usable_gib
+        changes.append(f"use a machine with {math.ceil(host_gib):,} GiB of memory")
+    else:
+        changes += _more_devices(spaces[0])
+    fix = f"To fit, {'; or '.join(changes)}." if changes else "Use a smaller model."
+    return NoFitError(
+        f"{plan.model.name} does not fit {plan.cluster.name}. The leanest layout needs "
+        f"{rank.shortfall}. Weights, gradients and optimizer state take {state_gib:,.2f} GiB. {fix}"
+    )
+
+
+def _fits(spaces: Sequence[Space], change: Change) -> bool:
+    try:
+        changed = [change(space) for space in spaces]
+        for space in changed:
+            space.check()
+    except MeshfitError:  # The change contradicts a pin.
+        return False
+    return any(found.fits for space in changed for found in space.candidates())
+
+
+def _without_pins(spaces: Sequence[Space]) -> Iterator[str]:
+    flags = spaces[0].pins.flags
+
+    def dropping(*names: str) -> Change:
+        return lambda space: replace(space, pins=space.pins.replace(**dict.fromkeys(names)))
+
+    enough = [name for name in flags if _fits(spaces, dropping(name))]
+    yield from (f"drop {flags[name]}" for name in enough)
+    if not enough and len(flags) > 1 and _fits(spaces, dropping(*flags)):
+        needed = list(flags)
+        for name in flags:
+            if _fits(spaces, dropping(*(other for other in needed if other != name))):
+                needed.remove(name)
+        yield f"drop {' and '.join(flags[name] for name in needed)}"
+
+
+def _shorter(spaces: Sequence[Space]) -> Iterator[str]:
+    def fits_at(length: int) -> bool:
+        return _fits(spaces, lambda s: replace(s, job=s.job.replace(seq_len=length, lengths=None)))
+
+    longest = spaces[0].job.longest
+    step = max(_SHORTEST_USEFUL, 2 ** (longest.bit_length() - 7))
+    lengths = [_SHORTEST_USEFUL, *range(step, longest, step)]
+    if longest > _SHORTEST_USEFUL and fits_at(_SHORTEST_USEFUL):
+        too_long = bisect.bisect_left(lengths, True, lo=1, key=lambda n: not fits_at(n))
+        yield f"use --seq-len {lengths[too_long - 1]}"
+
+
+def _more_devices(space: Space) -> Iterator[str]:
+    cluster = space.cluster
+    alike = len(cluster.groups) == 1
+    now = cluster.groups[0].count if alike else 1
+
+    def grown(count: int) -> Space:
+        """That many nodes, or of a mixed cluster that many copies."""
+        groups = tuple(g.replace(count=g.count * count // now) for g in cluster.groups)
+        return replace(space, cluster=cluster.replace(groups=groups))
+
+    def fits_with(count: int) -> bool:
+        return _fits([space], lambda _: grown(count))
+
+    most = min(_MOST_COPIES * now, MAX_DEVICES * now // cluster.size)
+    low, high = now, 2 * now
+    while high <= most and not fits_with(high):
+        low, high = high, 2 * high
+    if high <= most:
+        enough = bisect.bisect_left(range(high), True, lo=low + 1, key=fits_with)
+        yield f"use {plural(grown(enough).cluster.size, 'such device')}"

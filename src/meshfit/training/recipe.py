@@ -1,0 +1,60 @@
+"""How a job is optimised, and in which order it sees its samples. No layout changes either."""
+
+import hashlib
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from meshfit.values import Index, NonNegative, Value
+
+BETAS = (0.9, 0.95)
+EPSILON = 1e-8
+_FEISTEL_ROUNDS = 6
+
+
+class Recipe(Value):
+    lr: NonNegative = 5e-5
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Index = 0
+    weight_decay: NonNegative = 0.0
+    clip: NonNegative = 1.0  # The largest gradient norm; 0 leaves gradients as they are.
+    seed: Annotated[Index, Field(lt=2**63)] = 0
+
+    def lr_at(self, step: int, steps: int) -> float:
+        """The rate of `step` of `steps`, counted from 1, as transformers' schedulers give it."""
+        done = step - 1
+        if done < self.warmup_steps:
+            return self.lr * done / self.warmup_steps
+        progress = (done - self.warmup_steps) / max(1, steps - self.warmup_steps)
+        decay = {
+            "constant": 1.0,
+            "linear": 1.0 - progress,
+            "cosine": (1.0 + math.cos(math.pi * progress)) / 2,
+        }
+        return self.lr * decay[self.lr_schedule]
+
+
+def step_samples(seed: int, step: int, global_batch: int, samples: int) -> list[int]:
+    """The samples of `step`. Each epoch is a new shuffle, and a step may straddle two."""
+    first = (step - 1) * global_batch
+    places = (divmod(position, samples) for position in range(first, first + global_batch))
+    return [_shuffled(index, samples, b"%d %d" % (seed, epoch)) for epoch, index in places]
+
+
+def _shuffled(index: int, size: int, key: bytes) -> int:
+    """Where a keyed permutation of `range(size)` sends `index`.
+
+    A Feistel network needs no table of the corpus, and no library's random stream, which could
+    change between a run and its resumption. Results beyond `size` go through it again.
+    """
+    half_bits = max(1, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half_bits) - 1
+    while True:
+        left, right = index >> half_bits, index & mask
+        for round_ in range(_FEISTEL_ROUNDS):
+            digest = hashlib.blake2b(b"%s %d %d" % (key, round_, right), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(digest) & mask)
+        index = left << half_bits | right
+        if index < size:
+            return index
