@@ -1,0 +1,20 @@
+"""Fit a language model to the hardware you have.
+
+The names in `__all__` are the Python API. Everything else is private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from meshfit.api import MeshfitError, describe_model, plan_training
+
+__all__ = ["MeshfitError", "describe_model", "plan_training"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the library only when it is used, so that `meshfit --help` is quick."""
+    if name not in __all__:
+        raise AttributeError(f"module 'meshfit' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module("meshfit.api"), name)

@@ -1,0 +1,70 @@
+"""The `meshfit` command, and how errors leave it."""
+
+import os
+import sys
+import time
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+from meshfit.cli.hardware import hardware
+from meshfit.cli.model import model
+from meshfit.cli.options import Debug
+from meshfit.cli.plan_train import plan_train
+from meshfit.cli.train import train
+from meshfit.errors import MeshfitError
+
+# Under torchrun most errors reach every rank. The first of each node reports at once, and
+# torchrun ends the others before they have repeated it.
+_OTHER_RANKS_WAIT_S = 5
+_INTERRUPTED = 130  # Typer's status after Ctrl-C.
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+plan = typer.Typer(no_args_is_help=True, help="Find the best layout for a job.")
+plan.command("train")(plan_train)
+app.command()(model)
+app.command()(hardware)
+app.add_typer(plan, name="plan")
+app.command()(train)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"meshfit {version('meshfit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+    debug: Debug = False,
+) -> None:
+    """Fit a language model to the hardware you have."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="meshfit")
+    except MeshfitError as error:
+        _fail(str(error), error.exit_status)
+    except SystemExit as leaving:
+        if leaving.code == _INTERRUPTED:
+            _fail("Interrupted.", 1)
+        raise
+    except Exception as error:
+        _fail(f"{type(error).__name__}: {error}. Run again with --debug for the traceback.", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(_OTHER_RANKS_WAIT_S)
+    if "--debug" in sys.argv:
+        traceback.print_exc()
+    print(f"meshfit: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,94 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from meshfit.cli import options
+
+_DATA, _LAYOUT, _RECIPE, _OUTPUT = "Data", "Hardware", "Optimisation", "Output"
+
+
+def _flag(panel: str, text: str, *names: str, metavar: str | None = None, **more: Any) -> Any:
+    more.setdefault("show_default", False)
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, **more)
+
+
+def train(
+    model: options.Model,
+    data: Annotated[
+        str, _flag(_DATA, "A text, JSONL or Parquet file, a folder of them, or a Hub data set.")
+    ],
+    out: Annotated[Path, _flag(_OUTPUT, "The run's folder. The same command again resumes.")],
+    seq_len: Annotated[
+        int | None, _flag(_DATA, "Rows are cut at this many tokens.", show_default="1024")
+    ] = None,
+    global_batch: Annotated[int | None, _flag(_DATA, "Samples a step.", show_default="8")] = None,
+    pack: Annotated[bool, _flag(_DATA, "Join short rows into full samples.", "--pack")] = False,
+    add_eos: Annotated[
+        bool, _flag(_DATA, "End each text row or file with the end-of-text token.", "--add-eos")
+    ] = False,
+    tokenizer: Annotated[str | None, _flag(_DATA, "Use this model's tokenizer instead.")] = None,
+    eval_data: Annotated[str | None, _flag(_DATA, "Held-out data, scored at the end.")] = None,
+    eval_every: Annotated[int | None, _flag(_DATA, "Also score it every so many steps.")] = None,
+    plan: Annotated[Path | None, _flag(_LAYOUT, "A file from `meshfit plan train -o`.")] = None,
+    cluster: Annotated[str | None, _flag(_LAYOUT, "Must match.", show_default="local")] = None,
+    nproc: Annotated[int | None, _flag(_LAYOUT, "Exactly this many local ranks.")] = None,
+    precision: Annotated[
+        str | None, _flag(_LAYOUT, "By default bf16; fp32 on a CPU.", metavar="fp32|bf16")
+    ] = None,
+    steps: Annotated[int | None, _flag(_RECIPE, "Steps in all.", show_default="one epoch")] = None,
+    lr: Annotated[float | None, _flag(_RECIPE, "Learning rate.", show_default="5e-5")] = None,
+    lr_schedule: Annotated[
+        str | None, _flag(_RECIPE, "constant, linear or cosine.", show_default="constant")
+    ] = None,
+    warmup_steps: Annotated[int | None, _flag(_RECIPE, "Steps of rising rate.")] = None,
+    weight_decay: Annotated[float | None, _flag(_RECIPE, "On every parameter.")] = None,
+    clip: Annotated[
+        float | None, _flag(_RECIPE, "Largest gradient norm; 0 for none.", show_default="1")
+    ] = None,
+    seed: Annotated[int | None, _flag(_RECIPE, "Sets the order.", show_default="0")] = None,
+    from_scratch: Annotated[
+        bool, _flag(_RECIPE, "Initialise the weights instead of loading them.", "--from-scratch")
+    ] = False,
+    save_every: Annotated[
+        int | None, _flag(_OUTPUT, "Steps between checkpoints.", show_default="15 minutes' worth")
+    ] = None,
+    save_dtype: Annotated[
+        str | None, _flag(_OUTPUT, "The result's precision.", metavar="fp32|bf16|fp16")
+    ] = None,
+    tensorboard: Annotated[
+        bool, _flag(_OUTPUT, "Log to OUT/tensorboard.", "--tensorboard")
+    ] = False,
+    dp: options.Dp = None,
+    tp: options.Tp = None,
+    pp: options.Pp = None,
+    cp: options.Cp = None,
+    ep: options.Ep = None,
+    zero: options.Zero = None,
+    micro_batch: options.MicroBatch = None,
+    recompute: options.Recompute = None,
+    schedule: options.Schedule = None,
+    offload: options.Offload = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Train a model on this machine, or under torchrun, with the fastest layout that fits."""
+    flags = dict(locals())
+
+    from meshfit import runtime
+    from meshfit.report.run import RunDisplay, outcome_json, show_outcome
+    from meshfit.report.text import make_console
+    from meshfit.runtime.run import Request
+    from meshfit.training.job import Pins
+    from meshfit.training.recipe import Recipe
+
+    flags["pins"] = Pins.from_flags(**{name: flags[name] for name in Pins.model_fields})
+    flags["recipe"] = Recipe.from_flags(**{name: flags[name] for name in Recipe.model_fields})
+    request = Request.from_flags(**{name: flags[name] for name in Request.model_fields})
+    console = make_console(stderr=as_json)
+    with RunDisplay(console) as display:
+        outcome = runtime.train(request, display)
+    if outcome and as_json:
+        options.print_json(outcome_json(outcome))
+    elif outcome:
+        show_outcome(console, outcome)

@@ -1,0 +1,59 @@
+"""What `meshfit model` shows."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+
+from meshfit.model.architecture import Architecture, Attention, FeedForward, Sublayer
+from meshfit.report.text import count, figure, say, table
+from meshfit.units import GIB
+
+_TRAINING_BYTES = 16  # fp32 weights, gradients and two moments.
+
+
+def model_json(model: Architecture) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "parameters": model.parameters,
+        "active_parameters": model.active_parameters,
+        "kv_bytes_per_token": model.kv_bytes(1),
+        "kv_bytes_at_32k": model.kv_bytes(32768),
+        "layers": model.layers,
+        "hidden_size": model.hidden,
+        "vocab_size": model.vocab,
+        "context": model.context,
+        "tied_head": model.tied_head,
+    }
+
+
+def show_model(console: Console, model: Architecture) -> None:
+    rows = [
+        ("Parameters", f"{model.parameters:,} ({count(model.parameters)})"),
+        ("Active for a token", f"{model.active_parameters:,} ({count(model.active_parameters)})"),
+        ("Hidden size", f"{model.hidden:,}"),
+        ("Vocabulary", f"{model.vocab:,}{', tied to the head' if model.tied_head else ''}"),
+        ("Context", f"{model.context:,} tokens"),
+        *((f"{n} layers of", _describe(sub)) for sub, n in model.sublayer_counts.items()),
+        ("Weights in bf16", f"{figure(2 * model.parameters / GIB)} GiB"),
+        ("Training state", f"{figure(_TRAINING_BYTES * model.parameters / GIB)} GiB or more"),
+        ("KV cache in bf16", f"{model.kv_bytes(1):,} bytes a token"),
+    ]
+    say(console, model.name, "bold")
+    facts = table(["", ""], rows, left=2)
+    facts.show_header = False
+    console.print(facts)
+
+
+def show_models(console: Console, models: Iterable[Architecture]) -> None:
+    rows = ((m.name, count(m.parameters), count(m.active_parameters)) for m in models)
+    console.print(table(["model", "parameters", "active"], rows, left=1))
+
+
+def _describe(sub: Sublayer) -> str:
+    if isinstance(sub, Attention):
+        window = f", window {sub.window:,}" if sub.window else ""
+        return f"attention: {sub.heads} heads of {sub.head_dim}, {sub.kv_heads} for keys{window}"
+    if isinstance(sub, FeedForward):
+        return f"{'gated ' if sub.gated else ''}feed-forward, {sub.width:,} wide"
+    return f"experts: {sub.active} of {sub.count}, each {sub.width:,} wide"

@@ -1,0 +1,131 @@
+"""What `meshfit train` shows: its progress, and predicted beside measured at the end."""
+
+import statistics
+from types import TracebackType
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from meshfit.report.hardware import show_assumptions
+from meshfit.report.plans import assumptions, describe_layout
+from meshfit.report.text import figure, say, table
+from meshfit.runtime.run import Event, Note, Outcome, Started, Status, StepRecord
+
+# About this many steps get a line of their own, however long the run.
+_LINES = 40
+_LOG_BAR_WIDTH = 20
+
+
+class RunDisplay:
+    """A live bar on a terminal. In a log, each line carries its own."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[loss]}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not console.is_terminal,
+        )
+        self._task = self._progress.add_task("Starting", total=None, loss="")
+        self._first = self._steps = 0
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        self._progress.live.stop()
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Status) and event.text is None:
+            self._progress.live.stop()
+        elif isinstance(event, Status):
+            self._progress.update(self._task, description=event.text)
+            self._progress.start()
+        elif isinstance(event, Note):
+            say(self._console, event.text)
+        elif isinstance(event, Started):
+            self._start(event)
+        else:
+            self._step(event)
+
+    def _start(self, started: Started) -> None:
+        prediction, done, self._steps = started
+        self._first = done + 1
+        self._progress.reset(self._task, total=self._steps, completed=done, loss="")
+        say(self._console, f"Plan: {describe_layout(prediction.plan)}.", "bold")
+        say(
+            self._console,
+            f"Predicted: {figure(prediction.step_s)} s a step, and "
+            f"{figure(prediction.peak_memory_gib)} GiB on the fullest rank. {prediction.limit}",
+        )
+        show_assumptions(self._console, assumptions(prediction.plan))
+        if done:
+            going = "Resuming after" if done < self._steps else "Already trained to"
+            say(self._console, f"{going} step {done:,}.")
+
+    def _step(self, record: StepRecord) -> None:
+        step, steps = record.step, self._steps
+        self._progress.update(self._task, completed=step, loss=f"loss {record.loss:.4f}")
+        due = step in (self._first, steps) or step % min(100, max(1, steps // _LINES)) == 0
+        if not due and record.eval_loss is None:
+            return
+        filled = "#" * (_LOG_BAR_WIDTH * step // steps)
+        bar = f"[{filled:.<{_LOG_BAR_WIDTH}}] " if self._progress.disable else ""
+        held_out = "" if record.eval_loss is None else f"  held-out loss {record.eval_loss:.4f}"
+        say(
+            self._console,
+            f"{bar}step {step:>{len(str(steps))}}/{steps}  loss {record.loss:.4f}  "
+            f"{figure(record.step_s)} s (predicted {figure(record.predicted_step_s)})  "
+            f"{figure(record.peak_memory_gib)} GiB{held_out}",
+        )
+
+
+def outcome_json(outcome: Outcome) -> dict[str, Any]:
+    """Times are medians over the steps that this command ran, less the first, which warms up."""
+    records = outcome.records
+    ran = [record for record in records if record.step > outcome.resumed_from]
+    timed = ran[1:] or ran or records
+    result: dict[str, Any] = {"model": str(outcome.model), "resumed_from": outcome.resumed_from}
+    if not records:
+        return result
+    last = records[-1]
+    return result | {
+        "steps": last.step,
+        "first_loss": records[0].loss,
+        "loss": last.loss,
+        "eval_loss": last.eval_loss,
+        "step_s": statistics.median(record.step_s for record in timed),
+        "predicted_step_s": statistics.median(record.predicted_step_s for record in timed),
+        "tokens_per_s": statistics.median(record.tokens / record.step_s for record in timed),
+        "peak_memory_gib": last.peak_memory_gib,
+        "predicted_peak_memory_gib": last.predicted_peak_memory_gib,
+    }
+
+
+def show_outcome(console: Console, outcome: Outcome) -> None:
+    result = outcome_json(outcome)
+    console.print()
+    if outcome.records:
+        pairs = (
+            (name, result[f"predicted_{key}"], result[key])
+            for name, key in (("Step time, s", "step_s"), ("Peak memory, GiB", "peak_memory_gib"))
+        )
+        rows = ((name, figure(p), figure(m), f"{p / m - 1:+.0%}") for name, p, m in pairs)
+        console.print(table(["", "predicted", "measured", "error"], rows, left=1))
+        held_out = "" if result["eval_loss"] is None else f" (held out: {result['eval_loss']:.4f})"
+        say(
+            console,
+            f"The loss went from {result['first_loss']:.4f} to {result['loss']:.4f}{held_out}, at "
+            f"{figure(result['tokens_per_s'])} tokens a second.",
+        )
+    say(console, f"The model is in {outcome.model}", "bold")

@@ -1,0 +1,36 @@
+"""Executes plans. The only package that imports torch or transformers."""
+
+import importlib.util
+from collections.abc import Callable
+
+from meshfit.errors import MeshfitError
+from meshfit.hardware.local import Prober
+from meshfit.runtime.run import Event, Outcome, Request
+
+_TRAIN_PACKAGES = ("torch", "transformers")
+
+
+def find_prober() -> Prober | None:
+    """What times this machine, or None without torch."""
+    if importlib.util.find_spec("torch") is None:
+        return None
+    from meshfit.runtime.probe import local_prober
+
+    return local_prober()
+
+
+def train(request: Request, emit: Callable[[Event], None]) -> Outcome | None:
+    """Under torchrun, only rank 0 emits events and has an outcome."""
+    if missing := [name for name in _TRAIN_PACKAGES if importlib.util.find_spec(name) is None]:
+        raise MeshfitError(
+            f"Training needs {' and '.join(missing)}. Install meshfit with its train extra: "
+            'in its folder, pip install ".[train]".'
+        )
+    from meshfit.runtime.launch import preload
+    from meshfit.runtime.world import started_by_torchrun
+
+    if not started_by_torchrun():  # The ranks' imports overlap our own, and reading the data.
+        preload("meshfit.runtime.trainer", "transformers.modeling_utils")
+    from meshfit.runtime import session
+
+    return session.train(request, emit)

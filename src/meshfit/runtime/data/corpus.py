@@ -1,0 +1,135 @@
+"""Tokenised samples on disk, memory-mapped so that a corpus may exceed memory.
+
+ids.bin        int32, every token
+targets.bin    int32, the label that each token predicts, or -100
+documents.bin  int64 pairs: the tokens, and the labelled ones, before each document
+samples.bin    int64: the documents before each sample
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshfit.files import read_json
+from meshfit.training.job import Lengths, Sample
+from meshfit.values import Index, Value
+
+IGNORED = -100
+_FILES = ("ids", "targets", "documents", "samples")
+_SUMMARY = "summary.json"
+
+
+class Document(NamedTuple):
+    ids: NDArray[np.int64]
+    labels: NDArray[np.int64]  # Unshifted: a token's own label.
+
+
+class Summary(Value):
+    samples: Index
+    documents: Index
+    tokens: Index
+    labelled: Index
+    longest: Index
+    longest_document: Index
+    cut_rows: Index
+    # Of the tokens, labels and boundaries, so it does not depend on the files' names or form.
+    digest: str
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(
+            longest=self.longest,
+            mean=self.tokens / self.samples,
+            mean_document=self.tokens / self.documents,
+            labelled_share=self.labelled / self.tokens,
+        )
+
+
+def write_corpus(
+    folder: Path, samples: Iterable[Sequence[Document]], cut_rows: Callable[[], int]
+) -> Summary:
+    """`cut_rows` is asked once the samples are used up."""
+    digest = hashlib.sha256()
+    count = documents = tokens = labelled = longest = longest_document = 0
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
+
+        def write(name: str, values: object, dtype: str) -> None:
+            content = np.asarray(values, dtype).tobytes()
+            digest.update(content)
+            files[name].write(content)
+
+        write("documents", (0, 0), "<i8")
+        write("samples", 0, "<i8")
+        for sample in samples:
+            before = tokens
+            for ids, labels in sample:
+                targets = np.append(labels[1:], IGNORED)
+                tokens, longest_document = tokens + len(ids), max(longest_document, len(ids))
+                labelled += int(np.count_nonzero(targets != IGNORED))
+                write("ids", ids, "<i4")
+                write("targets", targets, "<i4")
+                write("documents", (tokens, labelled), "<i8")
+            count, documents = count + 1, documents + len(sample)
+            longest = max(longest, tokens - before)
+            write("samples", documents, "<i8")
+    summary = Summary(
+        samples=count,
+        documents=documents,
+        tokens=tokens,
+        labelled=labelled,
+        longest=longest,
+        longest_document=longest_document,
+        cut_rows=cut_rows(),
+        digest=digest.hexdigest()[:16],
+    )
+    (folder / _SUMMARY).write_text(summary.model_dump_json())
+    return summary
+
+
+def read_summary(folder: Path) -> Summary:
+    return Summary.parse(read_json(folder / _SUMMARY), str(folder))
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether the folder has every file, at the size that its summary implies."""
+    try:
+        summary = Summary.model_validate_json((folder / _SUMMARY).read_bytes())
+        sizes = [(folder / f"{name}.bin").stat().st_size for name in _FILES]
+    except (OSError, ValueError):
+        return False
+    tokens = 4 * summary.tokens
+    return sizes == [tokens, tokens, 16 * (summary.documents + 1), 8 * (summary.samples + 1)]
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self._ids = np.memmap(folder / "ids.bin", "<i4", mode="r")
+        self._targets = np.memmap(folder / "targets.bin", "<i4", mode="r")
+        self._documents = np.memmap(folder / "documents.bin", "<i8", mode="r").reshape(-1, 2)
+        self._samples = np.memmap(folder / "samples.bin", "<i8", mode="r")
+
+    def __len__(self) -> int:
+        return len(self._samples) - 1
+
+    def shape(self, sample: int) -> Sample:
+        starts, labelled = self._marks(sample).T
+        return Sample(tuple(np.diff(starts).tolist()), int(labelled[-1] - labelled[0]))
+
+    def ids(self, sample: int) -> NDArray[np.int32]:
+        return self._ids[self._span(sample)]
+
+    def targets(self, sample: int) -> NDArray[np.int32]:
+        return self._targets[self._span(sample)]
+
+    def _marks(self, sample: int) -> NDArray[np.int64]:
+        return np.asarray(self._documents[self._samples[sample] : self._samples[sample + 1] + 1])
+
+    def _span(self, sample: int) -> slice:
+        marks = self._marks(sample)
+        return slice(marks[0, 0], marks[-1, 0])

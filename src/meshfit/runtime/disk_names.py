@@ -1,0 +1,50 @@
+"""How a parameter is named and cut in Hugging Face's safetensors files.
+
+In memory a layer's experts are one 3-D tensor; on disk each matrix stands alone. Flattened and
+laid end to end, the tensors on disk are the flattened parameter.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class DiskTensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+
+
+class _ExpertNames(NamedTuple):
+    module: str
+    matrices: dict[str, tuple[str, ...]]
+
+
+_EXPERTS = {
+    "mixtral": _ExpertNames(
+        "block_sparse_moe", {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+    ),
+    "qwen3_moe": _ExpertNames(
+        "mlp", {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    ),
+}
+
+
+def published_tensors(family: str, name: str, shape: Sequence[int]) -> list[DiskTensor]:
+    """The form that the family's published checkpoints use, and so other engines expect."""
+    names = _EXPERTS.get(family)
+    if names:
+        name = name.replace(".mlp.", f".{names.module}.")
+    if not names or len(shape) != 3:
+        return [DiskTensor(name, tuple(shape))]
+    module, _, fused = name.rpartition(".")
+    matrices = names.matrices[fused]
+    return [
+        DiskTensor(f"{module}.{expert}.{matrix}.weight", (shape[1] // len(matrices), shape[2]))
+        for expert in range(shape[0])
+        for matrix in matrices
+    ]
+
+
+def spellings(name: str) -> list[str]:
+    """The name as it is; saved from the base model; and inside a multimodal wrapper."""
+    inner = name.removeprefix("model.").removeprefix("transformer.")
+    return [name, inner, f"language_model.{name}", f"model.language_model.{inner}"]

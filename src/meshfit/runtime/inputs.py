@@ -1,0 +1,96 @@
+"""Fetches and checks what a run reads: the model's files and the tokenised data."""
+
+import hashlib
+import importlib.util
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from meshfit.errors import MeshfitError
+from meshfit.files import read_json
+from meshfit.model.architecture import Architecture
+from meshfit.model.source import model_folder
+from meshfit.runtime.data.corpus import read_summary
+from meshfit.runtime.data.prepare import Encoding, prepare_corpus
+from meshfit.runtime.data.sources import find_source
+from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, has_tokenizer
+from meshfit.runtime.run import Event, Inputs, Note, Request, Status
+from meshfit.runtime.weights import fingerprint, weight_files
+from meshfit.training.job import Job
+
+_SETTINGS_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def check_request(request: Request, config: Path) -> None:
+    """The mistakes that can be found before any data is read."""
+    if request.eval_every and not request.eval_data:
+        raise MeshfitError("--eval-every needs --eval-data. Add it, or drop --eval-every.")
+    if request.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise MeshfitError("--tensorboard needs that package. Run: pip install tensorboard")
+    if read_json(config).get("quantization_config") and not request.from_scratch:
+        raise MeshfitError(
+            f"{request.model} is quantised (quantization_config), and meshfit trains full weights. "
+            "Use the unquantised model."
+        )
+
+
+def tokenise(
+    request: Request, config: Path, model: Architecture, seq_len: int, emit: Callable[[Event], None]
+) -> Inputs:
+    """Everything but the weights, which are worth fetching only for a job that fits."""
+    folder = model_folder(request.tokenizer or request.model, _SETTINGS_FILES)
+    if request.tokenizer and not has_tokenizer(folder):
+        raise MeshfitError(f"--tokenizer {request.tokenizer} has no tokenizer files. Name another.")
+    tokenizer = folder if has_tokenizer(folder) else None
+    encoding = Encoding(tokenizer, model.vocab, seq_len, request.pack, request.add_eos)
+
+    def corpus(name: str, split: str) -> Path:
+        emit(Status(f"Reading {name}"))
+        found = prepare_corpus(
+            find_source(name, split),
+            encoding,
+            lambda count: emit(Status(f"Reading {name}: {count:,} rows")),
+        )
+        summary = read_summary(found)
+        cut = f"; {summary.cut_rows:,} rows were cut at {seq_len:,}" if summary.cut_rows else ""
+        emit(
+            Note(
+                f"{name}: {summary.samples:,} samples, {summary.tokens:,} tokens, "
+                f"{summary.labelled:,} labelled{cut}."
+            )
+        )
+        # Rotary models merely extrapolate; learned positions have no further rows.
+        if model.learned_positions and summary.longest_document > model.context:
+            raise MeshfitError(
+                f"{name} has rows longer than the {model.context} positions of {model.name}. Use "
+                f"--seq-len {model.context}."
+            )
+        return found
+
+    train = corpus(request.data, "train")
+    held_out = corpus(request.eval_data, "validation") if request.eval_data else None
+    return Inputs(config, (), tokenizer, train, held_out)
+
+
+def with_weights(request: Request, inputs: Inputs, emit: Callable[[Event], None]) -> Inputs:
+    if request.from_scratch:
+        return inputs
+    emit(Status(None))  # The download draws its own progress.
+    folder = model_folder(request.model, [*_SETTINGS_FILES, *_WEIGHT_FILES], quiet=False)
+    return inputs._replace(weights=tuple(weight_files(folder)))
+
+
+def identity(request: Request, inputs: Inputs, job: Job) -> dict[str, object]:
+    """What makes two commands the same job. The layout and the number of steps may change."""
+    config = read_json(inputs.config)
+    config.pop("transformers_version", None)
+    return {
+        "config": hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16],
+        "weights": fingerprint(inputs.weights),
+        "data": read_summary(inputs.corpus).digest,
+        "seq_len": job.seq_len,
+        "global_batch": job.global_batch,
+        "pack": request.pack,
+        **request.recipe.model_dump(),
+    }

@@ -1,0 +1,128 @@
+"""Settles a run's plan: searches this hardware, or holds the user's plan or cluster against it."""
+
+from collections.abc import Callable, Sequence
+
+from meshfit.errors import MeshfitError, NoFitError
+from meshfit.hardware.cluster import Cluster
+from meshfit.hardware.source import is_local, load_clusters
+from meshfit.model.architecture import Architecture
+from meshfit.runtime.run import Request
+from meshfit.training import features
+from meshfit.training.job import Job, Lengths, default_precision
+from meshfit.training.layouts import Space
+from meshfit.training.plan import Plan
+from meshfit.training.plan_file import load_plan
+from meshfit.training.prediction import Prediction, predict
+from meshfit.training.search import search
+from meshfit.units import plural
+
+_SEQ_LEN, _GLOBAL_BATCH = 1024, 8
+
+# The clusters that the ranks could form here, given how many there must be.
+FindHere = Callable[[int | None], Sequence[Cluster]]
+
+
+class Layout:
+    """Building it finds the contradictions among the flags, before any slow work."""
+
+    def __init__(self, request: Request, model: Architecture) -> None:
+        self._request, self._model = request, model
+        features.check_pins(request.pins, "run")
+        if request.precision == "fp16":
+            raise MeshfitError(
+                "--precision fp16 needs loss scaling, which meshfit lacks. Use bf16."
+            )
+        self._given = self._read_plan() if request.plan else None
+        self._wanted = self._given.cluster if self._given else None
+        if request.cluster and not is_local(request.cluster):
+            if request.plan:
+                raise MeshfitError(
+                    "--plan has its own cluster, so --cluster contradicts it. Drop one."
+                )
+            (self._wanted,) = load_clusters(request.cluster, lambda: None, request.nproc)
+        if request.nproc and request.pins.dp not in (None, request.nproc):
+            raise MeshfitError(
+                f"--dp {request.pins.dp} contradicts --nproc {request.nproc}: dp x tp x pp must "
+                "equal the number of ranks. Drop one of the two."
+            )
+
+    @property
+    def seq_len(self) -> int:
+        if self._given:
+            return self._given.job.seq_len
+        return self._request.seq_len or min(_SEQ_LEN, self._model.context)
+
+    def choose(self, lengths: Lengths, find_here: FindHere) -> Prediction:
+        request = self._request
+        here = find_here(self._wanted.size if self._wanted else request.nproc or request.pins.dp)
+        if self._wanted:
+            _check_matches(self._wanted, here[0], str(request.plan or request.cluster))
+        if self._given:
+            job = self._given.job.replace(lengths=lengths)
+            return _fitting(self._given.replace(job=job, model=self._model, cluster=here[0]))
+        job = Job(
+            seq_len=self.seq_len,
+            global_batch=request.global_batch or _GLOBAL_BATCH,
+            precision=request.precision or default_precision(here[0]),
+            lengths=lengths,
+        )
+        clusters = [self._wanted] if self._wanted else here
+        return search([Space(self._model, c, job, request.pins, "run") for c in clusters], top=1)[0]
+
+    def _read_plan(self) -> Plan:
+        request, source = self._request, str(self._request.plan)
+        plan = load_plan(source)
+        features.check_plan(plan, "run", source)
+        if plan.model.replace(name=self._model.name) != self._model:
+            raise MeshfitError(
+                f"{source} was made for {plan.model.name}, whose dimensions are not those of "
+                f"{self._model.name}. Plan again for this model."
+            )
+        (stage,) = plan.stages
+        count = stage.recomputed_layers
+        words = {0: "none", stage.layer_count: "full"}
+        asked = request.pins.model_dump() | request.model_dump(include={"nproc", *Job.model_fields})
+        planned = plan.job.model_dump(exclude={"lengths"}) | {
+            "nproc": plan.world_size,
+            "dp": stage.dp,
+            "zero": stage.zero,
+            "micro_batch": plan.micro_batch,
+            "recompute": words.get(count, count) if isinstance(asked["recompute"], str) else count,
+        }
+        for name, value in planned.items():
+            if asked[name] not in (None, value):
+                raise MeshfitError(
+                    f"--{name.replace('_', '-')} {asked[name]} contradicts {source}, which has "
+                    f"{value}. Drop the flag, or plan again."
+                )
+        return plan
+
+
+def _check_matches(wanted: Cluster, here: Cluster, source: str) -> None:
+    def devices(cluster: Cluster) -> list[tuple[int, str]]:
+        return [
+            (slot.node, "cpu" if cluster.on_cpu else slot.device.reported_name or slot.device.id)
+            for slot in cluster.slots
+        ]
+
+    def describe(cluster: Cluster) -> str:
+        counts = " + ".join(f"{count}x{name}" for name, count in cluster.device_counts.items())
+        return f"{counts} on {plural(cluster.nodes, 'node')}"
+
+    if devices(wanted) != devices(here):
+        fix = "Start one torchrun on each node" if wanted.nodes > here.nodes else "Run it there"
+        raise MeshfitError(
+            f"{source} is for {describe(wanted)}, but here there is {describe(here)}. {fix}, or "
+            "plan for this machine with --cluster local."
+        )
+
+
+def _fitting(plan: Plan) -> Prediction:
+    prediction = predict(plan)
+    rank = max(prediction.stage_memory, key=lambda found: found.excess_gib)
+    if rank.excess_gib > 0:
+        raise NoFitError(
+            f"The plan needs {rank.shortfall}. Drop --plan, and meshfit finds a layout that fits "
+            "or the smallest change that would."
+        )
+    return prediction

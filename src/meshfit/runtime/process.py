@@ -1,0 +1,60 @@
+"""One rank's process: its device, its threads, its allocator and its peak memory."""
+
+import ctypes
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+from meshfit.hardware.detect import Accelerator
+from meshfit.units import GIB
+
+# Device types that torch has collectives for.
+_DISTRIBUTED_TYPES = ("cuda", "xpu")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+
+def device_type() -> str:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return found.type if found and found.type in _DISTRIBUTED_TYPES else "cpu"
+
+
+def accelerators() -> tuple[Accelerator, ...]:
+    if (kind := device_type()) == "cpu":
+        return ()
+    module = torch.get_device_module(kind)
+    found = map(module.get_device_properties, range(module.device_count()))
+    return tuple(Accelerator(name=p.name, memory_gib=p.total_memory / GIB) for p in found)
+
+
+def claim_device(local_rank: int) -> torch.device:
+    if (kind := device_type()) != "cpu":
+        torch.accelerator.set_device_index(local_rank)
+        return torch.device(kind, local_rank)
+    # Softmax tails and Adam's second moments reach denormal numbers, which many CPUs take a
+    # hundred times longer over.
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        # By default, each large tensor is mapped afresh and faults its pages in, at a tenth of
+        # the memory's speed. A step needs the same blocks as the last, so keep them.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    return torch.device("cpu")
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most so far: the process's resident memory, or what the device's allocator reserved."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_reserved(device) / GIB
+    if sys.platform == "linux":  # There, getrusage also counts what the parent once held.
+        status = Path("/proc/self/status").read_text(encoding="utf-8")
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / GIB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / GIB

@@ -1,0 +1,101 @@
+"""What the user asks for, what the ranks are given, and what they report back."""
+
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from meshfit.training.job import MAX_GLOBAL_BATCH, MAX_SEQ_LEN, Pins
+from meshfit.training.plan import Plan
+from meshfit.training.prediction import Prediction
+from meshfit.training.recipe import Recipe
+from meshfit.values import Count, Precision, Value
+
+
+class Request(Value):
+    """The flags of `meshfit train`."""
+
+    model: str
+    data: str
+    out: Path
+    plan: Path | None = None
+    cluster: str | None = None
+    nproc: Count | None = None
+    pins: Pins = Pins()
+    seq_len: Annotated[Count, Field(ge=2, le=MAX_SEQ_LEN)] | None = None
+    global_batch: Annotated[Count, Field(le=MAX_GLOBAL_BATCH)] | None = None
+    precision: Precision | None = None
+    steps: Count | None = None
+    recipe: Recipe = Recipe()
+    from_scratch: bool = False
+    tokenizer: str | None = None
+    pack: bool = False
+    add_eos: bool = False
+    eval_data: str | None = None
+    eval_every: Count | None = None
+    save_every: Count | None = None
+    save_dtype: Precision | None = None
+    tensorboard: bool = False
+
+
+class Inputs(NamedTuple):
+    """The files of a run, on this machine."""
+
+    config: Path
+    weights: tuple[Path, ...]  # None of them when training from scratch.
+    tokenizer: Path | None
+    corpus: Path
+    eval_corpus: Path | None
+
+
+class Run(NamedTuple):
+    request: Request
+    inputs: Inputs
+    plan: Plan
+    steps: int
+    # The step of the checkpoint to go on from; 0 for a new run.
+    done: int
+
+
+class Status(NamedTuple):
+    """What is being waited for. None leaves the terminal to others until the next event."""
+
+    text: str | None
+
+
+class Note(NamedTuple):
+    """Something that the user should know."""
+
+    text: str
+
+
+class Started(NamedTuple):
+    prediction: Prediction
+    done: int
+    steps: int
+
+
+class StepRecord(Value):
+    """One line of `metrics.jsonl`."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens: int
+    labelled_tokens: int
+    step_s: float
+    predicted_step_s: float
+    peak_memory_gib: float
+    predicted_peak_memory_gib: float
+    eval_loss: float | None = None
+
+
+Event = Status | Note | Started | StepRecord
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    records: list[StepRecord]  # Of the whole run, from its first step.
+    resumed_from: int
+    model: Path

@@ -1,0 +1,166 @@
+"""One rank's training: the steps, the held-out loss, the checkpoints and the result."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from meshfit.errors import RunError
+from meshfit.runtime import checkpoint, optimizer, process
+from meshfit.runtime.batch import Batch, build_batch
+from meshfit.runtime.data.corpus import Corpus
+from meshfit.runtime.executor import Executor
+from meshfit.runtime.export import export_model
+from meshfit.runtime.model import UnitModel, read_config
+from meshfit.runtime.run import Event, Run, Status, StepRecord
+from meshfit.runtime.run_folder import RunFolder
+from meshfit.runtime.store import StateStore
+from meshfit.runtime.weights import initialise_weights, load_weights
+from meshfit.runtime.world import World
+from meshfit.training import schedule
+from meshfit.training.assignment import assign
+from meshfit.training.job import Sample
+from meshfit.training.prediction import predict
+from meshfit.training.recipe import step_samples
+from meshfit.training.step_time import step_times
+
+# Without --save-every, about this much work lies between checkpoints.
+_SAVE_INTERVAL_S = 900
+
+
+def train_rank(run: Run, world: World, emit: Callable[[Event], None]) -> None:
+    request, last, folder = run.request, run.steps, RunFolder(run.request.out)
+    emit(Status("Loading the checkpoint" if run.done else "Loading the weights"))
+    trainer = Trainer(run, world)
+    trainer.load(folder)
+    emit(Status("Training"))
+    save_every = request.save_every or math.ceil(_SAVE_INTERVAL_S / trainer.prediction.step_s)
+    with _tensorboard(run, world) as log:
+        for step in range(run.done + 1, last + 1):
+            record = trainer.step(step)
+            if run.inputs.eval_corpus and (
+                step == last or step % (request.eval_every or last) == 0
+            ):
+                record = record.replace(eval_loss=trainer.evaluate(Corpus(run.inputs.eval_corpus)))
+            saves = step == last or step % save_every == 0
+            if world.rank == 0:
+                folder.append(record, durable=saves)
+                log(record)
+            emit(record)
+            if saves:
+                emit(Status("Saving a checkpoint"))
+                checkpoint.save_checkpoint(world, trainer.store, folder.checkpoints, step)
+                emit(Status("Training"))
+    emit(Status("Writing the model"))
+    precision = request.save_dtype or run.plan.job.precision
+    source, tokenizer = run.inputs.config.parent, run.inputs.tokenizer
+    export_model(world, trainer.store, trainer.model, folder.model, precision, source, tokenizer)
+
+
+class Trainer:
+    def __init__(self, run: Run, world: World) -> None:
+        self._run, self._plan, self._world = run, run.plan, world
+        self._corpus = Corpus(run.inputs.corpus)
+        self.prediction = predict(run.plan)
+        self.model = UnitModel(read_config(run.inputs.config), world.device)
+        self.store = StateStore(self.model, run.plan, world.device)
+        self._executor = Executor(run.plan, self.model, self.store)
+        self._step_ended = time.perf_counter()
+
+    def load(self, folder: RunFolder) -> None:
+        run = self._run
+        if run.done:
+            checkpoint.load_checkpoint(self.store, folder.checkpoints, run.done)
+        elif run.inputs.weights:
+            load_weights(self.store, self.model.config.model_type, run.inputs.weights)
+        else:
+            initialise_weights(self.store, self.model, run.request.recipe.seed)
+        # Also makes the device's communicator, so that the first step starts level.
+        self._sum_over_ranks(torch.zeros(1, device=self._world.device))
+        self._step_ended = time.perf_counter()
+
+    def step(self, step: int) -> StepRecord:
+        plan, recipe = self._plan, self._run.request.recipe
+        lr = recipe.lr_at(step, self._run.steps)
+        samples = step_samples(recipe.seed, step, plan.job.global_batch, len(self._corpus))
+        shapes, batches = self._batches(self._corpus, samples)
+        labelled = sum(shape.labelled for shape in shapes)
+        loss = grad_norm = math.nan
+
+        def update(own_loss: Tensor) -> None:
+            nonlocal loss, grad_norm
+            own = torch.stack([own_loss, optimizer.own_squared_norm(self.store)])
+            loss_sum, squared_norm = self._sum_over_ranks(own)
+            loss, grad_norm = loss_sum / max(labelled, 1), math.sqrt(squared_norm)
+            if not math.isfinite(loss + grad_norm):
+                raise RunError(
+                    f"Step {step} is not finite: its loss is {loss:.4g} and its gradient norm "
+                    f"{grad_norm:.4g}. The run has stopped, and nothing of that step was applied "
+                    "or saved. Try a lower --lr or more --warmup-steps, with a new --out."
+                )
+            optimizer.apply_update(self.store, recipe, step, lr, grad_norm)
+
+        table = schedule.table(plan, 0, len(batches))
+        self._executor.run(table, batches, 1 / max(labelled, 1), update)
+        # While the device updates. It uses the step's lengths, and nothing that was measured.
+        predicted_s = sum(step_times(plan, shapes))
+        peak_gib = torch.tensor(process.peak_memory_gib(self._world.device))
+        dist.all_reduce(peak_gib, dist.ReduceOp.MAX)
+        process.synchronize(self._world.device)
+        started, self._step_ended = self._step_ended, time.perf_counter()
+        return StepRecord(
+            step=step,
+            loss=loss,
+            grad_norm=grad_norm,
+            lr=lr,
+            tokens=sum(shape.tokens for shape in shapes),
+            labelled_tokens=labelled,
+            step_s=self._step_ended - started,
+            predicted_step_s=predicted_s,
+            peak_memory_gib=peak_gib.item(),
+            predicted_peak_memory_gib=self.prediction.peak_memory_gib,
+        )
+
+    def evaluate(self, corpus: Corpus) -> float:
+        """The mean loss over all the corpus's labelled tokens."""
+        total, labelled, size = 0.0, 0, self._plan.job.global_batch
+        for first in range(0, len(corpus), size):
+            shapes, batches = self._batches(corpus, range(len(corpus))[first : first + size])
+            table = schedule.evaluation_table(self._plan, 0, len(batches))
+            total += self._sum_over_ranks(self._executor.run(table, batches)[None])[0]
+            labelled += sum(shape.labelled for shape in shapes)
+        if not math.isfinite(total):
+            raise RunError("The held-out loss is not finite. Try a lower --lr, with a new --out.")
+        return total / labelled
+
+    def _batches(
+        self, corpus: Corpus, samples: Sequence[int]
+    ) -> tuple[list[Sample], list[Batch | None]]:
+        shapes = [corpus.shape(sample) for sample in samples]
+        micro_batches = assign(self._plan, [shape.tokens for shape in shapes])
+        replica, device = self.store.replicas.index, self._world.device
+        return shapes, [build_batch(corpus, samples, m, replica, device) for m in micro_batches]
+
+    def _sum_over_ranks(self, values: Tensor) -> list[float]:
+        self.store.replicas.all_reduce(values)()
+        return values.tolist()
+
+
+@contextlib.contextmanager
+def _tensorboard(run: Run, world: World) -> Iterator[Callable[[StepRecord], None]]:
+    if not run.request.tensorboard or world.rank:
+        yield lambda _: None
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(run.request.out / "tensorboard"), purge_step=run.done + 1) as writer:
+
+        def log(record: StepRecord) -> None:
+            for name, value in record.model_dump(exclude={"step"}, exclude_none=True).items():
+                writer.add_scalar(name, value, record.step)
+
+        yield log

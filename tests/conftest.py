@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests see accelerators")
+    parser.addoption(
+        "--published-configs", type=Path, help="a folder of config.json files with expected.csv"
+    )
+
+
+def pytest_configure(config):
+    # Set before torch and huggingface_hub are imported, and inherited by every rank.
+    os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU and --gpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["MESHFIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny model of a family, saved once for each set of changes."""
+    from support import tiny
+
+    saved = {}
+
+    def get(family="llama", **changes):
+        key = repr((family, changes))
+        if key not in saved:
+            saved[key] = tiny.save_model(tmp_path_factory.mktemp(family), family, **changes)
+        return saved[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(tmp_path_factory):
+    from support import tiny
+
+    return tiny.save_tokenizer(tmp_path_factory.mktemp("tokenizer"))

@@ -1,0 +1,72 @@
+"""The parity harness: any layout's gradients against plain transformers'.
+
+It runs one real step of `meshfit train`, on real ranks, and reads the gradients out of the
+checkpoint: after one step, Adam's first moment is (1 - beta1) times the gradient. Checkpoints
+do not depend on the layout, so neither does the harness.
+"""
+
+import warnings
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from meshfit import runtime
+from meshfit.runtime.run import Request
+from meshfit.training.job import Pins
+from meshfit.training.recipe import Recipe
+from support import reference, tiny
+
+TOLERANCE = 1e-5
+
+
+def run(model, data, out, **flags):
+    """`meshfit train` with these flags, from this process."""
+    pins = {name: flags.pop(name) for name in Pins.model_fields if name in flags}
+    recipe = {name: flags.pop(name) for name in Recipe.model_fields if name in flags}
+    request = Request(model=str(model), data=str(data), out=out, pins=pins, recipe=recipe, **flags)
+    return runtime.train(request, lambda event: None)
+
+
+def read_checkpoint(out):
+    """The newest checkpoint's whole tensors, by torch's own loader."""
+    reader = dcp.FileSystemReader(max((out / "checkpoints").glob("step-*")))
+    stored = reader.read_metadata().state_dict_metadata
+    tensors = {key: torch.full(entry.size, torch.nan) for key, entry in stored.items()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That it runs in one process.
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors
+
+
+def relative_errors(found, expected):
+    assert found.keys() == expected.keys()
+    return {
+        name: ((found[name] - tensor).norm() / tensor.norm().clamp_min(1e-30)).item()
+        for name, tensor in expected.items()
+    }
+
+
+def assert_close(found, expected, tolerance):
+    errors = relative_errors(found, expected)
+    assert not {name: error for name, error in errors.items() if not error <= tolerance}
+    return max(errors.values())
+
+
+def assert_parity(model, rows, folder, tolerance=TOLERANCE, **flags):
+    """All of `rows` make one step. Gives the outcome, and the largest error of any parameter."""
+    data = tiny.write_jsonl(folder / "rows.jsonl", rows)
+    if "plan" not in flags:
+        flags = {"global_batch": len(rows), "precision": "fp32"} | flags
+    outcome = run(model, data, folder / "out", steps=1, clip=0, **flags)
+    found = {
+        key.removeprefix("exp_avg/"): moment / (1 - 0.9)
+        for key, moment in read_checkpoint(folder / "out").items()
+        if key.startswith("exp_avg/")
+    }
+    loss, expected = reference.gradients(model, rows)
+    worst = assert_close(found, expected, tolerance)
+    (record,) = outcome.records
+    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).double().norm().item()
+    assert abs(record.loss - loss) <= tolerance * loss
+    assert abs(record.grad_norm - norm) <= tolerance * norm
+    return outcome, worst

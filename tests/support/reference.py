@@ -1,0 +1,48 @@
+"""Plain transformers in one process, a row at a time, with eager attention."""
+
+import torch
+import transformers
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
+    ).eval()
+
+
+def mean_loss(model, rows):
+    """The mean over all the rows' labelled tokens."""
+    total, labelled = 0.0, 0
+    for row in rows:
+        targets = torch.tensor(row.get("labels", row["input_ids"]))[1:]
+        logits = model(torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        labelled += int((targets != -100).sum())
+    return total / max(labelled, 1)
+
+
+def gradients(folder, rows):
+    model = load(folder)
+    loss = mean_loss(model, rows)
+    loss.backward()
+    return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def train(folder, batches, lr, lr_schedule="constant", warmup_steps=0, weight_decay=0.0, clip=1.0):
+    """The trained model, and each step's loss and gradient norm."""
+    model = load(folder)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr, betas=(0.9, 0.95), eps=1e-8, weight_decay=weight_decay
+    )
+    name = "constant_with_warmup" if lr_schedule == "constant" else lr_schedule
+    scheduler = transformers.get_scheduler(name, optimizer, warmup_steps, len(batches))
+    history = []
+    for rows in batches:
+        loss = mean_loss(model, rows)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        history.append((loss.item(), norm.item()))
+    return model, history
