@@ -7,9 +7,10 @@ import io
 import json
 import os
 import shutil
+import tempfile
 import tomllib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any, TextIO
@@ -60,6 +61,22 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(_read_settings(path))
     except tomllib.TOMLDecodeError as error:
         raise MeshfitError(f"{path} is not valid TOML: {error}.") from error
+
+
+@contextlib.contextmanager
+def clean_copies(files: Mapping[str, Path]) -> Iterator[Path]:
+    """A scratch folder with those of `files` that exist, for libraries that read only plain UTF-8.
+
+    The keys are the copies' names. What is not JSON or a template is copied as it is.
+    """
+    with tempfile.TemporaryDirectory(prefix="meshfit-") as scratch:
+        for name, path in files.items():
+            if path.is_file() and name.endswith((".json", ".jinja")):
+                with open_text(path) as file:
+                    (Path(scratch) / name).write_text(file.read(), encoding="utf-8")
+            elif path.is_file():
+                shutil.copyfile(path, Path(scratch) / name)
+        yield Path(scratch)
 
 
 def read_packaged(package: str, name: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The `meshfit` command, and how errors leave it."""
 
 import os
+import signal
 import sys
 import time
 import traceback
@@ -48,7 +49,17 @@ def _root(
     """Fit a language model to the hardware you have."""
 
 
+class _Interrupt(KeyboardInterrupt):
+    """If the plain kind passes through an `exec`, as in an import, Python ends by the signal."""
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise _Interrupt
+
+
 def main() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
     try:
         app(prog_name="meshfit")
     except MeshfitError as error:

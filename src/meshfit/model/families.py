@@ -101,8 +101,8 @@ def _mistral(config: Config) -> Architecture:
     config = config.with_defaults(
         num_key_value_heads=8, sliding_window=4096, max_position_embeddings=131072
     )
-    attention = _attention(config, window=config.optional_size("sliding_window"))
-    return _uniform(config, attention, _gated(config))
+    attentions = _windowed(config, _attention(config), lambda _: True)
+    return _decoder(config, [(attention, _gated(config)) for attention in attentions])
 
 
 def _mixtral(config: Config) -> Architecture:

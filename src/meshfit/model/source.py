@@ -71,7 +71,7 @@ def model_folder(model: str, patterns: list[str], quiet: bool = True) -> Path:
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             hidden = quiet or not sys.stderr.isatty()
-            super().__init__(*args, **kwargs | {"disable": hidden, "leave": False})
+            super().__init__(*args, **kwargs | {"disable": hidden, "leave": False})  # type: ignore[no-untyped-call]
 
     with _hub_errors(model):
         return Path(

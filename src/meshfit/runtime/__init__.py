@@ -30,7 +30,7 @@ def train(request: Request, emit: Callable[[Event], None]) -> Outcome | None:
     from meshfit.runtime.world import started_by_torchrun
 
     if not started_by_torchrun():  # The ranks' imports overlap our own, and reading the data.
-        preload("meshfit.runtime.trainer", "transformers.modeling_utils")
+        preload(training=True)
     from meshfit.runtime import session
 
     return session.train(request, emit)

@@ -4,14 +4,13 @@ import contextlib
 import copy
 import json
 import math
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from meshfit.files import partial_folder, publish_folder, start_folder
-from meshfit.runtime.data.tokenizer import load_tokenizer
+from meshfit.files import open_text, partial_folder, publish_folder, start_folder
+from meshfit.runtime.data.tokenizer import copy_tokenizer
 from meshfit.runtime.disk_names import DiskTensor, published_tensors
 from meshfit.runtime.model import UnitModel
 from meshfit.runtime.store import DTYPES, StateStore, UnitState
@@ -107,7 +106,8 @@ def _write_settings(
     for key in ("auto_map", "quantization_config"):
         vars(config).pop(key, None)
     config.save_pretrained(folder)
-    if (source / "generation_config.json").is_file():
-        shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+    if (generation := source / "generation_config.json").is_file():
+        with open_text(generation) as file:
+            (folder / generation.name).write_text(file.read(), encoding="utf-8")
     if tokenizer:
-        load_tokenizer(tokenizer).save_pretrained(folder)
+        copy_tokenizer(tokenizer, folder)

@@ -34,13 +34,14 @@ from meshfit.runtime.world import World, join
 _LOOPBACK = "127.0.0.1"
 _AGENT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _POLL_S = 0.05
+_TRAINING_MODULES = ("meshfit.runtime.trainer", "transformers.modeling_utils")
 
 T = TypeVar("T")
 Emit = Callable[[Any], None]
 
 
-def preload(*modules: str) -> None:
-    """Begins to import `modules` once, in the background, in the process that ranks fork from.
+def preload(training: bool) -> None:
+    """Begins the ranks' imports once, in the background, in the process that they fork from.
 
     Only the first call counts. An accelerator's driver does not survive a fork, so there each
     rank imports for itself.
@@ -49,7 +50,7 @@ def preload(*modules: str) -> None:
         return
     resource_tracker.ensure_running()
     before = set(psutil.Process().children())
-    forkserver.set_forkserver_preload([__name__, *modules])
+    forkserver.set_forkserver_preload([__name__, *(_TRAINING_MODULES if training else ())])
     with _signals_restored():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Inherited: Ctrl-C is ours to report.
         forkserver.ensure_running()
@@ -63,7 +64,7 @@ def launch(work: Callable[[World, Emit], T], ranks: int, threads: int, emit: Emi
     What rank 0 emits reaches `emit` in this process. When a rank fails, all are stopped and its
     error is raised here.
     """
-    preload()
+    preload(training=False)
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.launcher").setLevel(logging.CRITICAL)
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from meshfit.errors import MeshfitError
+from meshfit.files import clean_copies
 from meshfit.runtime.attention import packed_attention
 
 _ATTENTION = "meshfit_packed"
@@ -43,7 +44,8 @@ def read_config(path: Path) -> Any:
     """The language model's config. Code that comes with a model is never run."""
     transformers.logging.set_verbosity_error()
     try:
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        with clean_copies({"config.json": path}) as folder:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Its checks raise many kinds.
         raise MeshfitError(f"{path}: transformers refuses this config: {error}") from error
     return config.get_text_config()

@@ -3,6 +3,7 @@
 import socket
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -15,18 +16,23 @@ from meshfit.hardware.description import build_cluster
 from meshfit.hardware.detect import allowed_cpus, detect_machine
 from meshfit.hardware.device import Device, Timing
 from meshfit.runtime import process
+from meshfit.runtime.adamw import AdamState, adamw_step
 from meshfit.runtime.launch import Emit, launch
 from meshfit.runtime.parallel.data import Replicas
 from meshfit.runtime.world import World
-from meshfit.units import GB, MIB, TFLOP, ceil_div
+from meshfit.training.unit_time import ADD_PASSES, UPDATE_PASSES
+from meshfit.units import GB, MIB, TFLOP
 
 _VERSION = f"1 torch {torch.__version__}"
 # Tests take turns, so that a passing disturbance spoils one sample of each and not all of one.
-_ROUNDS = 7
+_ROUNDS = 5
 _LAUNCHES = 500
 _THIN_ROWS = 16
-# A weight's side, a thick matmul's rows, and a buffer's bytes: more than any cache holds.
-_CPU_SIZES, _ACCELERATOR_SIZES = (1024, 256, 96 * MIB), (4096, 4096, 512 * MIB)
+# Values between the update's buffers. A power of two apart, they would evict each other from the
+# caches and run a third slower than a model's do.
+_STAGGER = 1040
+# A weight's side, a thick matmul's rows, and the buffers' bytes: more than any cache holds.
+_CPU_SIZES, _ACCELERATOR_SIZES = (1024, 256, 512 * MIB), (4096, 4096, 1024 * MIB)
 
 
 def local_prober() -> local.Prober:
@@ -42,42 +48,48 @@ def _time_rank(world: World, _: Emit) -> local.Timings:
 
 
 def time_world(world: World) -> local.Timings:
-    side, rows, size = _CPU_SIZES if world.device.type == "cpu" else _ACCELERATOR_SIZES
-    values = ceil_div(size // 4, world.size) * world.size
-    first, second = (torch.full((values,), 1e-3, device=world.device) for _ in range(2))
-    weights = first[: size // 4].view(-1, side, side)
+    on_cpu = world.device.type == "cpu"
+    side, rows, total_bytes = _CPU_SIZES if on_cpu else _ACCELERATOR_SIZES
+    # CPU ranks share one cache and one memory, so each takes a part.
+    count = total_bytes // (min(world.size, 4) if on_cpu else 1) // (4 * 4 * side**2)
+    size = 4 * count * side**2  # Bytes, in each of the update's four buffers.
+    block = torch.full((4 * (size // 4 + _STAGGER),), 1e-3, device=world.device)
+    state = AdamState(*block.view(4, -1)[:, :-_STAGGER])
+    weights = block[: 2 * count * side**2].view(-1, side, side)
     thick_count = min(len(weights), 2 * torch.get_num_threads() + 2)
     tiny = torch.zeros(4, device=world.device)
     tests: dict[str, Callable[[], object]] = {
         "thick": _matmuls(weights[:thick_count], rows),
         "thin": _matmuls(weights, _THIN_ROWS),
-        "memory": lambda: first.add_(second, alpha=1e-3),
+        "update": partial(_update, state),
         "launch": lambda: [tiny + tiny for _ in range(_LAUNCHES)],
     }
     if world.size > 1:
+        large = state.gradient[: len(state.gradient) // world.size * world.size]
         small = torch.zeros(world.size, device=world.device)
-        tests |= {"large": _exchanges(world, second.zero_()), "small": _exchanges(world, small)}
+        tests |= {"large": _exchanges(world, large), "small": _exchanges(world, small)}
     took_s = _median_times(world, tests)
 
     # Two equations, for two unknowns: time = arithmetic / rate + the weight's bytes / bandwidth.
+    byte_s = took_s["update"] / (UPDATE_PASSES * size)
     thick_s, thin_s = took_s["thick"] / (3 * thick_count), took_s["thin"] / (3 * len(weights))
     row_s = max(thick_s - thin_s, thick_s / 4) / (rows - _THIN_ROWS)
-    weight_s = max(thin_s - _THIN_ROWS * row_s, 4 * side**2 * took_s["memory"] / (3 * size))
+    weight_s = max(thin_s - _THIN_ROWS * row_s, 4 * side**2 * byte_s)
     timing = Timing(
         fp32_matmul_tflops=2 * side**2 / row_s / TFLOP,
         bf16_matmul_tflops=_bf16_tflops(world, side),
         matmul_gb_per_s=4 * side**2 / weight_s / GB,
-        memory_gb_per_s=3 * size / took_s["memory"] / GB,
+        memory_gb_per_s=1 / byte_s / GB,
         launch_s=took_s["launch"] / _LAUNCHES,
     )
     link = None
     if world.size > 1:
-        # A reduction on gloo also adds, which the cost model counts apart.
-        sent = 2 * size * (world.size - 1) / world.size
-        adding_s = 0 if world.device.type != "cpu" else took_s["memory"] * sent / (2 * size)
+        sent = size * (world.size - 1) / world.size  # In each of the two collectives.
+        # A reduction on gloo also adds what it receives, which the cost model counts apart.
+        adding_s = ADD_PASSES * sent * byte_s if on_cpu else 0
         link = Link(
-            kind="loopback" if world.device.type == "cpu" else "the devices' link",
-            gb_per_s=sent / max(took_s["large"] - adding_s, took_s["large"] / 2) / GB,
+            kind="loopback" if on_cpu else "the devices' link",
+            gb_per_s=2 * sent / max(took_s["large"] - adding_s, took_s["large"] / 2) / GB,
             latency_s=took_s["small"] / (2 * (world.size - 1)),
             measured=True,
         )
@@ -86,14 +98,28 @@ def time_world(world: World) -> local.Timings:
 
 
 def _matmuls(weights: torch.Tensor, rows: int) -> Callable[[], None]:
-    """The three products of a linear layer, for each of `weights`, which is [count, side, side]."""
+    """The three products of a linear layer, for each of `weights`, which is [count, side, side].
+
+    As in a model, a weight has left the cache by the time that it is used again, and several
+    gradients exist at once.
+    """
     inputs = torch.randn(rows, weights.shape[-1], device=weights.device, dtype=weights.dtype)
 
     def run() -> None:
         for weight in weights:
-            inputs.T @ (inputs @ weight.T @ weight)
+            inputs @ weight.T
+        gradients: deque[torch.Tensor] = deque(maxlen=4)
+        for weight in weights:
+            gradients.append(inputs.T @ (inputs @ weight))
 
     return run
+
+
+def _update(state: AdamState) -> None:
+    """The memory's rate is timed on the work that it bounds: a step's update."""
+    state.gradient.dot(state.gradient)
+    adamw_step([state], step=1, lr=1e-6, weight_decay=0.0, shrink=2.0)
+    state.gradient.zero_()
 
 
 def _exchanges(world: World, buffer: torch.Tensor) -> Callable[[], None]:

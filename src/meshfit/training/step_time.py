@@ -11,12 +11,16 @@ from meshfit.training.assignment import assign
 from meshfit.training.job import Sample
 from meshfit.training.plan import EMBEDDING, Plan
 from meshfit.training.schedule import Do, Turn, operations, turns
-from meshfit.training.unit_time import Passes, Times, block_passes, head_passes, update_s
+from meshfit.training.unit_time import (
+    ADD_PASSES,
+    Passes,
+    Times,
+    block_passes,
+    head_passes,
+    update_s,
+)
 from meshfit.training.work import FP32_BYTES, stage_work
 from meshfit.units import ceil_div
-
-# A reduction adds what it receives: two reads and a write.
-_ADD_PASSES = 3
 
 
 class _Task(NamedTuple):
@@ -105,7 +109,8 @@ class StagePricer:
     def update(self) -> Times:
         stage, parameters = self.stage, sum(work.parameters for work in self.works.values())
         share = max(stage.state_fractions) if stage.sharding else 1.0
-        cleared = parameters * (share if stage.sharding >= 2 else 1.0)
+        # Level 1 also has the other replicas' slices of the gradient to clear.
+        cleared = parameters * (1 - share) if stage.sharding == 1 else 0
         slowest_s = max(
             update_s(kernels, parameters * share) + kernels.memory_s(cleared * FP32_BYTES)
             for kernels in self.kernels.values()
@@ -151,8 +156,8 @@ class StagePricer:
         level, dp = self.stage.sharding, self.stage.dp
         wire_s = self.data_ring.gather_s(size) if level else self.data_ring.all_reduce_s(size)
         # NCCL adds as it transfers. Levels 2 and 3 also clear a buffer, and add to their slice.
-        added = (size * (dp - 1) / dp if self.plan.cluster.on_cpu else 0) * _ADD_PASSES
-        own = size + _ADD_PASSES * size / dp if level >= 2 else 0
+        added = (size * (dp - 1) / dp if self.plan.cluster.on_cpu else 0) * ADD_PASSES
+        own = size + ADD_PASSES * size / dp if level >= 2 else 0
         return wire_s, kernels.memory_s(added + own)
 
 

@@ -26,6 +26,10 @@ _ATTENTION_TILE = 128
 _SCORE_PASSES = 14
 _LOGIT_PASSES = 8
 _LOSS_OPERATORS = 16
+# An update takes the gradient's norm, reads and writes four values, and clears the gradient.
+UPDATE_PASSES = 10
+# A sum in place is two reads and a write.
+ADD_PASSES = 3
 
 
 class Times(NamedTuple):
@@ -95,9 +99,8 @@ def head_passes(kernels: Kernels, work: Work, load: Sample) -> Passes:
 
 
 def update_s(kernels: Kernels, owned: float) -> float:
-    """The gradients' norm, then AdamW, which reads four values and writes them back."""
     cast_bytes = 0 if kernels.value_bytes == FP32_BYTES else FP32_BYTES + kernels.value_bytes
-    return kernels.memory_s(owned * (9 * FP32_BYTES + cast_bytes))
+    return kernels.memory_s(owned * (UPDATE_PASSES * FP32_BYTES + cast_bytes))
 
 
 def useful_flops(work: Work, load: Sample, tokens: int) -> float:

@@ -179,6 +179,6 @@ class _Split:
             ),
             # Each token is copied out to its experts, weighted, put back in order and summed.
             moved_bytes=(8 * hidden + 5 * sub.width) * routed_bytes,
-            saved_bytes=(2 * hidden + 4 * sub.width) * routed_bytes + sub.count * FP32_BYTES,
+            saved_bytes=(3 * hidden + 4 * sub.width) * routed_bytes + sub.count * FP32_BYTES,
             operators=30,
         )

@@ -1,9 +1,12 @@
 """Finds and loads a model's tokenizer."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from meshfit.errors import MeshfitError
+from meshfit.files import clean_copies
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
@@ -22,13 +25,26 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _VOCABULARIES)
 
 
-def load_tokenizer(folder: Path) -> Any:
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[Any]:
     import transformers
 
     transformers.logging.set_verbosity_error()
-    try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Its many file formats raise many kinds.
-        raise MeshfitError(
-            f"Cannot load the tokenizer in {folder}: {error}. Name another with --tokenizer."
-        ) from error
+    with clean_copies({name: folder / name for name in ("config.json", *TOKENIZER_FILES)}) as clean:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+        except Exception as error:  # Its many file formats raise many kinds.
+            raise MeshfitError(
+                f"Cannot load the tokenizer in {folder}: {error}. Name another with --tokenizer."
+            ) from error
+        yield tokenizer
+
+
+def load_tokenizer(folder: Path) -> Any:
+    with _opened(folder) as tokenizer:
+        return tokenizer
+
+
+def copy_tokenizer(folder: Path, target: Path) -> None:
+    with _opened(folder) as tokenizer:
+        tokenizer.save_pretrained(target)
