@@ -1,0 +1,50 @@
+"""Work for real ranks. It lives apart from the tests, so that a rank need not import them."""
+
+import gc
+import itertools
+
+import torch
+
+from meshfit.runtime import export
+from meshfit.runtime.parallel.data import Replicas
+from meshfit.runtime.run_folder import RunFolder
+from meshfit.runtime.trainer import Trainer, train_rank
+
+
+def collectives(cases, world, emit):
+    """For each (native, edges): every rank's reduced slice, and its buffer after a gather."""
+    results = []
+    for native, edges in cases:
+        replicas = Replicas(world.rank, world.size, native)
+        whole = torch.arange(edges[-1], dtype=torch.float32, device=world.device) * (world.rank + 1)
+        replicas.reduce_scatter(whole, edges)()
+        own = whole[slice(*list(itertools.pairwise(edges))[world.rank])].tolist()
+        replicas.gather(whole, edges)()
+        results.append(world.collect((own, whole.tolist())))
+    return results
+
+
+def _live_bytes():
+    gc.collect()
+    tensors = (found for found in gc.get_objects() if issubclass(type(found), torch.Tensor))
+    storages = (tensor.untyped_storage() for tensor in tensors if not tensor.is_meta)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def live_bytes_after_a_step(run, world, emit):
+    trainer = Trainer(run, world)
+    trainer.load(RunFolder(run.request.out))
+    loaded = _live_bytes()
+    trainer.step(1)
+    return world.collect(max(loaded, _live_bytes()))
+
+
+def train_into_small_shards(run, world, emit):
+    export.SHARD_BYTES = 150_000
+    train_rank(run, world, emit)
+
+
+def fail_on_the_last_rank(world, emit):
+    if world.rank == world.size - 1:
+        raise ZeroDivisionError("on purpose")
+    world.collect(None)

@@ -1,0 +1,35 @@
+"""`make test-gpu`: the same harness on every visible GPU, over NCCL."""
+
+import pytest
+import torch
+from support import parity, reference, tiny
+
+pytestmark = pytest.mark.gpu
+
+ROWS = tiny.ragged_rows([140, 9, 23, 23, 2, 301, 17])
+WIDE_HEADS = {"hidden_size": 192}  # Fused kernels need a head's width to be a multiple of 8.
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
+@pytest.mark.parametrize("zero", range(4))
+def test_zero_levels(tiny_model, tmp_path, zero, precision, tolerance):
+    model = tiny_model("llama", tie_word_embeddings=True, **WIDE_HEADS)
+    flags = {"zero": zero, "precision": precision, "micro_batch": 1}
+    outcome, _ = parity.assert_parity(model, ROWS, tmp_path, tolerance, **flags)
+    assert not outcome.plan.cluster.on_cpu
+    assert outcome.plan.world_size == torch.cuda.device_count()
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "mistral", "qwen3_moe"])
+def test_families(tiny_model, tmp_path, family):
+    parity.assert_parity(tiny_model(family), ROWS, tmp_path, recompute=2)
+
+
+def test_resuming(tiny_model, tmp_path):
+    model, data = tiny_model(**WIDE_HEADS), tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    for steps, zero in [(2, 3), (4, 1)]:
+        flags = {"global_batch": len(ROWS), "lr": 1e-3, "steps": steps, "zero": zero}
+        outcome = parity.run(model, data, tmp_path / "out", **flags)
+    _, history = reference.train(model, [ROWS] * 4, lr=1e-3)
+    losses = [record.loss for record in outcome.records]
+    assert losses == pytest.approx([loss for loss, _ in history], rel=0.01)

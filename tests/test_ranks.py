@@ -1,0 +1,90 @@
+"""The parts under the trainer: slices, collectives, the loss, and the launcher."""
+
+import itertools
+import math
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import parity, ranks, reference, tiny
+
+from meshfit.errors import RunError
+from meshfit.runtime import session
+from meshfit.runtime.checkpoint import boxes
+from meshfit.runtime.launch import launch
+from meshfit.runtime.loss import Gradients, cross_entropy_sum
+from meshfit.training.prediction import predict
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.data())
+def test_boxes_cover_a_flat_range_exactly(shape, data):
+    whole = torch.arange(math.prod(shape)).view(shape)
+    start = data.draw(st.integers(0, whole.numel() - 1))
+    stop = data.draw(st.integers(start + 1, whole.numel()))
+    parts = [
+        whole[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))].flatten()
+        for box in boxes(shape, start, stop)
+    ]
+    assert torch.cat(parts).tolist() == list(range(start, stop))
+    assert len(parts) < 2 * len(shape)
+
+
+def test_both_kinds_of_collective_on_equal_and_unequal_slices():
+    cases = list(itertools.product([True, False], [[0, 4, 8, 12], [0, 0, 9, 12]]))
+    results = launch(partial(ranks.collectives, cases), 3, 1, print)
+    total = [(1 + 2 + 3) * value for value in range(12)]
+    for (_, edges), by_rank in zip(cases, results, strict=True):
+        assert by_rank == [(total[a:b], total) for a, b in itertools.pairwise(edges)]
+
+
+@pytest.mark.parametrize("cap", [None, 2.0])
+@pytest.mark.parametrize("chunk_tokens", [1, 5, 100])
+def test_the_chunked_loss_is_torchs(chunk_tokens, cap):
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(n, 8, requires_grad=True) for n in (23, 50))
+    targets, logits = torch.randint(50, (23,)), hidden @ weight.T
+    capped = logits if cap is None else cap * torch.tanh(logits / cap)
+    expected = torch.nn.functional.cross_entropy(capped, targets, reduction="sum")
+    (0.25 * expected).backward()
+    gradients = Gradients(0.25, torch.empty(23, 8), torch.ones(50, 8))
+    found = cross_entropy_sum(hidden, weight, targets, chunk_tokens, cap, gradients)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradients.hidden, hidden.grad)
+    torch.testing.assert_close(gradients.weight, 1 + weight.grad)
+
+
+def with_other_work(monkeypatch, work):
+    """Has the next run's ranks do `work`. The list that this gives receives its result."""
+    results = []
+    monkeypatch.setattr(session, "train_rank", work)
+    monkeypatch.setattr(session, "launch", lambda *arguments: results.append(launch(*arguments)))
+    return results
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("zero", range(4))
+def test_a_rank_holds_only_its_share(tiny_model, tmp_path, monkeypatch, zero, precision):
+    results = with_other_work(monkeypatch, ranks.live_bytes_after_a_step)
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.ragged_rows([9, 9, 9]))
+    model = tiny_model("llama", hidden_size=192, intermediate_size=256)
+    outcome = parity.run(model, data, tmp_path / "out", nproc=3, zero=zero, precision=precision)
+    memory = predict(outcome.plan).fullest.memory
+    state = memory.weights + memory.gradients + memory.optimizer
+    assert results == [pytest.approx([state] * 3, rel=0.01)]
+
+
+def test_a_large_model_is_written_in_shards(tiny_model, tmp_path, monkeypatch):
+    with_other_work(monkeypatch, ranks.train_into_small_shards)
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.ragged_rows([9]))
+    model = tiny_model("qwen3_moe")
+    outcome = parity.run(model, data, tmp_path / "out", nproc=2, zero=3, lr=0)
+    assert len(list(outcome.model.glob("*.safetensors"))) > 2
+    parity.assert_close(*(reference.load(f).state_dict() for f in (outcome.model, model)), 0)
+
+
+def test_one_ranks_error_stops_all_and_is_the_one_reported():
+    with pytest.raises(RunError, match="Rank 2 failed: ZeroDivisionError: on purpose"):
+        launch(ranks.fail_on_the_last_rank, 3, 1, print)

@@ -1,0 +1,120 @@
+"""The pure functions that every rank and the cost model must agree on."""
+
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.plans import make_plan
+
+from meshfit.training import schedule
+from meshfit.training.assignment import assign
+from meshfit.training.recipe import Recipe, step_samples
+from meshfit.training.schedule import Do
+
+quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+@quick
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=60), st.integers(1, 7), st.integers(1, 4))
+def test_every_sample_is_placed_once_within_capacity_and_evenly(lengths, dp, micro_batch):
+    plan = make_plan(dp=dp, seq_len=100, global_batch=len(lengths), micro_batch=micro_batch)
+    micro_batches = assign(plan, lengths)
+    pieces = [piece for micro in micro_batches for piece in micro]
+    assert sorted(p[:3] for p in pieces) == [(i, 0, length) for i, length in enumerate(lengths)]
+    totals = Counter(dict.fromkeys(range(dp), 0))
+    for micro in micro_batches:
+        loads = Counter()
+        for piece in micro:
+            loads[piece.replica] += piece.stop
+        assert max(loads.values()) <= 100 * micro_batch
+        totals.update(loads)
+    assert max(totals.values()) - min(totals.values()) <= max(lengths)
+    # The memory model counts on this.
+    assert max(totals.values()) <= -(-len(lengths) // dp) * max(lengths)
+
+
+def test_batch_shares():
+    plan = make_plan(dp=3, global_batch=8, micro_batch=8, batch_shares=(3, 0, 1))
+    (pieces,) = assign(plan, [2048] * 8)
+    assert Counter(piece.replica for piece in pieces) == {0: 6, 2: 2}
+
+
+def test_1f1b_by_hand():
+    plan = make_plan(layers=[10, 11, 11])
+    spelt = [
+        " ".join(f"{'FB'[turn.backward]}{turn.micro_batch}" for turn in schedule.turns(plan, i, 4))
+        for i in range(3)
+    ]
+    assert spelt == [
+        "F0 F1 F2 B0 F3 B1 B2 B3",
+        "F0 F1 B0 F2 B1 F3 B2 B3",
+        "F0 B0 F1 B1 F2 B2 F3 B3",
+    ]
+
+
+@quick
+@given(
+    st.sampled_from([[16], [1, 15], [3, 5, 7, 1]]),
+    st.integers(0, 3),
+    st.integers(1, 6),
+)
+def test_tables_run_every_unit_once_on_weights_that_are_there(layers, zero, count):
+    plan = make_plan("meta-llama/Llama-3.2-1B", dp=2, layers=layers, zero=zero)
+    done = Counter()
+    for index, stage in enumerate(plan.stages):
+        present = set() if zero else set(plan.units(stage))
+        unreduced, flying, most_flying = set(), set(), 0
+        for do, micro_batch, unit in schedule.table(plan, index, count):
+            if do is Do.GATHER:
+                assert unit not in present
+                present.add(unit)
+            elif do is Do.RELEASE:
+                present.remove(unit)
+            elif do is Do.REDUCE:
+                unreduced.remove(unit)
+            elif do in (Do.FORWARD, Do.BACKWARD):
+                assert unit in present
+                assert unit != plan.head or len(layers) > 1 or 0 in present  # The tied weight.
+                done[do, micro_batch, unit] += 1
+                (flying.add if do is Do.FORWARD else flying.discard)(micro_batch)
+                unreduced |= {unit} if do is Do.BACKWARD else set()
+            most_flying = max(most_flying, len(flying))
+            assert zero < 3 or len(present) <= 3
+        assert not unreduced
+        assert zero < 3 or not present
+        assert most_flying == schedule.in_flight(plan, index, count)
+    assert len(done) == 2 * count * 18
+    assert set(done.values()) == {1}
+
+
+@quick
+@given(st.integers(0, 2**40), st.integers(1, 200), st.integers(1, 9))
+def test_each_epoch_sees_every_sample_once(seed, samples, batch):
+    steps = range(1, 2 * samples // batch + 2)
+    seen = [sample for step in steps for sample in step_samples(seed, step, batch, samples)]
+    first, second = seen[:samples], seen[samples : 2 * samples]
+    assert sorted(first) == sorted(second) == list(range(samples))
+    assert samples < 12 or first != second
+
+
+def test_the_order_is_shuffled_by_the_seed_and_never_changes():
+    # A run resumed under a later release must see the samples that it would have seen.
+    assert step_samples(0, 3, 6, 1000) == [361, 484, 808, 158, 313, 548]
+    firsts = Counter(step_samples(seed, 1, 1, 10)[0] for seed in range(1000))
+    assert min(firsts.values()) > 60
+
+
+@pytest.mark.parametrize("warmup", [0, 3])
+@pytest.mark.parametrize("kind", ["constant", "linear", "cosine"])
+def test_learning_rates_are_those_of_transformers(kind, warmup):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+    name = "constant_with_warmup" if kind == "constant" else kind
+    theirs = transformers.get_scheduler(name, optimizer, warmup, 10)
+    recipe = Recipe(lr=0.1, lr_schedule=kind, warmup_steps=warmup)
+    for step in range(1, 11):
+        assert recipe.lr_at(step, 10) == pytest.approx(theirs.get_last_lr()[0])
+        optimizer.step()
+        theirs.step()

@@ -1,0 +1,175 @@
+import json
+import random
+import re
+
+import pytest
+from support import cli
+
+import meshfit
+from meshfit.hardware.shorthand import parse_shorthand
+from meshfit.model.source import load_model
+from meshfit.training.job import Job, Lengths, Pins
+from meshfit.training.layouts import Space
+from meshfit.training.plan_file import load_plan
+from meshfit.training.prediction import predict
+from meshfit.training.search import least_step_s, search
+
+LLAMA = "meta-llama/Llama-3.1-8B"
+
+
+def plan_train(model, cluster, *flags, seq_len=2048, global_batch=32):
+    job = ("--seq-len", seq_len, "--global-batch", global_batch)
+    return cli.meshfit("plan", "train", model, "--cluster", cluster, *job, *flags)
+
+
+def random_space(seed):
+    rng = random.Random(seed)
+    model = rng.choice(["Qwen/Qwen3-0.6B", "google/gemma-2-2b", "meta-llama/Llama-3.2-3B"])
+    cluster = rng.choice(["3xh100", "6xl40s", "4xrtx-4090", "2xa100+2xh100", "12xa100-40gb"])
+    lengths = Lengths(longest=900, mean=310.5, mean_document=200, labelled_share=0.4)
+    job = Job(
+        seq_len=rng.choice([1024, 4096]),
+        global_batch=rng.randint(1, 40),
+        precision="bf16",
+        lengths=rng.choice([None, lengths]),
+    )
+    return Space(load_model(model), parse_shorthand(cluster), job, Pins(), "price")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pruning_loses_nothing_against_pricing_every_candidate(seed):
+    space = random_space(seed)
+    every = [predict(found.plan) for found in space.candidates() if found.fits]
+    assert all(least_step_s(found.plan) <= found.step_s for found in every)
+    assert all(found.mfu < 1 for found in every)
+    best = {}
+    for found in sorted(every, key=lambda found: found.step_s):
+        stage = found.plan.stages[0]
+        best.setdefault((stage.dp, stage.tp, stage.zero), found.step_s)
+    assert [found.step_s for found in search([space])] == list(best.values())[:5]
+
+
+def test_70b_on_256_gpus():
+    result = plan_train(
+        "meta-llama/Llama-3.1-70B", "256xh100-sxm", "--json", seq_len=8192, global_batch=512
+    )
+    plans = result.json["plans"]
+    assert [plan["step_s"] for plan in plans] == sorted(plan["step_s"] for plan in plans)
+    for plan in plans:
+        assert plan["step_s_range"][0] < plan["step_s"] < plan["step_s_range"][1]
+        assert plan["peak_memory_gib"] == pytest.approx(sum(plan["memory_gib"].values()))
+        assert plan["peak_memory_gib"] < 79.65
+        assert sum(s["dp"] * s["tp"] * s["cp"] for s in plan["stages"]) == 256
+        assert plan["tokens_per_s"] == pytest.approx(512 * 8192 / plan["step_s"])
+        hours = 1e9 / plan["tokens_per_s"] / 3600
+        assert plan["usd_per_billion_tokens"] == pytest.approx(hours * plan["usd_per_hour"])
+
+
+def test_the_table_fits_a_terminal_and_says_what_it_assumed():
+    shown = plan_train(LLAMA, "16xh100").out
+    assert all(word in shown for word in ("MFU", "activations", "$ per", "limit is", "Assumed"))
+    assert max(len(line) for line in shown.splitlines() if line.startswith("─")) <= 80
+
+
+def test_no_more_layers_are_recomputed_than_must_be():
+    def best(**pins):
+        found = meshfit.plan_training(
+            LLAMA, "8xa100-40gb", seq_len=8192, global_batch=8, dp=8, **pins
+        )
+        return found["plans"][0]
+
+    count = best()["stages"][0]["recomputed_layers"]
+    assert 0 < count < 32
+    assert best(recompute="full")["step_s"] > best()["step_s"]
+    with pytest.raises(meshfit.MeshfitError, match=f"drop --recompute {count - 1}"):
+        best(recompute=count - 1)
+
+
+def test_pins_hold_and_no_layer_is_lost():
+    pins = ("--pp", 4, "--tp", 3, "--zero", 1, "--micro-batch", 2, "--recompute", "full")
+    (plan,) = plan_train("HuggingFaceTB/SmolLM2-135M", "24xh100", *pins, "--json").json["plans"]
+    assert [(s["dp"], s["tp"], s["zero"]) for s in plan["stages"]] == [(2, 3, 1)] * 4
+    layers = [layer for s in plan["stages"] for layer in range(*s["chunks"][0])]
+    assert layers == list(range(30))
+    assert sum(s["recomputed_layers"] for s in plan["stages"]) == 30
+    assert (plan["micro_batch"], plan["runnable"]) == (2, False)
+
+
+def test_a_faster_stage_gets_more_layers():
+    plans = meshfit.plan_training(LLAMA, "8xa100+8xh100", seq_len=2048, global_batch=64, pp=2)
+    slow, fast = (stop - start for s in plans["plans"][0]["stages"] for start, stop in s["chunks"])
+    assert fast > 1.5 * slow
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--dp", 4, "--tp", 4], ["--dp 4 --tp 4", "must equal 8"]),
+        (["--tp", 3], ["--tp 3", "8 devices"]),
+        (["--pp", 64], ["--pp 64", "32 layers"]),
+        (["--zero", 4], ["--zero", "3"]),
+        (["--dp", 0], ["--dp"]),
+        (["--micro-batch", 64], ["--micro-batch 64", "--global-batch 32"]),
+        (["--recompute", "ful"], ["--recompute", "none, full"]),
+        (["--cp", 2], ["--cp 2", "context parallelism"]),
+        (["--offload", "disk"], ["--offload disk"]),
+        (["--nproc", 2], ["--nproc 2", "8 devices"]),
+        (["--precision", "fp64"], ["--precision", "'bf16'"]),
+    ],
+)
+def test_contradictions_are_named(flags, words):
+    plan_train(LLAMA, "8xh100", *flags).assert_refused(*words)
+
+
+def test_a_device_without_bf16():
+    assert plan_train("Qwen/Qwen3-0.6B", "8xv100", "--json").json["job"]["precision"] == "fp32"
+    plan_train("Qwen/Qwen3-0.6B", "8xv100", "--precision", "bf16").assert_refused("no bf16")
+
+
+def test_more_devices_are_advised_and_no_fewer_would_do():
+    result = plan_train(LLAMA, "1xrtx-4090")
+    result.assert_refused("GiB too much", status=3)
+    count = int(re.search(r"use (\d+) such devices", result.err)[1])
+    assert plan_train(LLAMA, f"{count}xrtx-4090").status == 0
+
+
+def test_a_shorter_sequence_is_advised_and_fits():
+    result = plan_train("Qwen/Qwen3-0.6B", "1xrtx-4090", seq_len=2**18)
+    result.assert_refused("GiB too much", status=3)
+    length = int(re.search(r"--seq-len (\d+)", result.err)[1])
+    assert plan_train("Qwen/Qwen3-0.6B", "1xrtx-4090", seq_len=length).status == 0
+    assert plan_train("Qwen/Qwen3-0.6B", "1xrtx-4090", seq_len=length + 4096).status == 3
+
+
+def test_the_pin_in_the_way_is_named():
+    result = plan_train(LLAMA, "8xh100", "--dp", 8, "--zero", 0, "--recompute", "full")
+    result.assert_refused("drop --zero 0", status=3)
+    assert "drop --recompute" not in result.err
+
+
+def test_the_plan_file_holds_the_plan_that_was_shown(tmp_path):
+    path = tmp_path / "new" / "plan.json"
+    best = plan_train(LLAMA, "8xa100+8xh100", "--pp", 2, "-o", path, "--json").json["plans"][0]
+    assert json.loads(path.read_text())["stages"] == best["stages"]
+    assert predict(load_plan(path)).step_s == best["step_s"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda plan: plan.update(format=9), "formats up to 1"),
+        (lambda plan: plan["stages"][0].update(zerro=1), r"stages\[0\].zerro.*Did you mean zero"),
+        (lambda plan: plan["stages"][0].update(dp=3), "must equal"),
+        (lambda plan: plan["stages"][0].update(chunks=[[0, 31]]), "each of the 32 layers"),
+        (lambda plan: plan["stages"][0]["tiers"].update(weights="disk"), "offloading"),
+        (lambda plan: plan.pop("kind"), "not a training plan"),
+    ],
+)
+def test_a_bad_plan_file_is_named(tmp_path, change, message):
+    path = tmp_path / "plan.json"
+    meshfit.plan_training(LLAMA, "8xh100", seq_len=512, global_batch=8, dp=8, output=path)
+    plan = json.loads(path.read_text())
+    change(plan)
+    path.write_text(json.dumps(plan))
+    with pytest.raises(meshfit.MeshfitError, match=f"plan.json.*{message}"):
+        load_plan(path)
