@@ -15,7 +15,14 @@ _CACHE_VALUE_BYTES = 2  # bf16
 Norm = Literal["rms", "rms-fp32", "layer"]
 
 
-class Attention(Value):
+class _Sublayer(Value):
+    # Of the hidden state. 0 for a sublayer that reads its neighbour's normalised input.
+    norms: Index = 1
+    # Parameters that are in no large matrix and that no other field counts: sinks, gates, decays.
+    extra: Index = 0
+
+
+class Attention(_Sublayer):
     kind: Literal["attention"] = "attention"
     heads: Count
     kv_heads: Count
@@ -24,49 +31,125 @@ class Attention(Value):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    wide_qk_norm: bool = False  # Each head has its own scales in that norm.
     soft_cap: bool = False
     fused_qkv: bool = False
-    norms: Count = 1
+    gated: bool = False  # An output gate, which doubles the query projection.
 
     @property
     def qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
+        return ((1 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
 
     def parameters(self, hidden: int) -> int:
         matrices = hidden * (self.qkv_width + self.heads * self.head_dim)
         biases = self.qkv_bias * self.qkv_width + self.out_bias * hidden
-        return matrices + biases + self.qk_norm * 2 * self.head_dim
+        scaled_heads = self.heads + self.kv_heads if self.wide_qk_norm else 2
+        return matrices + biases + self.qk_norm * scaled_heads * self.head_dim + self.extra
+
+    def cached_values(self, tokens: int) -> int:
+        return 2 * self.kv_heads * self.head_dim * min(tokens, self.window or tokens)
 
 
-class FeedForward(Value):
+class LatentAttention(_Sublayer):
+    """Every head's keys and values are expanded from one latent, which is all that is cached."""
+
+    kind: Literal["latent_attention"] = "latent_attention"
+    heads: Count
+    q_rank: Count | None
+    kv_rank: Count
+    qk_dim: Count  # With `rope_dim`.
+    rope_dim: Index
+    v_dim: Count
+    bias: bool = False
+    # Sparse attention: an indexer picks `attended` keys for each query.
+    attended: Count | None = None
+    index_heads: Index = 0
+    index_dim: Index = 0
+
+    def parameters(self, hidden: int) -> int:
+        q_rank, q_inputs = self.q_rank or 0, self.q_rank or hidden
+        latents = q_rank + self.kv_rank + self.rope_dim
+        keys_and_values = self.kv_rank * (self.qk_dim - self.rope_dim + self.v_dim)
+        heads = self.heads * (q_inputs * self.qk_dim + keys_and_values + self.v_dim * hidden)
+        vectors = q_rank + self.kv_rank + self.bias * (latents + hidden) + self.extra
+        # The indexer's queries, its heads' weights, and its one key with a layer norm.
+        indexer = self.index_heads * (q_inputs * self.index_dim + hidden)
+        indexer += (hidden + 2) * self.index_dim
+        return hidden * latents + heads + vectors + indexer
+
+    def cached_values(self, tokens: int) -> int:
+        """Without the indexer's keys."""
+        return (self.kv_rank + self.rope_dim) * tokens
+
+
+class Recurrent(_Sublayer):
+    """A mixer with a state of fixed size: Mamba 1 and 2, and the gated delta net."""
+
+    kind: Literal["recurrent"] = "recurrent"
+    heads: Count  # In Mamba 1 each inner channel is a head.
+    in_width: Count  # All the outputs of the projections from the hidden state.
+    inner: Count  # The inputs of the output projection.
+    state: Count  # For each inner channel.
+    conv_width: Count
+    conv_kernel: Count = 4
+    conv_bias: bool = False
+    bias: bool = False
+    # Mamba 1 projects its step size, through this rank, and its B and C from the inner channels.
+    step_rank: Index = 0
+
+    def parameters(self, hidden: int) -> int:
+        matrices = hidden * (self.in_width + self.inner)
+        if self.step_rank:
+            matrices += 2 * self.inner * (self.step_rank + self.state)
+        convolution = self.conv_width * (self.conv_kernel + self.conv_bias)
+        return matrices + convolution + self.bias * (self.in_width + hidden) + self.extra
+
+
+def _feed_forward_parameters(hidden: int, width: int, gated: bool, bias: bool) -> int:
+    inputs = 2 if gated else 1
+    return (inputs + 1) * hidden * width + bias * (inputs * width + hidden)
+
+
+class FeedForward(_Sublayer):
+    """With no norm, after `Experts`, it is their shared expert."""
+
     kind: Literal["feed_forward"] = "feed_forward"
     width: Count
     gated: bool = True
     bias: bool = False
-    norms: Count = 1
 
     def parameters(self, hidden: int) -> int:
-        inputs = 2 if self.gated else 1
-        return (inputs + 1) * hidden * self.width + self.bias * (inputs * self.width + hidden)
+        return _feed_forward_parameters(hidden, self.width, self.gated, self.bias) + self.extra
 
 
-class Experts(Value):
-    """Gated feed-forward experts, of which a router picks `active` for each token."""
+class Experts(_Sublayer):
+    """Feed-forward experts, of which a router picks `active` for each token."""
 
     kind: Literal["experts"] = "experts"
     count: Count
     active: Count
     width: Count
-    norms: Count = 1
+    gated: bool = True
+    bias: bool = False
+    # The experts' inputs and outputs, where tokens are projected down to them and up again.
+    latent: Count | None = None
 
     def expert_parameters(self, hidden: int) -> int:
-        return 3 * hidden * self.width
+        return _feed_forward_parameters(self.latent or hidden, self.width, self.gated, self.bias)
 
     def parameters(self, hidden: int) -> int:
-        return self.count * (self.expert_parameters(hidden) + hidden)
+        router_and_projections = (self.count + 2 * (self.latent or 0)) * hidden
+        return self.count * self.expert_parameters(hidden) + router_and_projections + self.extra
 
 
-Sublayer = Attention | FeedForward | Experts
+Sublayer = Attention | LatentAttention | Recurrent | FeedForward | Experts
+
+
+class Quantisation(Value):
+    """How a checkpoint stores its weights. No size of the architecture depends on it."""
+
+    method: str
+    bits: Count | None = None
 
 
 class Block(Value):
@@ -81,9 +164,18 @@ class Architecture(Value):
     vocab: Count
     context: Count
     tied_head: bool
+    head_bias: bool = False
+    # The width of the embedding and the head, where they are projected to and from `hidden`.
+    embedding_width: Count | None = None
+    rotary: bool = True
     learned_positions: bool = False
+    position_offset: Index = 0  # Rows of learned positions before the first that is used.
     capped_logits: bool = False
     norm: Norm = "rms"
+    norm_scale: bool = True
+    norm_bias: bool = True  # Only a layer norm can have one.
+    outer_norms: Index = 1  # Before the head, and in some models after the embedding.
+    quantisation: Quantisation | None = None
     kinds: tuple[Block, ...]
     pattern: tuple[Index, ...] = Field(min_length=1, max_length=MAX_LAYERS)
 
@@ -110,21 +202,31 @@ class Architecture(Value):
     @property
     def fewest_heads(self) -> int:
         subs = (sub for block in self.kinds for sub in block.sublayers)
-        return min((sub.heads for sub in subs if isinstance(sub, Attention)), default=1)
+        mixers = Attention | LatentAttention | Recurrent
+        return min((sub.heads for sub in subs if isinstance(sub, mixers)), default=1)
+
+    @property
+    def fewest_experts(self) -> int:
+        """0 for a dense model."""
+        subs = (sub for block in self.kinds for sub in block.sublayers)
+        return min((sub.count for sub in subs if isinstance(sub, Experts)), default=0)
 
     @property
     def norm_parameters(self) -> int:
-        return self.hidden * (2 if self.norm == "layer" else 1)
+        return self.hidden * (self.norm_scale + (self.norm == "layer" and self.norm_bias))
 
     @property
     def parameters(self) -> int:
         """Every trained value, with a tied head counted once."""
-        rows = self.vocab * (1 if self.tied_head else 2) + self.learned_positions * self.context
+        tables = self.vocab * (1 if self.tied_head else 2) * (self.embedding_width or self.hidden)
+        positions = self.learned_positions * (self.position_offset + self.context)
+        rows = positions + 2 * (self.embedding_width or 0)
+        vectors = self.head_bias * self.vocab + self.outer_norms * self.norm_parameters
         blocks = sum(
             count * (sub.parameters(self.hidden) + sub.norms * self.norm_parameters)
             for sub, count in self.sublayer_counts.items()
         )
-        return rows * self.hidden + blocks + self.norm_parameters
+        return tables + rows * self.hidden + vectors + blocks
 
     @property
     def active_parameters(self) -> int:
@@ -136,9 +238,9 @@ class Architecture(Value):
         )
 
     def kv_bytes(self, tokens: int) -> int:
-        """The bf16 attention cache of one sequence."""
+        """The bf16 attention cache of one sequence. Recurrent state is not part of it."""
         return _CACHE_VALUE_BYTES * sum(
-            count * 2 * sub.kv_heads * sub.head_dim * min(tokens, sub.window or tokens)
+            count * sub.cached_values(tokens)
             for sub, count in self.sublayer_counts.items()
-            if isinstance(sub, Attention)
+            if isinstance(sub, Attention | LatentAttention)
         )

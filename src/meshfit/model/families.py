@@ -215,6 +215,7 @@ def _gpt2(config: Config) -> Architecture:
         or config.optional_size("max_position_embeddings")
         or 1024,
         tied_head=config.flag("tie_word_embeddings"),
+        rotary=False,
         learned_positions=True,
         norm="layer",
     )
