@@ -2,57 +2,14 @@ import csv
 import http.server
 import json
 import os
-import random
 import threading
 
 import pytest
-import torch
-import transformers
 from support import cli, tiny
+from support.families import assert_as_transformers, save_config
 
 import meshfit
-from meshfit.model.families import FAMILIES
 from meshfit.model.source import catalogue
-
-
-def build(config):
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config.get_text_config())
-
-
-def cache_bytes(config, tokens):
-    """What transformers' own cache holds after `tokens` tokens, in bf16."""
-    config = config.get_text_config()
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    layers = transformers.DynamicCache(config=config).layers
-    kept = sum(min(tokens, getattr(layer, "sliding_window", tokens)) for layer in layers)
-    return 2 * 2 * heads * head_dim * kept
-
-
-def assert_as_transformers(keys, folder):
-    (folder / "config.json").write_text(json.dumps(keys))
-    config = transformers.AutoConfig.from_pretrained(folder)
-    found = meshfit.describe_model(folder)
-    assert found["parameters"] == sum(p.numel() for p in build(config).parameters())
-    assert found["kv_bytes_per_token"] == cache_bytes(config, 1)
-    assert found["kv_bytes_at_32k"] == cache_bytes(config, 32768)
-
-
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_sizes_equal_those_of_transformers(family, seed, tmp_path):
-    rng = random.Random(seed)
-    keys = {"model_type": family, "vocab_size": rng.randint(50, 999), "pad_token_id": 0}
-    keys |= tiny.FAMILIES[family]
-    for flag in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
-        if rng.random() < 0.7:
-            keys[flag] = rng.random() < 0.5
-    if family != "gpt2":
-        keys |= {"num_hidden_layers": rng.randint(2, 9), "num_key_value_heads": rng.choice([1, 3])}
-        keys |= rng.choice([{}, {"head_dim": 20}])
-    keys |= {"gpt2": {"n_inner": 70}, "qwen3_moe": {"decoder_sparse_step": 2}}.get(family, {})
-    assert_as_transformers(keys, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +30,14 @@ def test_catalogue_entries_read_as_in_transformers(name, tmp_path):
         ("Qwen/Qwen3-30B-A3B", 30_532_122_624, 3_353_032_704),
         ("google/gemma-3-27b-it", 27_009_346_304, 27_009_346_304),
         ("HuggingFaceTB/SmolLM2-135M", 134_515_008, 134_515_008),
+        ("deepseek-ai/DeepSeek-V3", 671_026_404_352, 37_552_282_624),
+        ("deepseek-ai/DeepSeek-V3.2", 671_877_929_216, 38_403_807_488),
+        ("moonshotai/Kimi-K2-Instruct", 1_026_408_209_408, 32_861_477_888),
+        ("zai-org/GLM-4.5", 352_797_814_784, 33_632_251_904),
+        ("openai/gpt-oss-120b", 116_829_156_672, 5_711_982_912),
+        ("meta-llama/Llama-4-Scout-17B-16E-Instruct", 107_769_861_120, 17_172_894_720),
+        ("Qwen/Qwen3-Next-80B-A3B-Instruct", 79_674_391_296, 3_874_929_408),
+        ("Qwen/Qwen3.5-35B-A3B", 34_660_610_688, 3_454_988_928),
     ],
 )
 def test_published_sizes(name, parameters, active):
@@ -85,7 +50,7 @@ def test_published_configs(request):
     if folder is None:
         pytest.skip("needs --published-configs FOLDER")
     with (folder / "expected.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if row["model_type"] in FAMILIES]
+        rows = list(csv.DictReader(file))
     assert rows
     for row in rows:
         found = meshfit.describe_model(folder / row["file"])
@@ -94,6 +59,49 @@ def test_published_configs(request):
 
 
 LLAMA = {"model_type": "llama", "vocab_size": 100} | tiny.FAMILIES["llama"]
+
+
+def _group(bits):
+    return {"weights": {"num_bits": bits}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "bits"),
+    [
+        ({"quant_method": "awq", "bits": 4}, 4),
+        ({"quant_method": "fbgemm_fp8"}, 8),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": False, "load_in_8bit": True}, 8),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": _group(4)}}, 4),
+        ({"quant_method": "mixed", "config_groups": {"a": _group(4), "b": _group(8)}}, None),
+    ],
+)
+def test_a_quantised_checkpoint_has_the_unquantised_sizes(tmp_path, settings, bits):
+    plain = meshfit.describe_model(save_config(LLAMA, tmp_path))
+    save_config(LLAMA | {"quantization_config": settings}, tmp_path)
+    stored = {"method": settings["quant_method"], "bits": bits}
+    assert plain["quantisation"] is None
+    assert meshfit.describe_model(tmp_path) == plain | {"quantisation": stored}
+    assert settings["quant_method"] in cli.meshfit("model", tmp_path).out
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("deepseek-ai/DeepSeek-V3.2", ["latent attention", "576 values", "2,048 keys", "8 of 256"]),
+        ("Qwen/Qwen3.5-27B", ["48 layers of", "recurrent mixer", "gated attention"]),
+    ],
+)
+def test_every_kind_of_sublayer_is_shown(name, words):
+    shown = " ".join(cli.meshfit("model", name).out.split())
+    assert [word for word in words if word not in shown] == []
+
+
+def test_a_family_that_is_only_planned_is_not_trained(tmp_path):
+    save_config(LLAMA | {"model_type": "olmo2"}, tmp_path)
+    # The data does not exist, so the refusal must come before it is read.
+    flags = "--data", tmp_path / "rows.jsonl", "--out", tmp_path / "out"
+    cli.meshfit("train", tmp_path, *flags).assert_refused("'olmo2'", "does not train", "qwen3")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -116,7 +124,22 @@ def test_a_config_saved_on_windows(tmp_path, encoding):
         (json.dumps(LLAMA | {"num_hidden_layers": 0}), ["num_hidden_layers", "not 0"]),
         (json.dumps(LLAMA | {"hidden_size": "48"}), ["hidden_size", "whole number"]),
         (json.dumps(LLAMA | {"num_key_value_heads": 4}), ["must divide"]),
-        (json.dumps(LLAMA | {"model_type": "bert"}), ["'bert'", "llama"]),
+        (json.dumps(LLAMA | {"model_type": "lama"}), ["'lama'", "Did you mean llama"]),
+        (json.dumps(LLAMA | {"quantization_config": "fp8"}), ["quantization_config", "table"]),
+        (json.dumps(LLAMA | {"model_type": "llama4"}), ["text_config", "dimensions"]),
+        (json.dumps(LLAMA | {"model_type": "gpt_oss"}), ["num_local_experts", "required"]),
+        (json.dumps(LLAMA | {"model_type": "deepseek_v2"}), ["n_routed_experts", "required"]),
+        (json.dumps(LLAMA | {"model_type": "nemotron_h"}), ["hybrid_override_pattern", "required"]),
+        (
+            json.dumps(LLAMA | {"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}),
+            ["hybrid_override_pattern", "'?'"],
+        ),
+        (
+            json.dumps(LLAMA | {"model_type": "qwen3_5_text", "layer_types": ["conv"] * 3}),
+            ["layer_types", "'conv'"],
+        ),
+        (json.dumps(LLAMA | {"model_type": "gpt_neo"}), ["attention_types", "24 of the 3"]),
+        (json.dumps(LLAMA | {"model_type": "mpt", "expansion_ratio": 3}), ["expansion_ratio"]),
         ('{\n"model_type": "llama",\n}', ["line 3"]),
         ("[]", ["one JSON object"]),
     ],

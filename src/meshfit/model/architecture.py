@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from meshfit.values import Count, Index, Value
 
 MAX_LAYERS = 4096
+NO_CONTEXT_LIMIT = 2**31  # The context of a model with ALiBi or no positions, if it states none.
 _CACHE_VALUE_BYTES = 2  # bf16
 
 # "rms" casts back before its scale is applied, "rms-fp32" after; "layer" has a bias as well.

@@ -11,7 +11,7 @@ from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.files import read_json, read_packaged
 from meshfit.model.architecture import Architecture
 from meshfit.model.config import Config
-from meshfit.model.families import read_architecture
+from meshfit.model.families import Reader, read_architecture
 
 
 @cache
@@ -25,18 +25,21 @@ def catalogue() -> dict[str, dict[str, Any]]:
     }
 
 
-def load_model(model: str | Path) -> Architecture:
-    """Reads a hub id, a folder or a `config.json`. Catalogue models need no network."""
+def load_model(model: str | Path, read_unknown: Reader | None = None) -> Architecture:
+    """Reads a hub id, a folder or a `config.json`. Catalogue models need no network.
+
+    `read_unknown` reads the families that meshfit does not know. Without it they are refused.
+    """
     model = str(model)
     if not Path(model).exists():
         for name, keys in catalogue().items():
             if name.lower() == model.lower():
                 return read_architecture(Config(keys, name), name)
-    return read_config_file(config_path(model), model)
+    return read_config_file(config_path(model), model, read_unknown)
 
 
-def read_config_file(path: Path, name: str) -> Architecture:
-    return read_architecture(Config(read_json(path), str(path)), name)
+def read_config_file(path: Path, name: str, read_unknown: Reader | None = None) -> Architecture:
+    return read_architecture(Config(read_json(path), str(path)), name, read_unknown)
 
 
 def config_path(model: str) -> Path:

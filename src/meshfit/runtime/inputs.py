@@ -20,6 +20,20 @@ from meshfit.training.job import Job
 
 _SETTINGS_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+# The families whose losses and gradients are tested against plain transformers.
+TRAINED_FAMILIES = (
+    "gemma2",
+    "gemma3",
+    "gemma3_text",
+    "gpt2",
+    "llama",
+    "mistral",
+    "mixtral",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+)
 
 
 def check_request(request: Request, config: Path) -> None:
@@ -28,7 +42,13 @@ def check_request(request: Request, config: Path) -> None:
         raise MeshfitError("--eval-every needs --eval-data. Add it, or drop --eval-every.")
     if request.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise MeshfitError("--tensorboard needs that package. Run: pip install tensorboard")
-    if read_json(config).get("quantization_config") and not request.from_scratch:
+    keys = read_json(config)
+    if (family := keys.get("model_type")) not in TRAINED_FAMILIES:
+        raise MeshfitError(
+            f"{request.model} is a {family!r} model, which meshfit plans but does not train. It "
+            f"trains {', '.join(TRAINED_FAMILIES)}."
+        )
+    if keys.get("quantization_config") and not request.from_scratch:
         raise MeshfitError(
             f"{request.model} is quantised (quantization_config), and meshfit trains full weights. "
             "Use the unquantised model."

@@ -1,0 +1,171 @@
+"""Llama and its dense relatives: rotary attention, then one feed-forward."""
+
+from functools import partial
+
+from meshfit.model.architecture import Architecture
+from meshfit.model.config import Config
+from meshfit.model.families.parts import (
+    attention,
+    biases,
+    decoder,
+    feed_forward,
+    require_causal,
+    rotated_layers,
+    uniform,
+    windowed,
+)
+
+
+def _llama(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=2048)
+    mlp = feed_forward(config, bias=config.flag("mlp_bias"))
+    return uniform(config, attention(config, **biases(config)), mlp)
+
+
+def _mistral(config: Config, **defaults: int | None) -> Architecture:
+    config = config.with_defaults(**defaults).with_defaults(
+        num_key_value_heads=8, sliding_window=4096, max_position_embeddings=131072
+    )
+    attentions = windowed(config, attention(config), lambda _: True)
+    return decoder(config, [(a, feed_forward(config)) for a in attentions])
+
+
+def _smollm3(config: Config) -> Architecture:
+    config = config.with_defaults(
+        num_key_value_heads=4, max_position_embeddings=32768, tie_word_embeddings=True
+    )
+    slides, rotated = config.flag("use_sliding_window"), rotated_layers(config)
+    base = attention(config, **biases(config))
+    mlp = feed_forward(config, bias=config.flag("mlp_bias"))
+    attentions = windowed(config, base, lambda i: slides and not rotated[i])
+    return decoder(config, [(a, mlp) for a in attentions])
+
+
+def _phi(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=2048)
+    mixer = attention(config, qkv_bias=True, out_bias=True)
+    if config.flag("qk_layernorm"):
+        mixer = mixer.replace(qk_norm=True, extra=2 * mixer.head_dim)  # The norms' biases.
+    mlp = feed_forward(config, gated=False, bias=True, norms=0)
+    return uniform(config, mixer, mlp, norm="layer", head_bias=True)
+
+
+def _phi3(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=4096)
+    mixer = attention(config, window=config.optional_size("sliding_window"), fused_qkv=True)
+    return uniform(config, mixer, feed_forward(config))
+
+
+def _starcoder2(config: Config) -> Architecture:
+    config = config.with_defaults(
+        num_key_value_heads=2, max_position_embeddings=4096, use_bias=True, tie_word_embeddings=True
+    )
+    window = config.optional_size("sliding_window")
+    mixer = attention(config, window=window, **biases(config, "use_bias"))
+    mlp = feed_forward(config, gated=False, bias=config.flag("use_bias"))
+    return uniform(config, mixer, mlp, norm="layer")
+
+
+def _nemotron(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=4096)
+    mlp = feed_forward(config, gated=False, bias=config.flag("mlp_bias"))
+    return uniform(config, attention(config, **biases(config)), mlp, norm="layer")
+
+
+def _glm4(config: Config) -> Architecture:
+    config = config.with_defaults(
+        num_key_value_heads=2, head_dim=128, max_position_embeddings=131072, attention_bias=True
+    )
+    mixer = attention(config, qkv_bias=config.flag("attention_bias"), norms=2)
+    return uniform(config, mixer, feed_forward(config, norms=2))
+
+
+def _olmo(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=2048)
+    mixer, mlp = attention(config, **biases(config)), feed_forward(config)
+    return uniform(config, mixer, mlp, norm="layer", norm_scale=False, norm_bias=False)
+
+
+def _olmo2(config: Config, global_every: int) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=2048, sliding_window=4096)
+    base = attention(config, qk_norm=True, wide_qk_norm=True, **biases(config))
+    attentions = windowed(config, base, lambda i: (i + 1) % global_every != 0)
+    return decoder(config, [(a, feed_forward(config)) for a in attentions], norm="rms-fp32")
+
+
+def _cohere(config: Config, global_every: int = 1) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=8192, tie_word_embeddings=True)
+    qk_norm = dict.fromkeys(("qk_norm", "wide_qk_norm"), config.flag("use_qk_norm"))
+    base = attention(config, **qk_norm, **biases(config))
+    attentions = windowed(config, base, lambda i: (i + 1) % global_every != 0)
+    blocks = [(a, feed_forward(config, norms=0)) for a in attentions]
+    return decoder(config, blocks, norm="layer", norm_bias=False)
+
+
+def _cohere2(config: Config) -> Architecture:
+    config = config.with_defaults(sliding_window=4096).with_values(use_qk_norm=False)
+    return _cohere(config, config.optional_size("sliding_window_pattern") or 4)
+
+
+def _gemma(config: Config) -> Architecture:
+    require_causal(config, "use_bidirectional_attention")
+    config = config.with_defaults(
+        num_key_value_heads=16, head_dim=256, max_position_embeddings=8192, tie_word_embeddings=True
+    )
+    mixer = attention(config, **biases(config))
+    return uniform(config, mixer, feed_forward(config), norm="rms-fp32")
+
+
+def _windowed_gemma(config: Config, global_every: int, qk_norm: bool) -> Architecture:
+    require_causal(config, "use_bidirectional_attention")
+    config = config.with_defaults(
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=256,
+        sliding_window=4096,
+        tie_word_embeddings=True,
+    )
+    # Gemma 3 keeps the key, but its attention does not apply it.
+    soft_cap = not qk_norm and config.values.get("attn_logit_softcapping", 50.0) is not None
+    base = attention(config, qk_norm=qk_norm, soft_cap=soft_cap, norms=2, **biases(config))
+    attentions = windowed(config, base, lambda i: (i + 1) % global_every != 0)
+    capped = config.values.get("final_logit_softcapping") is not None
+    blocks = [(a, feed_forward(config, norms=2)) for a in attentions]
+    return decoder(config, blocks, norm="rms-fp32", capped_logits=capped)
+
+
+def _gemma2(config: Config) -> Architecture:
+    config = config.with_defaults(
+        vocab_size=256000, max_position_embeddings=8192, final_logit_softcapping=30.0
+    )
+    return _windowed_gemma(config, global_every=2, qk_norm=False)
+
+
+def _gemma3(config: Config) -> Architecture:
+    config = config.with_defaults(vocab_size=262208, max_position_embeddings=131072)
+    global_every = config.optional_size("sliding_window_pattern") or 6
+    return _windowed_gemma(config, global_every, qk_norm=True)
+
+
+READERS = {
+    "cohere": _cohere,
+    "cohere2": _cohere2,
+    "gemma": _gemma,
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3,
+    "glm4": _glm4,
+    "granite": _llama,
+    "llama": _llama,
+    "ministral3": partial(
+        _mistral, head_dim=128, sliding_window=None, max_position_embeddings=262144
+    ),
+    "mistral": _mistral,
+    "nemotron": _nemotron,
+    "olmo": _olmo,
+    "olmo2": partial(_olmo2, global_every=1),
+    "olmo3": partial(_olmo2, global_every=4),
+    "phi": _phi,
+    "phi3": _phi3,
+    "smollm3": _smollm3,
+    "starcoder2": _starcoder2,
+}

@@ -1,0 +1,156 @@
+"""The Qwen families: dense, with experts, and with linear attention in most layers."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from meshfit.model.architecture import Architecture, Recurrent, Sublayer
+from meshfit.model.config import Config
+from meshfit.model.families.parts import (
+    FULL,
+    LINEAR,
+    Layer,
+    attention,
+    biases,
+    decoder,
+    experts,
+    feed_forward,
+    layer_types,
+    layers,
+    uniform,
+    windowed,
+    with_shared,
+)
+
+
+def _with_defaults(config: Config, kv_heads: int) -> Config:
+    if not config.flag("use_sliding_window"):
+        config = config.with_values(sliding_window=None)
+    return config.with_defaults(
+        num_key_value_heads=kv_heads,
+        sliding_window=4096,
+        max_window_layers=28,
+        max_position_embeddings=32768,
+    )
+
+
+def _dense(config: Config, **traits: bool) -> Architecture:
+    config = _with_defaults(config, kv_heads=32)
+    full_layers = config.count("max_window_layers")
+    attentions = windowed(config, attention(config, **traits), lambda i: i >= full_layers)
+    return decoder(config, [(a, feed_forward(config)) for a in attentions])
+
+
+def _qwen2_5_vl(config: Config) -> Architecture:
+    return _dense(config.with_defaults(num_key_value_heads=8, max_window_layers=80), qkv_bias=True)
+
+
+def _qwen3(config: Config) -> Architecture:
+    return _dense(config.with_defaults(head_dim=128), qk_norm=True, **biases(config))
+
+
+def _qwen3_vl(config: Config) -> Architecture:
+    config = config.with_defaults(
+        num_key_value_heads=32, head_dim=128, max_position_embeddings=128000
+    )
+    return uniform(config, attention(config, qk_norm=True, **biases(config)), feed_forward(config))
+
+
+def _sparse(config: Config, mixers: Sequence[Sublayer], shared: int | None = None) -> list[Layer]:
+    """`shared` is the shared expert's default width, in the families that have one."""
+    config = config.with_spellings(num_local_experts="num_experts")
+    dense = config.items("mlp_only_layers") or []
+    every = config.optional_size("decoder_sparse_step") or 1
+
+    def after_mixer(i: int) -> Layer:
+        if i in dense or (i + 1) % every or config.get("num_local_experts") == 0:
+            return (feed_forward(config),)
+        routed = experts(config, "moe_intermediate_size")
+        if shared is None:
+            return (routed,)
+        key = "shared_expert_intermediate_size"
+        width = config.with_defaults(**{key: shared}).count(key)
+        # One more row of the router weights the shared expert.
+        return with_shared(routed.replace(extra=config.size("hidden_size")), width)
+
+    return [(mixer, *after_mixer(i)) for i, mixer in enumerate(mixers)]
+
+
+def _qwen2_moe(config: Config) -> Architecture:
+    config = _with_defaults(config, kv_heads=16).with_defaults(qkv_bias=True)
+    base = attention(config, qkv_bias=config.flag("qkv_bias"))
+    last = config.count("max_window_layers")
+    attentions = windowed(config, base, lambda i: i % 2 == 0 and i < last)
+    return decoder(config, _sparse(config, attentions, shared=5632))
+
+
+def _qwen3_moe(config: Config) -> Architecture:
+    config = _with_defaults(config, kv_heads=4)
+    window = config.optional_size("sliding_window")
+    mixer = attention(config, window=window, qk_norm=True, **biases(config))
+    return decoder(config, _sparse(config, [mixer] * len(layers(config))))
+
+
+def _qwen3_vl_moe(config: Config) -> Architecture:
+    config = config.with_defaults(num_key_value_heads=16, max_position_embeddings=128000)
+    return _qwen3_moe(config.with_values(use_sliding_window=False))
+
+
+def _delta_net(config: Config) -> Recurrent:
+    config = config.with_defaults(
+        linear_num_key_heads=16,
+        linear_num_value_heads=32,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        linear_conv_kernel_dim=4,
+    )
+    heads, head_dim = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
+    state, inner = config.size("linear_key_head_dim"), heads * head_dim
+    qkv = 2 * config.size("linear_num_key_heads") * state + inner
+    return Recurrent(
+        heads=heads,
+        in_width=qkv + inner + 2 * heads,  # With the output gate, and each head's two rates.
+        inner=inner,
+        state=state,
+        conv_width=qkv,
+        conv_kernel=config.size("linear_conv_kernel_dim"),
+        extra=2 * heads + head_dim,  # Each head's decay and step bias, and the output's norm.
+    )
+
+
+def _hybrid_mixers(config: Config) -> list[Sublayer]:
+    every = config.optional_size("full_attention_interval") or 4
+    types = layer_types(config, "layer_types", (FULL, LINEAR))
+    types = types or [LINEAR if (i + 1) % every else FULL for i in layers(config)]
+    full = attention(config.with_defaults(head_dim=256), qk_norm=True, gated=True, **biases(config))
+    linear = _delta_net(config)
+    return [full if kind == FULL else linear for kind in types]
+
+
+def _qwen3_next(config: Config) -> Architecture:
+    config = _with_defaults(config, kv_heads=2)
+    return decoder(config, _sparse(config, _hybrid_mixers(config), shared=512), norm="rms-fp32")
+
+
+def _qwen3_5(config: Config) -> Architecture:
+    config = _with_defaults(config, kv_heads=4)
+    blocks = [(mixer, feed_forward(config)) for mixer in _hybrid_mixers(config)]
+    return decoder(config, blocks, norm="rms-fp32")
+
+
+def _qwen3_5_moe(config: Config) -> Architecture:
+    """Every layer has experts, whatever the keys that it inherits say."""
+    return _qwen3_next(config.with_values(mlp_only_layers=None, decoder_sparse_step=1))
+
+
+READERS = {
+    "qwen2": partial(_dense, qkv_bias=True),
+    "qwen2_5_vl_text": _qwen2_5_vl,
+    "qwen2_moe": _qwen2_moe,
+    "qwen3": _qwen3,
+    "qwen3_5_moe_text": _qwen3_5_moe,
+    "qwen3_5_text": _qwen3_5,
+    "qwen3_moe": _qwen3_moe,
+    "qwen3_next": _qwen3_next,
+    "qwen3_vl_moe_text": _qwen3_vl_moe,
+    "qwen3_vl_text": _qwen3_vl,
+}

@@ -1,0 +1,111 @@
+"""Mixtral and its relatives: rotary attention, then routed experts."""
+
+from meshfit.model.architecture import Architecture
+from meshfit.model.config import Config
+from meshfit.model.families.parts import (
+    FULL,
+    attention,
+    biases,
+    decoder,
+    experts,
+    feed_forward,
+    layer_types,
+    layers,
+    rotated_layers,
+    uniform,
+    windowed,
+    with_shared,
+)
+
+_CHUNKED = "chunked_attention"
+
+
+def _either_count(config: Config) -> Config:
+    """For the families whose number of experts has two keys. Errors name the one in the file."""
+    if "num_experts" not in config.values:
+        return config
+    return config.with_spellings(num_local_experts="num_experts")
+
+
+def _mixtral(config: Config) -> Architecture:
+    config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=131072)
+    mixer = attention(config, window=config.optional_size("sliding_window"))
+    return uniform(config, mixer, experts(_either_count(config)))
+
+
+def _phimoe(config: Config) -> Architecture:
+    config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=131072)
+    mixer = attention(config, window=config.optional_size("sliding_window"), **biases(config))
+    head_bias = config.flag("lm_head_bias")
+    return uniform(config, mixer, experts(config), norm="layer", head_bias=head_bias)
+
+
+def _granitemoe(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=2048)
+    return uniform(config, attention(config, **biases(config)), experts(config))
+
+
+def _olmoe(config: Config) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=4096)
+    mixer = attention(config, qk_norm=True, wide_qk_norm=True, **biases(config))
+    return uniform(config, mixer, experts(_either_count(config)))
+
+
+def _minimax_m2(config: Config) -> Architecture:
+    config = config.with_defaults(
+        num_key_value_heads=8, head_dim=128, max_position_embeddings=196608
+    )
+    mixer = attention(config, qk_norm=True, wide_qk_norm=True)
+    return uniform(config, mixer, experts(_either_count(config)))
+
+
+def _gpt_oss(config: Config) -> Architecture:
+    config = config.with_defaults(
+        num_key_value_heads=8,
+        head_dim=64,
+        sliding_window=128,
+        attention_bias=True,
+        max_position_embeddings=131072,
+    )
+    sinks = config.size("num_attention_heads")
+    base = attention(config, extra=sinks, **biases(config))
+    routed = experts(_either_count(config), bias=True)
+    routed = routed.replace(extra=routed.count)  # The router's bias.
+    blocks = [(a, routed) for a in windowed(config, base, lambda i: i % 2 == 0)]
+    return decoder(config, blocks, norm="rms-fp32")
+
+
+def _llama4(config: Config) -> Architecture:
+    config = config.with_defaults(
+        num_key_value_heads=8,
+        head_dim=128,
+        intermediate_size_mlp=16384,
+        interleave_moe_layer_step=1,
+        attention_chunk_size=8192,
+        max_position_embeddings=131072,
+    )
+    full = attention(config, **biases(config))  # Its norm of queries and keys has no scales.
+    # No token sees beyond its own chunk, so the cache needs no more than a window of that size.
+    chunked = full.replace(window=config.optional_size("attention_chunk_size"))
+    types = layer_types(config, "layer_types", (FULL, _CHUNKED))
+    local = [kind == _CHUNKED for kind in types] if types else rotated_layers(config)
+    step, sparse = config.size("interleave_moe_layer_step"), config.items("moe_layers")
+    routed_layers = layers(config)[step - 1 :: step] if sparse is None else sparse
+    routed = with_shared(experts(config), config.size("intermediate_size"))
+    dense = (feed_forward(config, "intermediate_size_mlp"),)
+    blocks = [
+        (chunked if local[i] else full, *(routed if i in routed_layers else dense))
+        for i in layers(config)
+    ]
+    return decoder(config, blocks)
+
+
+READERS = {
+    "gpt_oss": _gpt_oss,
+    "granitemoe": _granitemoe,
+    "llama4_text": _llama4,
+    "minimax_m2": _minimax_m2,
+    "mixtral": _mixtral,
+    "olmoe": _olmoe,
+    "phimoe": _phimoe,
+}
