@@ -8,7 +8,7 @@ from meshfit.hardware.source import is_local, load_clusters
 from meshfit.model.source import load_model
 from meshfit.report.model import model_json
 from meshfit.report.plans import plans_json
-from meshfit.runtime import find_prober
+from meshfit.runtime import find_prober, find_reader
 from meshfit.training.features import Purpose
 from meshfit.training.job import Job, Pins, default_precision
 from meshfit.training.layouts import Space
@@ -21,7 +21,7 @@ __all__ = ["MeshfitError", "describe_model", "plan_training", "rank_plans"]
 
 def describe_model(model: str | Path) -> dict[str, Any]:
     """The sizes of a model, given as a hub id, a folder or a `config.json`."""
-    return model_json(load_model(model))
+    return model_json(load_model(model, find_reader()))
 
 
 def plan_training(

@@ -5,6 +5,9 @@ from collections.abc import Callable
 
 from meshfit.errors import MeshfitError
 from meshfit.hardware.local import Prober
+from meshfit.model.architecture import Architecture
+from meshfit.model.config import Config
+from meshfit.model.families import Reader
 from meshfit.runtime.run import Event, Outcome, Request
 
 _TRAIN_PACKAGES = ("torch", "transformers")
@@ -19,9 +22,24 @@ def find_prober() -> Prober | None:
     return local_prober()
 
 
+def find_reader() -> Reader | None:
+    """What reads a family that meshfit does not know, or None without transformers."""
+    return None if _missing_packages() else _read_unknown
+
+
+def _read_unknown(config: Config) -> Architecture:
+    from meshfit.runtime.unknown.model import read_model  # Seconds, which no known family pays.
+
+    return read_model(config)
+
+
+def _missing_packages() -> list[str]:
+    return [name for name in _TRAIN_PACKAGES if importlib.util.find_spec(name) is None]
+
+
 def train(request: Request, emit: Callable[[Event], None]) -> Outcome | None:
     """Under torchrun, only rank 0 emits events and has an outcome."""
-    if missing := [name for name in _TRAIN_PACKAGES if importlib.util.find_spec(name) is None]:
+    if missing := _missing_packages():
         raise MeshfitError(
             f"Training needs {' and '.join(missing)}. Install meshfit with its train extra: "
             'in its folder, pip install ".[train]".'

@@ -1,0 +1,160 @@
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from support import cli
+from support.families import assert_as_transformers, random_config, save_config
+
+import meshfit
+from meshfit.model.config import Config
+from meshfit.model.families import FAMILIES, read_architecture
+from meshfit.runtime import find_reader
+
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "kimi_k25": "kimi_k2",
+    "llama4": "llama4_text",
+    "mistral3": "ministral3",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+}
+# transformers builds these only inside their wrappers.
+WRAPPED_ONLY = ("qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
+DECODERS = [family for family in FAMILIES if family not in (*WRAPPERS, *WRAPPED_ONLY)]
+SEEDS = range(9)
+# transformers builds a shared expert of no width where a config asks for none.
+pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_sizes_equal_those_of_transformers(family, tmp_path):
+    for seed in SEEDS:
+        assert_as_transformers(random_config(family, seed), tmp_path)
+
+
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_a_multimodal_model_is_its_language_model(family, tmp_path):
+    for seed in SEEDS:
+        text = random_config(WRAPPERS[family], seed)
+        keys = {"model_type": family, "text_config": text}
+        if WRAPPERS[family] in WRAPPED_ONLY:  # The wrapper owns the head.
+            text.pop("tie_word_embeddings", None)
+            keys |= {"tie_word_embeddings": seed % 2 == 0, "vision_config": {"depth": 1}}
+        assert_as_transformers(keys, tmp_path)
+
+
+def test_a_multimodal_model_with_its_keys_at_the_top(tmp_path):
+    keys = random_config("qwen2_5_vl_text", 1) | {"tie_word_embeddings": True}
+    keys |= {"model_type": "qwen2_5_vl", "vision_config": {"depth": 1}}
+    assert_as_transformers(keys, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "rotary"),
+    [("llama", True), ("gptj", True), ("gpt2", False), ("bloom", False), ("mamba2", False)],
+)
+def test_only_rotary_models_rotate(family, rotary):
+    assert read_architecture(Config(random_config(family, 0), ""), "").rotary == rotary
+
+
+def test_the_fewest_heads_and_experts():
+    keys = random_config("qwen3_next", 0) | {"num_hidden_layers": 4, "linear_num_value_heads": 4}
+    hybrid = read_architecture(Config(keys, ""), "")
+    assert (hybrid.fewest_heads, hybrid.fewest_experts) == (4, keys["num_experts"])
+    assert read_architecture(Config(random_config("llama", 0), ""), "").fewest_experts == 0
+
+
+def _layers(model):
+    """Without what the modules do not tell: whose each norm is, and what `extra` stands for."""
+    unseen = {"norms", "extra", "bias"}
+    blocks = (model.kinds[kind].sublayers for kind in model.pattern)
+    return [[sub.model_dump(exclude=unseen) for sub in block] for block in blocks]
+
+
+# The rest have learned positions, a window that only the mask knows, or modules of their own.
+_KEYS_ONLY = ("bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neo", "gptj", "kimi_k2", "mpt", "opt")
+
+
+@pytest.mark.parametrize("family", [f for f in DECODERS if f not in _KEYS_ONLY])
+def test_reading_the_modules_agrees_with_reading_the_keys(family):
+    for seed in range(3):
+        keys = random_config(family, seed)
+        keys.pop("moe_latent_size", None)
+        config = Config(keys, family)
+        native, found = read_architecture(config, family), find_reader()(config)
+        assert _layers(found) == _layers(native)
+        for fact in ("parameters", "active_parameters", "context", "rotary", "tied_head"):
+            assert getattr(found, fact) == getattr(native, fact), (fact, keys)
+
+
+@pytest.mark.parametrize("family", ["exaone4", "stablelm", "arcee", "granitemoeshared", "dots1"])
+def test_an_unknown_family_has_the_sizes_of_a_real_run(family, tmp_path):
+    assert family not in FAMILIES
+    keys = random_config(family, 1) | {"n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+    assert_as_transformers(keys, tmp_path)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(tmp_path), experts_implementation="eager"
+    )
+    caches = model(torch.tensor([[1]]), use_cache=True).past_key_values.layers
+    cached = sum(cache.keys.numel() + cache.values.numel() for cache in caches)
+    assert cli.meshfit("model", tmp_path, "--json").json["kv_bytes_per_token"] == 2 * cached
+
+
+def test_an_unknown_wrapper_is_read_as_its_language_model(tmp_path):
+    keys = {"model_type": "llava", "text_config": random_config("llama", 1)}
+    assert_as_transformers(keys | {"quantization_config": {"quant_method": "awq"}}, tmp_path)
+    assert meshfit.describe_model(tmp_path)["quantisation"]["method"] == "awq"
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("bert", {}, ["'bert'"]),
+        ("vit", {}, ["'vit'", "not causal decoders"]),
+        ("t5", {}, ["'t5'", "not causal decoders"]),
+        ("bart", {}, ["'bart'", "is_encoder_decoder"]),
+        ("rwkv", {}, ["'rwkv'"]),
+        ("lfm2", {"full_attn_idxs": [1]}, ["'lfm2'", "Lfm2ShortConv"]),
+        ("gemma3n_text", {}, ["'gemma3n_text'"]),
+        ("arcee", {"hidden_size": "wide"}, ["'arcee'", "hidden_size"]),
+        ("arcee", {"num_hidden_layers": 5000}, ["4096 layers"]),
+    ],
+)
+def test_what_cannot_be_mapped_is_refused_by_name(family, changes, words, tmp_path):
+    save_config(random_config(family, 0) | changes, tmp_path)
+    cli.meshfit("model", tmp_path).assert_refused(*words)
+
+
+def test_an_unknown_family_must_state_its_dimensions(tmp_path):
+    save_config({"model_type": "arcee"}, tmp_path)
+    cli.meshfit("model", tmp_path).assert_refused("hidden_size", "required")
+
+
+def test_a_models_own_code_is_not_run(tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    keys = random_config("arcee", 0) | code
+    assert_as_transformers(keys, tmp_path)
+    save_config(keys | {"model_type": "homemade"}, tmp_path)
+    cli.meshfit("model", tmp_path).assert_refused("'homemade'", "never run")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_without_transformers_an_unknown_family_is_refused(tmp_path):
+    save_config(random_config("arcee", 0), tmp_path)
+    with mock.patch.dict(sys.modules, transformers=None):
+        cli.meshfit("model", tmp_path).assert_refused("'arcee'", "train extra", "llama")
+
+
+def test_a_known_family_imports_no_torch(tmp_path):
+    script = "import sys, meshfit; meshfit.describe_model(sys.argv[1]); print(*sys.modules)"
+    folder = save_config(random_config("deepseek_v3", 0), tmp_path)
+    imported = subprocess.check_output([sys.executable, "-c", script, folder], text=True).split()
+    assert "meshfit.model.families" in imported
+    assert not {"torch", "transformers"} & set(imported)
