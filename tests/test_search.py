@@ -3,13 +3,13 @@ import random
 import re
 
 import pytest
+from meshfit.training.layouts import Space
 from support import cli
 
 import meshfit
 from meshfit.hardware.shorthand import parse_shorthand
 from meshfit.model.source import load_model
 from meshfit.training.job import Job, Lengths, Pins
-from meshfit.training.layouts import Space
 from meshfit.training.plan_file import load_plan
 from meshfit.training.prediction import predict
 from meshfit.training.search import least_step_s, search

@@ -1,22 +1,29 @@
 """The library calls behind the commands. The public ones return what `--json` prints."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from meshfit.errors import MeshfitError
-from meshfit.hardware.source import is_local, load_clusters
+from meshfit.cost.profile import load_profile
+from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.hardware.source import is_local, load_clusters, resized
 from meshfit.model.source import load_model
 from meshfit.report.model import model_json
-from meshfit.report.plans import plans_json
+from meshfit.report.plans import study_json
 from meshfit.runtime import find_prober, find_reader
-from meshfit.training.features import Purpose
+from meshfit.training.engine import MESHFIT, Engine, Option, engine_names, find_engine
+from meshfit.training.features import RUNTIME
 from meshfit.training.job import Job, Pins, default_precision
-from meshfit.training.layouts import Space
+from meshfit.training.outlook import Budget
 from meshfit.training.plan_file import save_plan
-from meshfit.training.prediction import Prediction
+from meshfit.training.scaling import sweep
 from meshfit.training.search import search
+from meshfit.training.setting import Setting
+from meshfit.training.space import Space
+from meshfit.training.study import Study
+from meshfit.training.waste import wasteful_dimensions
 
-__all__ = ["MeshfitError", "describe_model", "plan_training", "rank_plans"]
+__all__ = ["MeshfitError", "describe_model", "plan_training", "study_training"]
 
 
 def describe_model(model: str | Path) -> dict[str, Any]:
@@ -30,47 +37,85 @@ def plan_training(
     *,
     seq_len: int,
     global_batch: int,
-    output: str | Path | None = None,
-    **options: Any,
+    **flags: Any,
 ) -> dict[str, Any]:
-    """`meshfit plan train`. `options` are its other flags, such as `zero=3` or `micro_batch=2`."""
-    found = rank_plans(model, str(cluster), seq_len=seq_len, global_batch=global_batch, **options)
-    if output is not None:
-        save_plan(found[0], output)
-    return plans_json(found)
+    """`meshfit plan train`. `flags` are its other flags, such as `zero=3` or `micro_batch=2`."""
+    return study_json(study_training(model, str(cluster), seq_len, global_batch, **flags))
 
 
-def rank_plans(
+def study_training(
     model: str | Path,
     cluster: str,
-    *,
     seq_len: int,
     global_batch: int,
+    *,
     precision: str | None = None,
-    engine: str = "meshfit",
+    engine: str = MESHFIT,
+    options: str | None = None,
+    profile: str | Path | None = None,
     nproc: int | None = None,
     network_gbps: float | None = None,
     top: int = 5,
-    **pinned: object,
-) -> list[Prediction]:
-    if engine.lower() != "meshfit":
-        raise MeshfitError(f"--engine {engine}: meshfit plans training for itself only. Drop it.")
+    scale: bool = False,
+    output: str | Path | None = None,
+    report: str | Path | None = None,
+    **flags: object,
+) -> Study:
     if top < 1:
         raise MeshfitError(f"--top must be at least 1, not {top}.")
-    pins = Pins.from_flags(**pinned)
+    budgeted = {name: flags.pop(name, None) for name in Budget.model_fields}
+    budget = Budget.from_flags(**budgeted) if set(budgeted.values()) != {None} else None
+    pins, runner = Pins.from_flags(**flags), _engine(engine)
     job = Job.from_flags(seq_len=seq_len, global_batch=global_batch, precision=precision or "fp32")
-    architecture = load_model(model)
+    architecture = load_model(model, find_reader())
     if architecture.learned_positions and seq_len > architecture.context:
         raise MeshfitError(
             f"--seq-len {seq_len} exceeds the {architecture.context} learned positions of "
             f"{architecture.name}. Lower it."
         )
-    # A plan for this machine is one to run, unless the pins ask about something else.
-    local = is_local(cluster)
-    what_if = (pins.tp or 1) * (pins.pp or 1) > 1
-    purpose: Purpose = "run" if local and not what_if else "price"
-    if local and nproc is None and (pins.dp or what_if):
+    # A plan for this machine is one to run, unless the flags ask about something else.
+    local, split = is_local(cluster), pins.least_ranks > (pins.dp or 1)
+    runs = local and runner.name == MESHFIT and not (split or options or (pins.ep or 1) > 1)
+    if local and nproc is None and (pins.dp or split):
         nproc = pins.least_ranks
     clusters = load_clusters(cluster, find_prober, nproc, network_gbps)
-    job = job if precision else job.replace(precision=default_precision(clusters[0]))
-    return search([Space(architecture, each, job, pins, purpose) for each in clusters], top)
+    if not precision:
+        scales_loss = runner.name in ("megatron", "deepspeed", "fsdp")
+        job = job.replace(precision=default_precision(clusters[0], scales_loss))
+    tags, fitted = _options(options, runner), load_profile(profile) if profile else None
+    if fitted and clusters[0].on_cpu:
+        raise MeshfitError("--profile is for accelerators: a CPU is timed instead. Drop it.")
+    settings = (Setting(architecture, each, job, runner, None, tags, fitted) for each in clusters)
+    spaces = [Space(setting, pins, RUNTIME if runs else None) for setting in settings]
+    ranked = search(spaces, top)
+    study = Study(ranked, wasteful_dimensions(ranked[0]), budget)
+    if scale or report:
+        space = next(space for space in spaces if space.setting is ranked[0].setting)
+        resize = partial(resized, cluster, space.setting.cluster, network_gbps)
+        study = study._replace(scaling=sweep(space, resize, ranked[0]))
+    if output is not None:
+        save_plan(ranked[0], output)
+    return study
+
+
+def _engine(name: str) -> Engine:
+    if name.lower() not in engine_names():
+        raise MeshfitError(
+            f"--engine {name}: unknown engine.{did_you_mean(nearest(name, engine_names())[:1])} "
+            f"Choose among {', '.join(engine_names())}."
+        )
+    return find_engine(name.lower())
+
+
+def _options(text: str | None, engine: Engine) -> list[Option]:
+    """The engine's usual options, with those that are named, and less those named `no-...`."""
+    known = {option: option for option in get_args(Option)}
+    chosen = list(engine.options)
+    for word in (text or "").lower().replace(",", " ").split():
+        if (option := known.get(word.removeprefix("no-"))) is None:
+            raise MeshfitError(
+                f"--options {word}: unknown option.{did_you_mean(nearest(word, known)[:1])} "
+                f"Choose among {', '.join(known)}."
+            )
+        chosen = [other for other in chosen if other != option] + [option] * (word == option)
+    return chosen

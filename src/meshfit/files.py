@@ -21,13 +21,13 @@ _MAX_SETTINGS_CHARS = 64_000_000
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
     """Opens UTF-8 or marked UTF-16 text, gzipped or not. Every line end reads as `\\n`."""
     try:
         with path.open("rb") as file:
             raw = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
             wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            yield io.TextIOWrapper(raw, encoding="utf-16" if wide else "utf-8-sig")
+            yield io.TextIOWrapper(raw, encoding="utf-16" if wide else "utf-8-sig", errors=errors)
     except UnicodeError as error:
         raise MeshfitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (gzip.BadGzipFile, EOFError) as error:

@@ -21,7 +21,9 @@ Index = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Precision = Literal["fp32", "bf16", "fp16"]
+Dtype = Literal["fp32", "bf16", "fp16"]
+# tf32 and fp8 are formats of matmuls alone. Other tensors stay in fp32 and in bf16.
+Precision = Literal["fp32", "tf32", "bf16", "fp16", "fp8"]
 
 Location = Sequence[int | str]
 

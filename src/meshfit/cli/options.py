@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -22,16 +23,23 @@ Nproc = Annotated[int | None, typer.Option(min=1, metavar="N", help="Exactly N l
 NetworkGbps = Annotated[
     float | None, typer.Option(metavar="N", help="A whole node's network, in Gbit/s.")
 ]
+Profile = Annotated[Path | None, typer.Option(help="A file from `meshfit calibrate -o`.")]
 
 Dp = Annotated[int | None, _pin("Data-parallel replicas.")]
 Tp = Annotated[int | None, _pin("Tensor-parallel width.")]
 Pp = Annotated[int | None, _pin("Pipeline stages.")]
-Cp = Annotated[int | None, _pin("Context-parallel width; only 1.")]
-Ep = Annotated[int | None, _pin("Expert-parallel width; only 1.")]
+Cp = Annotated[int | None, _pin("Context-parallel width.")]
+Ep = Annotated[int | None, _pin("Expert-parallel width.")]
+ExpertTp = Annotated[int | None, _pin("The experts' own tensor width.")]
+CpKind = Annotated[str | None, _pin("ring or all-to-all.", "KIND")]
+SequenceParallel = Annotated[bool | None, _pin("Split the norms and residuals by token.", "")]
+ShardWidth = Annotated[int | None, _pin("Ranks that share one copy of the state.")]
+VirtualStages = Annotated[int | None, _pin("Chunks of layers in each stage.")]
+LayersPerStage = Annotated[str | None, _pin("Each stage's layers, such as 7/8/8/7.", "N/N")]
 Zero = Annotated[int | None, _pin("ZeRO level.", "0-3")]
 MicroBatch = Annotated[int | None, _pin("Full samples in one replica's micro-batch.")]
-Recompute = Annotated[str | None, _pin("Layers of each stage to recompute.", "none|full|N")]
-Schedule = Annotated[str | None, _pin("The pipeline's schedule.", "1f1b")]
+Recompute = Annotated[str | None, _pin("none, selective, full, or layers a stage.", "WHAT")]
+Schedule = Annotated[str | None, _pin("gpipe, 1f1b, interleaved or zero-bubble.", "NAME")]
 Offload = Annotated[str | None, _pin("State kept off the device.", "none")]
 
 

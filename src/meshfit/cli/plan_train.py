@@ -1,72 +1,87 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from meshfit.cli import options
+from meshfit.cli import options as shared
+
+_JOB = "The whole job"
+
+
+def _job(text: str, metavar: str, default: str | bool = False) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel=_JOB, show_default=default)
 
 
 def plan_train(
-    model: options.Model,
+    model: shared.Model,
     seq_len: Annotated[int, typer.Option(metavar="N", help="Tokens in a sample.")],
     global_batch: Annotated[int, typer.Option(metavar="N", help="Samples in a step.")],
-    cluster: Annotated[str, typer.Option(help=options.CLUSTER_HELP)] = "local",
-    nproc: options.Nproc = None,
-    network_gbps: options.NetworkGbps = None,
+    cluster: Annotated[str, typer.Option(help=shared.CLUSTER_HELP)] = "local",
+    nproc: shared.Nproc = None,
+    network_gbps: shared.NetworkGbps = None,
     precision: Annotated[
-        str | None, typer.Option(metavar="fp32|bf16|fp16", help="By default bf16; fp32 on a CPU.")
+        str | None,
+        typer.Option(help="fp32, tf32, fp16, bf16 or fp8. By default bf16; fp32 on a CPU."),
     ] = None,
-    engine: Annotated[str, typer.Option(help="Who will run the plan.")] = "meshfit",
+    engine: Annotated[
+        str,
+        typer.Option(
+            help="Who will run it: meshfit, megatron, torchtitan, deepspeed, fsdp, nanotron or other."
+        ),
+    ] = "meshfit",
+    options: Annotated[
+        str | None, typer.Option(help="The engine's switches, such as async-tp,no-compiled.")
+    ] = None,
+    profile: shared.Profile = None,
     top: Annotated[int, typer.Option(metavar="N", help="How many layouts to show.")] = 5,
+    scale: Annotated[
+        bool, typer.Option("--scale", help="Also try fewer and more devices.")
+    ] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the best plan to this file.")
     ] = None,
-    dp: options.Dp = None,
-    tp: options.Tp = None,
-    pp: options.Pp = None,
-    cp: options.Cp = None,
-    ep: options.Ep = None,
-    zero: options.Zero = None,
-    micro_batch: options.MicroBatch = None,
-    recompute: options.Recompute = None,
-    schedule: options.Schedule = None,
-    offload: options.Offload = None,
-    as_json: options.Json = False,
-    debug: options.Debug = False,
+    report: Annotated[Path | None, typer.Option(help="Write a report as one HTML file.")] = None,
+    tokens: Annotated[str | None, _job("Tokens to train on, such as 300B.", "N")] = None,
+    mtbf_hours: Annotated[
+        float | None, _job("One device's time between failures.", "N", "50000")
+    ] = None,
+    checkpoint_s: Annotated[float | None, _job("The time to save a checkpoint.", "N")] = None,
+    restart_s: Annotated[
+        float | None, _job("The time to restart, before loading.", "N", "600")
+    ] = None,
+    dp: shared.Dp = None,
+    tp: shared.Tp = None,
+    pp: shared.Pp = None,
+    cp: shared.Cp = None,
+    ep: shared.Ep = None,
+    expert_tp: shared.ExpertTp = None,
+    cp_kind: shared.CpKind = None,
+    sequence_parallel: shared.SequenceParallel = None,
+    zero: shared.Zero = None,
+    shard_width: shared.ShardWidth = None,
+    micro_batch: shared.MicroBatch = None,
+    recompute: shared.Recompute = None,
+    schedule: shared.Schedule = None,
+    virtual_stages: shared.VirtualStages = None,
+    layers_per_stage: shared.LayersPerStage = None,
+    offload: shared.Offload = None,
+    as_json: shared.Json = False,
+    debug: shared.Debug = False,
 ) -> None:
     """Rank the layouts that fit, with each one's predicted time, memory and cost."""
-    from meshfit.api import rank_plans
-    from meshfit.report.plans import plans_json, show_plans
-    from meshfit.report.text import make_console, say
-    from meshfit.training.plan_file import save_plan
+    flags = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
 
-    ranked = rank_plans(
-        model,
-        cluster,
-        seq_len=seq_len,
-        global_batch=global_batch,
-        precision=precision,
-        engine=engine,
-        nproc=nproc,
-        network_gbps=network_gbps,
-        top=top,
-        dp=dp,
-        tp=tp,
-        pp=pp,
-        cp=cp,
-        ep=ep,
-        zero=zero,
-        micro_batch=micro_batch,
-        recompute=recompute,
-        schedule=schedule,
-        offload=offload,
-    )
-    if output:
-        save_plan(ranked[0], output)
+    from meshfit.api import study_training
+    from meshfit.report.plans import show_study, study_json
+    from meshfit.report.text import make_console, say
+
+    study = study_training(**flags)
     if as_json:
-        options.print_json(plans_json(ranked))
+        shared.print_json(study_json(study))
         return
     console = make_console()
-    show_plans(console, ranked)
+    show_study(console, study)
     if output:
         say(console, f"The best plan is in {output}")
+    if report:
+        say(console, f"The report is in {report}")

@@ -82,7 +82,7 @@ def train(
     from meshfit.training.job import Pins
     from meshfit.training.recipe import Recipe
 
-    flags["pins"] = Pins.from_flags(**{name: flags[name] for name in Pins.model_fields})
+    flags["pins"] = Pins.from_flags(**{name: flags.get(name) for name in Pins.model_fields})
     flags["recipe"] = Recipe.from_flags(**{name: flags[name] for name in Recipe.model_fields})
     request = Request.from_flags(**{name: flags[name] for name in Request.model_fields})
     console = make_console(stderr=as_json)

@@ -1,76 +1,151 @@
 """The time of single operators on one device."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from meshfit.cost.profile import Profile, profile_for
+from meshfit.cost import tiles
+from meshfit.cost.profile import Constants
 from meshfit.errors import MeshfitError
+from meshfit.hardware import catalogue
 from meshfit.hardware.device import Device
 from meshfit.units import GB, TFLOP
 from meshfit.values import Precision
 
-VALUE_BYTES: dict[Precision, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
+VALUE_BYTES: dict[Precision, int] = {"fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2, "fp8": 2}
+# The best matmul against the data sheet, where none of the device's generation was measured.
+_USUAL_BEST_SHARE = 0.8
+# Under a power cap, the rate falls as this power of the watts, as from the A100 SXM to the PCIe.
+_POWER_EXPONENT = 0.25
+# Rows that are not whole vectors leave only a far slower kernel.
+_SCALAR_LOAD_SLOWDOWN = 3.0
+# What an operator of a model costs a CPU, in the bare launches that a timing measures.
+_LAUNCHES_AN_OPERATOR = 4.0
+# Kernels differ in length, so the host starts to hold the device up before it is the slower.
+_HOST_SOFTNESS = 4
+
+
+class Linear(NamedTuple):
+    """The seconds of a linear layer's three matmuls."""
+
+    forward: float
+    input_gradient: float
+    weight_gradient: float
 
 
 @dataclass(frozen=True)
 class Kernels:
     """The rates that one device sustains at one precision."""
 
-    profile: Profile
+    constants: Constants
+    on_cpu: bool
+    cores: int | None
     value_bytes: int
     peak_flops_per_s: float
     flops_per_s: float
-    operand_bytes_per_s: float
+    fp8_flops_per_s: float | None
+    weight_bytes_per_s: float
     memory_bytes_per_s: float
     launch_s: float
 
     @classmethod
-    def of(cls, device: Device, precision: Precision) -> "Kernels":
-        profile, timing = profile_for(device), device.timing
-        peak = device.peak_tflops(precision)
-        if peak is None:
-            raise MeshfitError(
-                f"{device.id} has no {precision} rate. Choose another --precision, or give "
-                f"{precision}_tflops in a cluster file."
-            )
-        best = peak * profile.best_matmul_share
-        if precision != "fp32" and device.best_matmul_tflops and device.bf16_tflops:
-            best = peak * device.best_matmul_tflops / device.bf16_tflops
-        memory = operands = device.memory_gb_per_s * profile.memory_efficiency
-        if timing:
-            timed = timing.fp32_matmul_tflops if precision == "fp32" else timing.bf16_matmul_tflops
-            best, memory, operands = timed or best, timing.memory_gb_per_s, timing.matmul_gb_per_s
+    def of(cls, device: Device, precision: Precision, constants: Constants) -> "Kernels":
+        peak = peak_tflops(device, precision)
+        wide: Precision = "bf16" if precision == "fp8" else precision
+        best = peak_tflops(device, wide) * best_share(device)
+        memory = device.memory_gb_per_s * constants.memory_efficiency
+        weights, launch_s = memory / max(constants.operand_share, 1e-9), constants.launch_s
+        if timing := device.timing:
+            timed = {"fp32": timing.fp32_matmul_tflops, "tf32": None}
+            best = min(timed.get(wide, timing.bf16_matmul_tflops) or best, peak)
+            memory = timing.memory_gb_per_s
+            if device.kind == "cpu":
+                weights, launch_s = timing.matmul_gb_per_s, timing.launch_s * _LAUNCHES_AN_OPERATOR
+        rate = best * constants.matmul_efficiency * TFLOP
+        fp8_rate = rate * peak / peak_tflops(device, wide) * constants.fp8_efficiency
         return cls(
-            profile=profile,
+            constants=constants,
+            on_cpu=device.kind == "cpu",
+            cores=device.cores,
             value_bytes=VALUE_BYTES[precision],
             peak_flops_per_s=peak * TFLOP,
-            flops_per_s=min(best, peak) * profile.matmul_efficiency * TFLOP,
-            operand_bytes_per_s=operands * GB,
+            flops_per_s=rate,
+            fp8_flops_per_s=fp8_rate if precision == "fp8" else None,
+            weight_bytes_per_s=weights * GB,
             memory_bytes_per_s=memory * GB,
-            launch_s=(timing.launch_s if timing else profile.launch_s) * profile.operator_launches,
+            launch_s=launch_s,
         )
 
-    def matmul_s(self, rows: float, inputs: float, outputs: float) -> float:
-        """`rows` tokens through an `inputs` by `outputs` weight, or either of its gradients.
+    def linear_s(
+        self, rows: float, inputs: int, outputs: int, batch: float = 1, narrow: bool = False
+    ) -> Linear:
+        """`batch` times, `rows` tokens through an `inputs` by `outputs` weight.
 
         Arithmetic and traffic are added: the rate of a real matmul climbs smoothly with its
-        size, and has no corner where the two meet.
+        size, and has no corner where the two meet. `narrow` allows fp8.
         """
-        weight_bytes = inputs * outputs * self.value_bytes
-        arithmetic_s = 2 * rows * inputs * outputs / self.flops_per_s
-        row_bytes = rows * (inputs + outputs) * self.value_bytes
-        return arithmetic_s + weight_bytes / self.operand_bytes_per_s + self.activation_s(row_bytes)
+        size, constants = self.value_bytes, self.constants
+        rate = (narrow and self.fp8_flops_per_s) or self.flops_per_s
+        arithmetic_s = 2 * batch * rows * inputs * outputs / rate
+        traffic_s = batch * inputs * outputs * size / self.weight_bytes_per_s
+        traffic_s += self.memory_s(
+            batch * rows * (inputs + outputs) * size * constants.operand_share
+        )
+        if self.on_cpu:
+            return Linear(*[arithmetic_s + traffic_s] * 3)
+        unaligned = tiles.misalignment(inputs * size, outputs * size)
+        slowdown = _SCALAR_LOAD_SLOWDOWN if unaligned > 1 else 1.0
+        arithmetic_s *= slowdown * (1 + constants.unaligned_slowdown * min(unaligned, 1))
+        lost_s, cores = arithmetic_s * constants.wave_share, self.cores or 1
+        rest_s = arithmetic_s - lost_s + traffic_s
+        return Linear(
+            rest_s + lost_s * tiles.waste(rows, outputs, inputs, batch, cores),
+            rest_s + lost_s * tiles.waste(rows, inputs, outputs, batch, cores),
+            rest_s + lost_s * tiles.waste(inputs, outputs, rows, batch, cores),
+        )
 
-    def attention_s(self, flops: float) -> float:
-        return flops / (self.flops_per_s * self.profile.attention_efficiency)
+    def attention_s(self, scores: float, dims: int) -> float:
+        """Fused attention's forward pass, where `dims` is a key's and a value's together."""
+        flops = 2 * scores * (dims + 2 * self.constants.softmax_dims)
+        return flops / (self.flops_per_s * self.constants.attention_efficiency)
 
     def memory_s(self, moved_bytes: float) -> float:
         """A pass over training state, which is too large for any cache."""
         return moved_bytes / self.memory_bytes_per_s
 
     def activation_s(self, moved_bytes: float) -> float:
-        return self.memory_s(moved_bytes * (1 - self.profile.cached_traffic_share))
+        return moved_bytes * self.constants.uncached_share / self.memory_bytes_per_s
 
-    def host_s(self, operators: int, device_s: float) -> float:
-        """What issuing `operators` adds to `device_s` of work."""
+    def host_s(self, operators: float, device_s: float) -> float:
+        """What issuing `operators` adds to `device_s` of work. A GPU's host runs ahead of it."""
         issue_s = operators * self.launch_s
-        return max(0.0, issue_s - device_s) if self.profile.host_runs_ahead else issue_s
+        if self.on_cpu:
+            return issue_s
+        busy_s = device_s + operators * self.constants.kernel_gap_s
+        both_s: float = (issue_s**_HOST_SOFTNESS + busy_s**_HOST_SOFTNESS) ** (1 / _HOST_SOFTNESS)
+        return max(0.0, both_s - device_s)
+
+
+def peak_tflops(device: Device, precision: Precision) -> float:
+    peak = device.peak_tflops(precision)
+    if peak is None:
+        raise MeshfitError(
+            f"{device.id} has no {precision} rate. Choose another --precision, or give "
+            f"{precision}_tflops in a cluster file."
+        )
+    return peak
+
+
+def best_share(device: Device) -> float:
+    """The device's best matmul against its data sheet: measured, or else a relative's."""
+    if device.best_matmul_tflops and device.bf16_tflops:
+        return min(1.0, device.best_matmul_tflops / device.bf16_tflops)
+    for other in catalogue.devices().values() if device.generation else ():
+        if other.generation == device.generation and other.best_matmul_tflops:
+            mine, theirs = _watts_a_tflop(device), _watts_a_tflop(other)
+            power = min(1.0, mine / theirs) if mine and theirs else 1.0
+            return best_share(other) * float(power**_POWER_EXPONENT)
+    return _USUAL_BEST_SHARE
+
+
+def _watts_a_tflop(device: Device) -> float | None:
+    return device.watts / device.bf16_tflops if device.watts and device.bf16_tflops else None

@@ -1,47 +1,165 @@
-"""A software profile: how well one engine uses one kind of device."""
+"""A software profile: what physics does not say about how well an engine uses a device."""
 
 from functools import cache
+from pathlib import Path
+from typing import NamedTuple, Self
 
-from meshfit.files import read_packaged
+import tomli_w
+from pydantic import Field, model_validator
+
+from meshfit.errors import did_you_mean, nearest
+from meshfit.files import read_packaged, read_toml, write_text
 from meshfit.hardware.device import Device
-from meshfit.values import NonNegative, Positive, Share, Value, without_format
+from meshfit.values import Count, NonNegative, Positive, Value, without_format
 
 FORMAT = 1
+_OLDEST_YEARS = 6
+
+
+class Constants(NamedTuple):
+    """A name that ends in `efficiency` or `share` is at most 1."""
+
+    # A step's large matmuls against the device's best one: other shapes, and sustained clocks.
+    matmul_efficiency: float
+    # The further loss of fp8 against its data sheet.
+    fp8_efficiency: float
+    # Experts' grouped matmuls against dense ones of their shape.
+    expert_efficiency: float
+    # How much of the idle time in partial tiles, and in the last wave of them, is really lost.
+    wave_share: float
+    # The extra time of a matmul whose rows start at multiples of 16 bytes, and not of 128.
+    unaligned_slowdown: float
+    # The share of a matmul's reads and writes that its arithmetic does not hide.
+    operand_share: float
+    # Fused attention's matmuls against dense ones.
+    attention_efficiency: float
+    # A score's softmax takes as long as this many further dimensions of its head.
+    softmax_dims: float
+    # Element-wise operators against the data sheet's memory rate.
+    memory_efficiency: float
+    # The share of an activation's reads and writes that no cache serves.
+    uncached_share: float
+    # Reads and writes of an unfused attention score in a forward pass, beside its matmuls'.
+    score_passes: float
+    # Reads and writes, in fp32, of a logit in the loss and its gradient.
+    logit_passes: float
+    # Reads and writes, in fp32, of a parameter in the update.
+    update_passes: float
+    # The busiest rank's tokens over the mean, less 1, where routing is not forced to be even.
+    routing_imbalance: float
+
+    # The device's idle time around a kernel.
+    kernel_gap_s: float
+    # The host's time to issue an operator of a model, with Python and autograd.
+    launch_s: float
+    # The host's time, with the device idle: for a micro-batch's turn, for routing, for a step.
+    turn_s: float
+    routing_s: float
+    step_s: float
+    # The spread of devices' speeds. A step waits for the slowest of them.
+    speed_spread: float
+
+    # Of a background transfer's time, the share that computing does not lose to it.
+    overlap_share: float
+    # The same for the tensor ranks' transfers, which hide inside the matmuls that need them.
+    tensor_overlap_share: float
+    # A ring's rate against each kind of link's data sheet, and the time of one hop.
+    fast_link_efficiency: float
+    node_link_efficiency: float
+    rdma_efficiency: float
+    tcp_efficiency: float
+    fast_link_latency_s: float
+    node_link_latency_s: float
+    rdma_latency_s: float
+    tcp_latency_s: float
+    # An all-to-all's rate against a ring's.
+    all_to_all_efficiency: float
+
+    # Activations that an engine keeps, over those that its operators need.
+    activation_factor: float
+    # Bytes of a logit at the peak of an unchunked loss, plain and fused.
+    logit_bytes: float
+    fused_logit_bytes: float
+    # The allocator's gaps, as a share of what is allocated and freed within a step.
+    allocator_slack: float
+    # Memory outside the allocator: the driver's context and the collectives' buffers.
+    context_gib: float
+    # How full a plan may make the device. The rest is the margin for the prediction's error.
+    usable_share: float
+    # The fp32 logits of one chunk of meshfit's loss.
+    loss_chunk_mib: float
+
+
+def is_share(name: str) -> bool:
+    return name.endswith(("efficiency", "share"))
+
+
+Factors = dict[str, Positive]
+
+
+class Errors(Value):
+    """The factor, less 1, within which 4 of 5 cross-validated step times fell."""
+
+    measured: NonNegative
+    unmeasured: NonNegative
 
 
 class Profile(Value):
-    """The data files in `profiles/` say what each constant is and where it comes from."""
+    """Constants that all share, and factors on a few for an engine, a generation or an age."""
 
-    note: str | None = None
-    best_matmul_share: Share
-    matmul_efficiency: Share
-    attention_efficiency: Share
-    memory_efficiency: Share
-    cached_traffic_share: Share
-    launch_s: NonNegative
-    operator_launches: Positive
-    host_runs_ahead: bool
-    overlap: Share
-    fast_link_efficiency: Share
-    node_link_efficiency: Share
-    rdma_efficiency: Share
-    tcp_efficiency: Share
-    fast_link_latency_s: NonNegative
-    node_link_latency_s: NonNegative
-    rdma_latency_s: NonNegative
-    tcp_latency_s: NonNegative
-    usable_memory_share: Share
-    context_gib: NonNegative
-    allocator_slack: Share
-    loss_chunk_mib: Positive
-    step_error: Share
+    year: Count
+    errors: Errors
+    # By engine, the generations of device on which the fit had timed runs.
+    measured: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    shared: dict[str, NonNegative]
+    per_year_of_age: Factors = Field(default_factory=dict)
+    engines: dict[str, Factors] = Field(default_factory=dict)
+    generations: dict[str, Factors] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _names_constants(self) -> Self:
+        tables = (self.per_year_of_age, *self.engines.values(), *self.generations.values())
+        for name in (name for table in (self.shared, *tables) for name in table):
+            if name not in Constants._fields:
+                hint = did_you_mean(nearest(name, Constants._fields)[:1])
+                raise ValueError(f"{name} is not a constant.{hint}".rstrip(".?"))
+        for name in Constants._fields:
+            if name not in self.shared:
+                raise ValueError(f"shared lacks {name}. Add it")
+            if not self.shared[name] and name.endswith("efficiency"):
+                raise ValueError(f"{name} must be above 0")
+        return self
+
+    def age(self, year: int | None) -> int:
+        return min(max(0, self.year - year), _OLDEST_YEARS) if year else 0
+
+    def constants(self, engine: str, year: int | None, device: Device) -> Constants:
+        values = dict(self.shared)
+        for factors, power in (
+            (self.per_year_of_age, self.age(year)),
+            (self.engines.get(engine, {}), 1),
+            (self.generations.get(generation(device), {}), 1),
+        ):
+            for name, factor in factors.items():
+                values[name] *= factor**power
+        return Constants(**{k: min(v, 1.0) if is_share(k) else v for k, v in values.items()})
 
 
-def profile_for(device: Device) -> Profile:
-    return _packaged(f"meshfit-{device.kind}.toml")
+def generation(device: Device) -> str:
+    return device.generation or device.id
 
 
 @cache
-def _packaged(name: str) -> Profile:
-    content = read_packaged("meshfit.cost", f"profiles/{name}")
-    return Profile.parse(without_format(content, FORMAT, name), name)
+def shipped_profile(kind: str) -> Profile:
+    """That of a kind of device: `cpu` or `accelerator`."""
+    name = f"profiles/{kind}.toml"
+    return Profile.parse(without_format(read_packaged("meshfit.cost", name), FORMAT, name), name)
+
+
+def load_profile(path: str | Path) -> Profile:
+    return Profile.parse(without_format(read_toml(Path(path)), FORMAT, str(path)), str(path))
+
+
+def save_profile(profile: Profile, path: Path) -> None:
+    content = tomli_w.dumps({"format": FORMAT} | profile.model_dump(exclude_defaults=True))
+    write_text(path, f"# Written by `meshfit calibrate`.\n{content}")

@@ -11,7 +11,7 @@ from meshfit.values import Count, Index, NonNegative, Positive, Value
 
 MAX_DEVICES = 131_072
 
-NetworkKind = Literal["infiniband", "roce", "efa", "ethernet"]
+NetworkKind = Literal["infiniband", "roce", "efa", "slingshot", "omni-path", "ethernet"]
 
 
 class Link(Value):

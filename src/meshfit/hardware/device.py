@@ -22,6 +22,8 @@ class Timing(Value):
 class Device(Value):
     id: str
     kind: Literal["accelerator", "cpu"] = "accelerator"
+    # Devices of one generation run the same kernels, so what was fitted on one holds for all.
+    generation: str | None = None
     reported_name: str | None = None
     aliases: tuple[str, ...] = ()
     memory_gib: Positive
@@ -59,8 +61,8 @@ class Device(Value):
 
     def peak_tflops(self, precision: Precision) -> float | None:
         """None where the device lacks the format, or its rate is unknown."""
-        rates = {"fp32": self.fp32_tflops, "bf16": self.bf16_tflops, "fp16": self.fp16_tflops}
-        return rates[precision]
+        rate: float | None = getattr(self, f"{precision}_tflops")
+        return rate
 
     def timed(self, timing: Timing) -> "Device":
         """With its timing. Without a data sheet, the timed rates are also the peaks."""

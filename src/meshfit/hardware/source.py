@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from meshfit.errors import MeshfitError
-from meshfit.hardware.cluster import Cluster
+from meshfit.hardware.cluster import MAX_DEVICES, Cluster
 from meshfit.hardware.cluster_file import read_cluster
+from meshfit.hardware.description import split_count
 from meshfit.hardware.local import Prober, local_clusters
 from meshfit.hardware.shorthand import parse_shorthand
 
@@ -27,9 +28,8 @@ def load_clusters(
         raise MeshfitError(f"--network-gbps must be above 0, not {network_gbps:g}.")
     if is_local(name):
         return local_clusters(find_prober(), nproc)
-    path = Path(name).expanduser()
-    if path.is_file() or path.suffix.lower() == ".toml" or "/" in name:
-        cluster = read_cluster(path, network_gbps)
+    if _is_file(name):
+        cluster = read_cluster(Path(name).expanduser(), network_gbps)
     else:
         cluster = parse_shorthand(name, network_gbps)
     if nproc not in (None, cluster.size):
@@ -38,3 +38,27 @@ def load_clusters(
             "Drop one of the two."
         )
     return [cluster]
+
+
+def resized(
+    name: str, cluster: Cluster, network_gbps: float | None, factor: float
+) -> Cluster | None:
+    """`factor` times the devices of `cluster`, which `name` gave. None where that is not whole."""
+    if cluster.on_cpu or cluster.size * factor > MAX_DEVICES:
+        return None
+    if is_local(name) or _is_file(name):
+        counts = [group.count * factor for group in cluster.groups]
+        groups = (
+            g.replace(count=max(1, int(n))) for g, n in zip(cluster.groups, counts, strict=True)
+        )
+        whole = all(count % 1 == 0 for count in counts)
+        return cluster.replace(groups=tuple(groups), links=()) if whole else None
+    terms = [(count * factor, kind) for count, kind in map(split_count, name.split("+"))]
+    if any(count % 1 for count, _ in terms):
+        return None
+    return parse_shorthand("+".join(f"{int(count)}x{kind}" for count, kind in terms), network_gbps)
+
+
+def _is_file(name: str) -> bool:
+    path = Path(name).expanduser()
+    return path.is_file() or path.suffix.lower() == ".toml" or "/" in name

@@ -1,38 +1,68 @@
 """What `meshfit plan train` shows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.console import Console
 
-from meshfit.cost.profile import profile_for
 from meshfit.report.hardware import show_assumptions, summary
 from meshfit.report.text import count, figure, say, table
 from meshfit.training import features
+from meshfit.training.engine import MESHFIT
+from meshfit.training.outlook import Budget, outlook
 from meshfit.training.plan import Plan
 from meshfit.training.prediction import Prediction
+from meshfit.training.scaling import PAYING_SPEEDUP, Scaling
+from meshfit.training.study import Study
 from meshfit.units import GIB, plural
 
 
-def plans_json(ranked: Sequence[Prediction]) -> dict[str, Any]:
-    best = ranked[0].plan
-    return {
-        "model": best.model.name,
-        "cluster": best.cluster.name,
-        "job": best.job.model_dump(exclude={"lengths"}),
+def study_json(study: Study) -> dict[str, Any]:
+    best = study.ranked[0]
+    content = {
+        "model": best.plan.model.name,
+        "cluster": best.plan.cluster.name,
+        "engine": best.plan.engine,
+        "options": list(best.plan.options),
+        "job": best.plan.job.model_dump(exclude={"lengths"}),
         "assumptions": assumptions(best),
-        "plans": [
-            prediction.as_json()
-            | prediction.plan.model_dump(mode="json", include={"stages", "schedule", "micro_batch"})
-            | {"runnable": not features.lacking(prediction.plan, "run")}
-            for prediction in ranked
-        ],
+        "waste": [waste._asdict() for waste in study.waste],
+        "plans": [_plan_json(prediction, study.budget) for prediction in study.ranked],
     }
+    if scaling := study.scaling:
+        points = [
+            {"devices": point.devices, "fits": point.best is not None}
+            | (_point_json(point.best, study.budget) if point.best else {})
+            | {"efficiency": scaling.efficiency(point)}
+            for point in scaling.points
+        ]
+        content["scaling"] = {"pays_up_to": scaling.pays_up_to, "points": points}
+    return content
 
 
-def assumptions(plan: Plan) -> list[str]:
-    notes = (profile_for(device).note for device in plan.cluster.device_types)
-    return [*plan.cluster.assumptions, *dict.fromkeys(filter(None, notes))]
+def _plan_json(prediction: Prediction, budget: Budget | None) -> dict[str, Any]:
+    return (
+        prediction.as_json()
+        | prediction.plan.model_dump(mode="json", include={"stages", "schedule", "micro_batch"})
+        | {"runnable": not features.lacking(prediction.plan, features.RUNTIME)}
+        | (outlook(prediction, budget)._asdict() if budget else {})
+    )
+
+
+def _point_json(best: Prediction, budget: Budget | None) -> dict[str, Any]:
+    content = best.as_json() | {"layout": short_layout(best.plan)}
+    return content | (outlook(best, budget)._asdict() if budget else {})
+
+
+def assumptions(prediction: Prediction) -> list[str]:
+    notes, setting = list(prediction.plan.cluster.assumptions), prediction.setting
+    if unmeasured := prediction.unmeasured:
+        borrowed = setting.fitted_engine != setting.engine.name
+        notes.append(
+            f"No run of {' or of '.join(unmeasured)} was measured, so the range is wider"
+            f"{f', and it borrows the profile of {setting.fitted_engine}' if borrowed else ''}."
+        )
+    return notes
 
 
 def describe_layout(plan: Plan) -> str:
@@ -44,57 +74,182 @@ def describe_layout(plan: Plan) -> str:
     )
 
 
-def show_plans(console: Console, ranked: Sequence[Prediction]) -> None:
-    best, plan = ranked[0], ranked[0].plan
-    job = plan.job
-    say(console, f"{plan.model.name} on {summary(plan.cluster)}", "bold")
+def short_layout(plan: Plan) -> str:
+    widths = {name: cell(plan) for name, cell in list(_COLUMNS.items())[:5]}
+    words = [f"{name} {width}" for name, width in widths.items() if width != 1 or name == "dp"]
+    return ", ".join([*words, f"ZeRO {_zero(plan)}"])
+
+
+def details(plan: Plan) -> list[str]:
+    """Sentences on the choices that the table has no room for."""
+    stage, notes = plan.stages[0], []
+    if len(plan.stages) > 1:
+        chunks = f", {len(stage.chunks)} chunks a stage" if len(stage.chunks) > 1 else ""
+        layers = "/".join(str(each.layer_count) for each in plan.stages)
+        notes.append(f"The schedule is {plan.schedule}{chunks}, with {layers} layers by stage.")
+    if stage.tp > 1:
+        notes.append(f"Sequence parallelism is {'on' if stage.sequence_parallel else 'off'}.")
+    if stage.cp > 1:
+        notes.append(f"Context parallelism is by {stage.cp_kind}.")
+    if plan.model.fewest_experts and stage.tp * stage.expert_tp > 1:
+        notes.append(f"The experts' tensor width is {stage.expert_tp}.")
+    if stage.shard_width:
+        notes.append(f"State is sharded among {stage.shard_width} ranks at a time.")
+    if stage.selective:
+        notes.append("Layers that are not redone whole recompute selectively.")
+    if plan.options:
+        notes.append(f"Options: {', '.join(plan.options)}.")
+    return notes
+
+
+def show_study(console: Console, study: Study) -> None:
+    ranked = study.ranked
+    best, plan, job = ranked[0], ranked[0].plan, ranked[0].plan.job
+    engine = "" if plan.engine == MESHFIT else f", with {plan.engine}"
+    say(console, f"{plan.model.name} on {summary(plan.cluster)}{engine}", "bold")
     say(
         console,
         f"{plural(job.global_batch, 'sample')} of {job.seq_len:,} tokens a step, in "
         f"{job.precision}. All figures are predictions.",
     )
+    lacks = [features.lacking(p.plan, features.RUNTIME) * (not engine) for p in ranked]
+    marks = [f"{'*' if names else ''}{number}" for number, names in enumerate(lacks, start=1)]
     console.print()
-    layout = ["#", "dp", "tp", "pp", "ZeRO", "micro-\nbatch", "layers\nredone"]
-    speed = ["step\ns", "MFU", "tokens\n/s", "$ per 1B\ntokens"]
-    console.print(table([*layout, *speed], map(_speed_row, range(1, len(ranked) + 1), ranked)))
+    console.print(table(*speed_table(ranked, marks)))
     console.print()
     kinds = ["weights", "grads", "optimizer", "activations", "logits", "buffers", "other"]
     console.print(table(["#", *kinds, "GiB"], map(_memory_row, range(1, len(ranked) + 1), ranked)))
     console.print()
     say(console, best.limit, "bold")
     low_s, high_s = best.step_s_range
-    fullest = best.fullest.device
     say(
         console,
         f"Expect {figure(low_s)} to {figure(high_s)} s a step. Memory is that of the fullest "
-        f"device, which has {figure(fullest.memory_gib)} GiB.",
+        f"device, which has {figure(best.fullest.device.memory_gib)} GiB.",
     )
-    if len(plan.stages) > 1:
-        say(console, f"Layers by stage: {', '.join(str(s.layer_count) for s in plan.stages)}.")
+    notes = [" ".join(details(plan)), *(waste.sentence for waste in study.waste)]
     if job.seq_len > plan.model.context:
-        say(console, f"The model was made for at most {plan.model.context:,} tokens.")
-    if lacks := dict.fromkeys(name for p in ranked for name in features.lacking(p.plan, "run")):
-        say(console, f"* Predicted only: `meshfit train` cannot run {' or '.join(lacks)}.")
-    show_assumptions(console, assumptions(plan))
+        notes.append(f"The model was made for at most {plan.model.context:,} tokens.")
+    if names := dict.fromkeys(name for each in lacks for name in each):
+        notes.append(f"* Predicted only: `meshfit train` cannot run {' or '.join(names)}.")
+    for note in filter(None, notes):
+        say(console, note)
+    if study.budget:
+        console.print()
+        say(console, outlook_sentences(best, study.budget))
+    if study.scaling:
+        console.print()
+        console.print(table(*scaling_table(study.scaling, study.budget)))
+        say(console, scaling_sentence(study.scaling), "bold")
+    show_assumptions(console, assumptions(best))
+
+
+def outlook_sentences(best: Prediction, budget: Budget) -> str:
+    found = outlook(best, budget)
+    costs = [f"{figure(found.days)} days"]
+    costs += [f"${figure(found.usd)}"] * (found.usd is not None)
+    costs += [f"{figure(found.kwh)} kWh at the devices' rated power"] * (found.kwh is not None)
+    return (
+        f"{count(found.tokens)} tokens take {plural(found.steps, 'step')}: {', '.join(costs)}. "
+        f"That allows for {figure(found.failures)} failures (one in {budget.mtbf_hours:,.0f} "
+        f"device-hours), and a checkpoint of {figure(found.checkpoint_s)} s every "
+        f"{figure(found.checkpoint_interval_s / 60)} minutes; {found.goodput:.1%} of the time is "
+        "useful."
+    )
+
+
+def scaling_table(scaling: Scaling, budget: Budget | None) -> tuple[list[str], list[list[object]]]:
+    headers = [
+        "devices",
+        "layout",
+        "step s",
+        "tokens/s",
+        "efficiency",
+        "days" if budget else "$ per 1B",
+    ]
+    rows: list[list[object]] = []
+    for point in scaling.points:
+        cells: list[object] = ["no layout fits", *[None] * 4]
+        if best := point.best:
+            last = outlook(best, budget).days if budget else best.usd_per_billion_tokens
+            speed = (figure(best.step_s), count(best.tokens_per_s))
+            cells = [
+                short_layout(best.plan),
+                *speed,
+                f"{scaling.efficiency(point):.0%}",
+                figure(last),
+            ]
+        rows.append([f"{point.devices:,}", *cells])
+    return headers, rows
+
+
+def scaling_sentence(scaling: Scaling) -> str:
+    if len(scaling.points) == 1:
+        return "This cluster cannot be scaled."
+    if scaling.pays_up_to is None:
+        return f"More hardware still pays at {plural(scaling.points[-1].devices, 'device')}."
+    return (
+        f"More hardware stops paying beyond {plural(scaling.pays_up_to, 'device')}: at this batch, "
+        f"twice as many are less than {PAYING_SPEEDUP} times as fast."
+    )
 
 
 def _recomputed(plan: Plan) -> int:
     return sum(stage.recomputed_layers for stage in plan.stages)
 
 
-def _speed_row(number: int, prediction: Prediction) -> list[object]:
-    plan, stage = prediction.plan, prediction.plan.stages[0]
-    return [
-        f"{'*' if features.lacking(plan, 'run') else ''}{number}",
-        *(stage.dp, stage.tp, len(plan.stages), stage.zero, plan.micro_batch, _recomputed(plan)),
-        figure(prediction.step_s),
-        f"{prediction.mfu:.0%}",
-        count(prediction.tokens_per_s),
-        figure(prediction.usd_per_billion_tokens),
+def _zero(plan: Plan) -> str:
+    stage = plan.stages[0]
+    return f"{stage.zero}/{stage.shard_width}" if stage.shard_width else str(stage.zero)
+
+
+def _schedule(plan: Plan) -> str:
+    chunks = len(plan.stages[0].chunks)
+    short = {"interleaved": "1f1b", "zero-bubble": "zb"}.get(plan.schedule, plan.schedule)
+    return "-" if len(plan.stages) == 1 else f"{short}{f'x{chunks}' if chunks > 1 else ''}"
+
+
+_COLUMNS: dict[str, Callable[[Plan], object]] = {
+    "dp": lambda plan: plan.stages[0].dp,
+    "tp": lambda plan: plan.stages[0].tp,
+    "pp": lambda plan: len(plan.stages),
+    "cp": lambda plan: plan.stages[0].cp,
+    "ep": lambda plan: plan.stages[0].ep,
+    "order": _schedule,
+    "ZeRO": _zero,
+    "micro\nbatch": lambda plan: plan.micro_batch,
+    "redo": lambda plan: f"{_recomputed(plan)}{'+s' if plan.stages[0].selective else ''}",
+}
+_UNUSED = {"cp": 1, "ep": 1, "order": "-"}
+
+
+def speed_table(
+    ranked: Sequence[Prediction], marks: Sequence[str]
+) -> tuple[list[str], list[list[object]]]:
+    """Columns for what no plan uses are left out."""
+    shown = {
+        name: cell
+        for name, cell in _COLUMNS.items()
+        if any(cell(prediction.plan) != _UNUSED.get(name) for prediction in ranked)
+    }
+    rows: list[list[object]] = [
+        [
+            mark,
+            *(cell(prediction.plan) for cell in shown.values()),
+            figure(prediction.step_s),
+            f"{prediction.mfu:.0%}",
+            count(prediction.tokens_per_s),
+            figure(prediction.usd_per_billion_tokens),
+        ]
+        for mark, prediction in zip(marks, ranked, strict=True)
     ]
+    return ["#", *shown, "step\ns", "MFU", "tokens\n/s", "$ per\n1B"], rows
 
 
 def _memory_row(number: int, prediction: Prediction) -> list[object]:
     memory = prediction.fullest.memory
-    digits = 1 if memory.total_gib >= 10 else 2
-    return [number, *(f"{size / GIB:,.{digits}f}" for size in (*memory, sum(memory)))]
+    digits, sizes = (
+        1 if memory.total_gib >= 10 else 2,
+        (*memory[:-2], sum(memory[-2:]), sum(memory)),
+    )
+    return [number, *(f"{size / GIB:,.{digits}f}" for size in sizes)]

@@ -68,7 +68,7 @@ class RunDisplay:
             f"Predicted: {figure(prediction.step_s)} s a step, and "
             f"{figure(prediction.peak_memory_gib)} GiB on the fullest rank. {prediction.limit}",
         )
-        show_assumptions(self._console, assumptions(prediction.plan))
+        show_assumptions(self._console, assumptions(prediction))
         if done:
             going = "Resuming after" if done < self._steps else "Already trained to"
             say(self._console, f"{going} step {done:,}.")

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from meshfit.cost.profile import profile_for
 from meshfit.runtime.batch import Batch
 from meshfit.runtime.loss import Gradients, cross_entropy_sum
 from meshfit.runtime.model import BlockCall, UnitModel
@@ -14,7 +13,8 @@ from meshfit.runtime.parallel.data import Wait, nothing_to_wait_for
 from meshfit.runtime.store import StateStore
 from meshfit.training.plan import EMBEDDING, Plan
 from meshfit.training.schedule import Do, Op
-from meshfit.training.work import loss_chunk_tokens
+from meshfit.training.setting import Setting
+from meshfit.training.unit_time import loss_chunk_tokens
 
 
 @dataclass
@@ -34,8 +34,7 @@ class Executor:
     def __init__(self, plan: Plan, model: UnitModel, store: StateStore) -> None:
         self._model, self._store, self._head = model, store, plan.head
         self._recomputed = plan.stages[0].recomputed_units
-        profile = profile_for(plan.cluster.device_types[0])
-        self._chunk_tokens = loss_chunk_tokens(profile, plan.model.vocab)
+        self._chunk_tokens = loss_chunk_tokens(Setting.of(plan), plan.model.vocab)
 
     def run(
         self,

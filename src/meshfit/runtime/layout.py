@@ -8,12 +8,14 @@ from meshfit.hardware.source import is_local, load_clusters
 from meshfit.model.architecture import Architecture
 from meshfit.runtime.run import Request
 from meshfit.training import features
+from meshfit.training.engine import MESHFIT
 from meshfit.training.job import Job, Lengths, default_precision
-from meshfit.training.layouts import Space
 from meshfit.training.plan import Plan
 from meshfit.training.plan_file import load_plan
 from meshfit.training.prediction import Prediction, predict
 from meshfit.training.search import search
+from meshfit.training.setting import Setting
+from meshfit.training.space import Space
 from meshfit.units import plural
 
 _SEQ_LEN, _GLOBAL_BATCH = 1024, 8
@@ -27,10 +29,10 @@ class Layout:
 
     def __init__(self, request: Request, model: Architecture) -> None:
         self._request, self._model = request, model
-        features.check_pins(request.pins, "run")
-        if request.precision == "fp16":
+        features.check_pins_run(request.pins)
+        if request.precision not in (None, "fp32", "bf16"):
             raise MeshfitError(
-                "--precision fp16 needs loss scaling, which meshfit lacks. Use bf16."
+                f"--precision {request.precision}: meshfit trains in fp32 and bf16 only. Use bf16."
             )
         self._given = self._read_plan() if request.plan else None
         self._wanted = self._given.cluster if self._given else None
@@ -59,7 +61,9 @@ class Layout:
             _check_matches(self._wanted, here[0], str(request.plan or request.cluster))
         if self._given:
             job = self._given.job.replace(lengths=lengths)
-            return _fitting(self._given.replace(job=job, model=self._model, cluster=here[0]))
+            return _fitting(
+                self._given.replace(job=job, model=self._model, cluster=here[0], engine=MESHFIT)
+            )
         job = Job(
             seq_len=self.seq_len,
             global_batch=request.global_batch or _GLOBAL_BATCH,
@@ -67,12 +71,13 @@ class Layout:
             lengths=lengths,
         )
         clusters = [self._wanted] if self._wanted else here
-        return search([Space(self._model, c, job, request.pins, "run") for c in clusters], top=1)[0]
+        settings = (Setting(self._model, cluster, job) for cluster in clusters)
+        return search([Space(each, request.pins, features.RUNTIME) for each in settings], top=1)[0]
 
     def _read_plan(self) -> Plan:
         request, source = self._request, str(self._request.plan)
         plan = load_plan(source)
-        features.check_plan(plan, "run", source)
+        features.check_runs(plan, features.RUNTIME, source)
         if plan.model.replace(name=self._model.name) != self._model:
             raise MeshfitError(
                 f"{source} was made for {plan.model.name}, whose dimensions are not those of "
@@ -119,7 +124,7 @@ def _check_matches(wanted: Cluster, here: Cluster, source: str) -> None:
 
 def _fitting(plan: Plan) -> Prediction:
     prediction = predict(plan)
-    rank = max(prediction.stage_memory, key=lambda found: found.excess_gib)
+    rank = prediction.tightest
     if rank.excess_gib > 0:
         raise NoFitError(
             f"The plan needs {rank.shortfall}. Drop --plan, and meshfit finds a layout that fits "

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from meshfit.cost.profile import shipped_profile
 from meshfit.hardware import local
 from meshfit.hardware.cluster import Cluster, Link
 from meshfit.hardware.description import build_cluster
@@ -20,7 +21,7 @@ from meshfit.runtime.adamw import AdamState, adamw_step
 from meshfit.runtime.launch import Emit, launch
 from meshfit.runtime.parallel.data import Replicas
 from meshfit.runtime.world import World
-from meshfit.training.unit_time import ADD_PASSES, UPDATE_PASSES
+from meshfit.training.state_time import ADD_PASSES
 from meshfit.units import GB, MIB, TFLOP
 
 _VERSION = f"1 torch {torch.__version__}"
@@ -71,7 +72,7 @@ def time_world(world: World) -> local.Timings:
     took_s = _median_times(world, tests)
 
     # Two equations, for two unknowns: time = arithmetic / rate + the weight's bytes / bandwidth.
-    byte_s = took_s["update"] / (UPDATE_PASSES * size)
+    byte_s = took_s["update"] / (shipped_profile("cpu").shared["update_passes"] * size)
     thick_s, thin_s = took_s["thick"] / (3 * thick_count), took_s["thin"] / (3 * len(weights))
     row_s = max(thick_s - thin_s, thick_s / 4) / (rows - _THIN_ROWS)
     weight_s = max(thin_s - _THIN_ROWS * row_s, 4 * side**2 * byte_s)

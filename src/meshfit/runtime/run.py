@@ -9,7 +9,7 @@ from meshfit.training.job import MAX_GLOBAL_BATCH, MAX_SEQ_LEN, Pins
 from meshfit.training.plan import Plan
 from meshfit.training.prediction import Prediction
 from meshfit.training.recipe import Recipe
-from meshfit.values import Count, Precision, Value
+from meshfit.values import Count, Dtype, Precision, Value
 
 
 class Request(Value):
@@ -34,7 +34,7 @@ class Request(Value):
     eval_data: str | None = None
     eval_every: Count | None = None
     save_every: Count | None = None
-    save_dtype: Precision | None = None
+    save_dtype: Dtype | None = None
     tensorboard: bool = False
 
 

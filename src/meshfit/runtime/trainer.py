@@ -26,7 +26,7 @@ from meshfit.training.assignment import assign
 from meshfit.training.job import Sample
 from meshfit.training.prediction import predict
 from meshfit.training.recipe import step_samples
-from meshfit.training.step_time import step_times
+from meshfit.training.step_time import price_step
 
 # Without --save-every, about this much work lies between checkpoints.
 _SAVE_INTERVAL_S = 900
@@ -107,7 +107,7 @@ class Trainer:
         table = schedule.table(plan, 0, len(batches))
         self._executor.run(table, batches, 1 / max(labelled, 1), update)
         # While the device updates. It uses the step's lengths, and nothing that was measured.
-        predicted_s = sum(step_times(plan, shapes))
+        predicted_s = price_step(plan, self.prediction.setting.changed(), shapes).total_s
         peak_gib = torch.tensor(process.peak_memory_gib(self._world.device))
         dist.all_reduce(peak_gib, dist.ReduceOp.MAX)
         process.synchronize(self._world.device)

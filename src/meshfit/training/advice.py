@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from meshfit.errors import MeshfitError, NoFitError
 from meshfit.hardware.cluster import MAX_DEVICES
-from meshfit.training.layouts import Candidate, Space
+from meshfit.training.leanest import fits, leanest
+from meshfit.training.space import Space
 from meshfit.units import GIB, plural
 
 _SHORTEST_USEFUL = 16
@@ -16,19 +17,21 @@ _MOST_COPIES = 1024
 Change = Callable[[Space], Space]
 
 
-def explain_no_fit(spaces: Sequence[Space], candidates: Sequence[Candidate]) -> NoFitError:
-    plan, rank = min(candidates, key=lambda found: found.tightest.excess_gib)
+def explain_no_fit(spaces: Sequence[Space]) -> NoFitError:
+    nearest = ((space.setting, found.tightest) for space in spaces if (found := leanest(space)))
+    setting, rank = min(nearest, key=lambda pair: pair[1].excess_gib)
+    model, cluster = setting.model, setting.cluster
     memory = rank.memory
     state_gib = (memory.weights + memory.gradients + memory.optimizer) / GIB
     changes = [*_without_pins(spaces), *_shorter(spaces)]
-    if plan.cluster.on_cpu:
-        host_gib = rank.device.memory_gib * plan.world_size * memory.total_gib / rank.usable_gib
+    if cluster.on_cpu:
+        host_gib = rank.device.memory_gib * cluster.size * memory.total_gib / rank.usable_gib
         changes.append(f"use a machine with {math.ceil(host_gib):,} GiB of memory")
     else:
         changes += _more_devices(spaces[0])
     fix = f"To fit, {'; or '.join(changes)}." if changes else "Use a smaller model."
     return NoFitError(
-        f"{plan.model.name} does not fit {plan.cluster.name}. The leanest layout needs "
+        f"{model.name} does not fit {cluster.name}. The leanest layout needs "
         f"{rank.shortfall}. Weights, gradients and optimizer state take {state_gib:,.2f} GiB. {fix}"
     )
 
@@ -40,7 +43,7 @@ def _fits(spaces: Sequence[Space], change: Change) -> bool:
             space.check()
     except MeshfitError:  # The change contradicts a pin.
         return False
-    return any(found.fits for space in changed for found in space.candidates())
+    return any(map(fits, changed))
 
 
 def _without_pins(spaces: Sequence[Space]) -> Iterator[str]:
@@ -61,9 +64,10 @@ def _without_pins(spaces: Sequence[Space]) -> Iterator[str]:
 
 def _shorter(spaces: Sequence[Space]) -> Iterator[str]:
     def fits_at(length: int) -> bool:
-        return _fits(spaces, lambda s: replace(s, job=s.job.replace(seq_len=length, lengths=None)))
+        job = spaces[0].setting.job.replace(seq_len=length, lengths=None)
+        return _fits(spaces, lambda space: replace(space, setting=space.setting.changed(job=job)))
 
-    longest = spaces[0].job.longest
+    longest = spaces[0].setting.job.longest
     step = max(_SHORTEST_USEFUL, 2 ** (longest.bit_length() - 7))
     lengths = [_SHORTEST_USEFUL, *range(step, longest, step)]
     if longest > _SHORTEST_USEFUL and fits_at(_SHORTEST_USEFUL):
@@ -72,14 +76,14 @@ def _shorter(spaces: Sequence[Space]) -> Iterator[str]:
 
 
 def _more_devices(space: Space) -> Iterator[str]:
-    cluster = space.cluster
+    cluster = space.setting.cluster
     alike = len(cluster.groups) == 1
     now = cluster.groups[0].count if alike else 1
 
     def grown(count: int) -> Space:
         """That many nodes, or of a mixed cluster that many copies."""
         groups = tuple(g.replace(count=g.count * count // now) for g in cluster.groups)
-        return replace(space, cluster=cluster.replace(groups=groups))
+        return replace(space, setting=space.setting.on(cluster.replace(groups=groups)))
 
     def fits_with(count: int) -> bool:
         return _fits([space], lambda _: grown(count))
@@ -90,4 +94,4 @@ def _more_devices(space: Space) -> Iterator[str]:
         low, high = high, 2 * high
     if high <= most:
         enough = bisect.bisect_left(range(high), True, lo=low + 1, key=fits_with)
-        yield f"use {plural(grown(enough).cluster.size, 'such device')}"
+        yield f"use {plural(grown(enough).setting.cluster.size, 'such device')}"

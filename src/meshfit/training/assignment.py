@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from meshfit.training.job import Job
 from meshfit.training.plan import Plan
 from meshfit.units import ceil_div
 
@@ -38,6 +39,14 @@ def assign(plan: Plan, lengths: Sequence[int]) -> list[MicroBatch]:
         )
         for index in range(max(1, *map(len, packed)))
     ]
+
+
+def even_counts(job: Job, dp: int, micro_batch: int) -> list[tuple[int, int]]:
+    """What `assign` gives the fullest replica of typical samples: (rows, how many micro-batches)."""
+    rows = ceil_div(job.global_batch, dp)
+    count = ceil_div(rows, max(1, micro_batch * job.longest // job.typical_load.tokens))
+    each, larger = divmod(rows, count)
+    return [pair for pair in ((each + 1, larger), (each, count - larger)) if pair[1]]
 
 
 def _deal(

@@ -1,18 +1,21 @@
 """What is to be trained, and the parts of the layout that the user has fixed."""
 
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
 from meshfit.hardware.cluster import Cluster
+from meshfit.training.layout import ContextKind, Layout, Schedule, Split
 from meshfit.values import Count, Index, Positive, Precision, Share, Value
 
 MAX_SEQ_LEN = 2**24
 MAX_GLOBAL_BATCH = 2**17
 
 Zero = Annotated[int, Field(ge=0, le=3)]
-Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 
 
 class Sample(NamedTuple):
@@ -25,11 +28,23 @@ class Sample(NamedTuple):
     def tokens(self) -> int:
         return sum(self.documents)
 
+
+class Load(NamedTuple):
+    """What one replica has in one micro-batch."""
+
+    documents: tuple[tuple[int, int], ...]  # Each length, and how many documents have it.
+    tokens: int
+    labelled: int
+
     @classmethod
-    def join(cls, samples: Iterable["Sample"]) -> "Sample":
-        parts = list(samples)
-        documents = tuple(length for part in parts for length in part.documents)
-        return cls(documents, sum(part.labelled for part in parts))
+    def of(cls, samples: Sequence[Sample]) -> "Load":
+        lengths = Counter(length for sample in samples for length in sample.documents)
+        tokens = sum(sample.tokens for sample in samples)
+        return cls(tuple(sorted(lengths.items())), tokens, sum(s.labelled for s in samples))
+
+    def times(self, count: int) -> "Load":
+        documents = tuple((length, number * count) for length, number in self.documents)
+        return Load(documents, self.tokens * count, self.labelled * count)
 
 
 class Lengths(Value):
@@ -61,10 +76,16 @@ class Job(Value):
         documents = tuple((tokens + i) // count for i in range(count))
         return Sample(documents, round(tokens * self.lengths.labelled_share))
 
+    @cached_property
+    def typical_load(self) -> Load:
+        return Load.of([self.typical_sample])
 
-def default_precision(cluster: Cluster) -> Precision:
-    """bf16 on accelerators that all have it. fp16 needs loss scaling, so it is the last resort."""
-    choices: list[Precision] = ["fp32", "bf16"] if cluster.on_cpu else ["bf16", "fp32"]
+
+def default_precision(cluster: Cluster, scales_loss: bool = False) -> Precision:
+    """bf16 on accelerators that all have it. fp16 needs an engine that scales the loss."""
+    choices: list[Precision] = ["bf16", "fp16" if scales_loss else "fp32", "fp32"]
+    if cluster.on_cpu:
+        choices.reverse()
     usable = (p for p in choices if all(device.peak_tflops(p) for device in cluster.device_types))
     return next(usable, "fp16")
 
@@ -72,9 +93,13 @@ def default_precision(cluster: Cluster) -> Precision:
 def _recompute(value: object) -> object:
     if isinstance(value, str) and value not in ("none", "selective", "full"):
         if not value.isdecimal():
-            raise ValueError(f"must be none, full or a number of layers, not {value!r}")
+            raise ValueError(f"must be none, selective, full or a number of layers, not {value!r}")
         return int(value)
     return value
+
+
+def _counts(value: object) -> object:
+    return re.split(r"[/,\s]+", value.strip()) if isinstance(value, str) else value
 
 
 class Pins(Value):
@@ -85,22 +110,49 @@ class Pins(Value):
     pp: Count | None = None
     cp: Count | None = None
     ep: Count | None = None
+    expert_tp: Count | None = None
+    cp_kind: ContextKind | None = None
+    sequence_parallel: bool | None = None
     zero: Zero | None = None
+    shard_width: Count | None = None
     micro_batch: Count | None = None
     recompute: Annotated[
         Literal["none", "selective", "full"] | Index | None, BeforeValidator(_recompute)
     ] = None
     schedule: Schedule | None = None
+    virtual_stages: Count | None = None
+    layers_per_stage: Annotated[tuple[Count, ...] | None, BeforeValidator(_counts)] = None
     offload: Literal["none", "optimizer", "host", "disk"] | None = None
 
     @property
     def flags(self) -> dict[str, str]:
         """The pins that are set, each as it is typed."""
-        return {
-            name: f"--{name.replace('_', '-')} {value}"
-            for name, value in self.model_dump(exclude_none=True).items()
-        }
+        return {name: _typed(name, value) for name, value in self if value is not None}
+
+    @property
+    def stages(self) -> int | None:
+        return self.pp or (len(self.layers_per_stage) if self.layers_per_stage else None)
 
     @property
     def least_ranks(self) -> int:
-        return (self.dp or 1) * (self.tp or 1) * (self.pp or 1) * (self.cp or 1)
+        return (self.dp or 1) * (self.tp or 1) * (self.stages or 1) * (self.cp or 1)
+
+    @property
+    def layout(self) -> Layout:
+        """What is pinned, with neutral choices for the rest."""
+        given = self.model_dump(exclude_none=True)
+        interleaves = self.schedule is None and (self.virtual_stages or 1) > 1
+        return Layout(**{name: given[name] for name in Layout._fields if name in given})._replace(
+            pp=self.stages or 1,
+            split=Split(**{name: given[name] for name in Split._fields if name in given}),
+            schedule="interleaved" if interleaves else self.schedule or "1f1b",
+            chunks=self.virtual_stages or 1,
+            selective=self.recompute == "selective",
+        )
+
+
+def _typed(name: str, value: object) -> str:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"--{flag} {'/'.join(map(str, value)) if isinstance(value, tuple) else value}"

@@ -1,24 +1,24 @@
-"""The memory of a stage's fullest rank at its peak."""
+"""The memory of one of a stage's ranks at its peak."""
 
-import itertools
 import math
+from functools import cached_property
 from typing import NamedTuple
 
-from meshfit.cost.kernels import VALUE_BYTES
-from meshfit.cost.profile import Profile, profile_for
 from meshfit.hardware.device import Device
-from meshfit.training.plan import EMBEDDING, Plan, Stage
+from meshfit.training.layout import Layout
+from meshfit.training.plan import Chunk, Plan
 from meshfit.training.schedule import in_flight
+from meshfit.training.setting import Setting
+from meshfit.training.unit_time import QUERY_BLOCK, imbalance, loss_chunk_tokens
 from meshfit.training.work import (
+    EMBEDDING_KIND,
     FP32_BYTES,
-    QUERY_BLOCK,
+    HEAD_KIND,
+    TIED_HEAD_KIND,
     Work,
-    loss_chunk_tokens,
-    stage_work,
+    residual_bytes,
 )
 from meshfit.units import GIB, ceil_div
-
-_MOMENT_BYTES = 2 * FP32_BYTES
 
 
 class Memory(NamedTuple):
@@ -30,20 +30,26 @@ class Memory(NamedTuple):
     activations: float
     logits: float
     buffers: float  # Gathered weights, and gradients on their way to their owners.
-    overhead: float  # The process itself, and the allocator's gaps.
+    slack: float  # The allocator's gaps.
+    context: float  # The process itself, and its collectives' buffers.
 
     @property
     def total_gib(self) -> float:
         return sum(self) / GIB
 
+    @property
+    def reserved_gib(self) -> float:
+        return (sum(self) - self.context) / GIB
+
+    @property
+    def allocated_gib(self) -> float:
+        return (sum(self) - self.context - self.slack) / GIB
+
 
 class RankMemory(NamedTuple):
     memory: Memory
     device: Device
-
-    @property
-    def usable_gib(self) -> float:
-        return self.device.memory_gib * profile_for(self.device).usable_memory_share
+    usable_gib: float
 
     @property
     def shortfall(self) -> str:
@@ -59,111 +65,198 @@ class RankMemory(NamedTuple):
         return self.memory.total_gib - self.usable_gib
 
 
-class StageMemory:
-    """A stage's memory for any number of recomputed layers, which the search has to choose."""
+class Footprint:
+    """The memory of a layout's stages on one kind of device, whichever layers they hold."""
 
-    def __init__(self, plan: Plan, index: int) -> None:
-        stage = plan.stages[index]
-        value_bytes = VALUE_BYTES[plan.job.precision]
-        works = stage_work(plan, stage, value_bytes)
-        slots, width = plan.cluster.slots, stage.cp * stage.tp
-        shares = list(zip(stage.state_fractions, stage.batch_fractions, strict=True))
-        kinds = {
-            (slots[rank].device.id, shares[position // width]): slots[rank].device
-            for position, rank in enumerate(stage.ranks)
-        }
-        self._ranks = [_rank(plan, index, works, d, *shares) for (_, shares), d in kinds.items()]
+    def __init__(
+        self,
+        setting: Setting,
+        layout: Layout,
+        device_id: str,
+        state_share: float | None = None,
+        rows: int | None = None,
+    ) -> None:
+        """`state_share` and `rows` are this replica's, where replicas differ."""
+        job, split = setting.job, layout.split
+        self._setting, self._layout, self._level = setting, layout, setting.level(layout)
+        self._device, self._constants = (
+            setting.device(device_id),
+            setting.kernels(device_id).constants,
+        )
+        self.usable_gib = self._device.memory_gib * self._constants.usable_share
+        self._works = setting.works(split)
+        self._shares = (1 / layout.shards, 1 / layout.expert_shards)
+        if state_share is not None and self._level:
+            self._shares = (state_share, state_share)
+        rows = ceil_div(job.global_batch, layout.dp) if rows is None else rows
+        self._micro_batches = ceil_div(rows, layout.micro_batch)
+        self._rows = min(layout.micro_batch, rows)
+        self._tokens = self._rows * job.longest / split.cp
+        # In fp32 the first norm keeps a unit's input itself. A recomputed layer keeps only that.
+        self._input_bytes = residual_bytes(setting.model, split, setting.value_bytes)
+        self._kept = [self._kept_bytes(work) for work in self._works]
+        self._fixed: dict[object, tuple[Memory, float, float]] = {}
 
-        # A token's bytes. In fp32 the first norm keeps a unit's input itself, and otherwise a
-        # cast of it. A recomputed layer keeps only its input.
-        input_bytes = plan.model.hidden * value_bytes / stage.tp
-        beside = 0 if value_bytes == FP32_BYTES else input_bytes
-        layers = [work for unit, work in works.items() if EMBEDDING < unit < plan.head]
-        savings = (input_bytes - beside - work.saved_bytes for work in layers)
-        everything = sum(work.saved_bytes + beside for work in works.values())
-        self._kept = list(itertools.accumulate(savings, initial=everything))
-        self._largest = max(work.saved_bytes for work in layers)
-
-    def tightest(self, recomputed: int) -> RankMemory:
-        """The rank with the least room."""
-        found = (self._with_activations(rank, recomputed) for rank in self._ranks)
-        return max(found, key=lambda rank: rank.excess_gib)
-
-    def _with_activations(self, rank: "_Rank", recomputed: int) -> RankMemory:
+    def at(self, index: int, chunks: tuple[Chunk, ...], recomputed: int) -> RankMemory:
+        """Stage `index`, with those layers."""
+        contents = self._setting.contents(chunks, recomputed)
+        held = in_flight(self._layout, index, self._micro_batches)
+        kept, whole, counts = 0.0, False, {}
+        for micro_batches, content in zip(held, contents, strict=True):
+            for kind, count, redone in content:
+                kept += micro_batches * (
+                    (count - redone) * self._kept[kind][1] + redone * self._input_bytes
+                )
+                whole |= kind >= 0 and count > redone
+                counts[kind] = counts.get(kind, 0) + count
+        key = tuple(counts.items())
+        if key not in self._fixed:
+            self._fixed[key] = self._without_activations(counts)
+        fixed, largest, update_bytes = self._fixed[key]
         # The layer whose backward is running needs about half its saved bytes again, for their
         # gradients. A recomputed one is rebuilt too, in the room of any later layers that kept
         # theirs.
-        rebuilt = recomputed == len(self._kept) - 1
-        per_token = rank.held * self._kept[recomputed] + self._largest * (0.5 + rebuilt)
-        memory, profile = rank.fixed, profile_for(rank.device)
-        activations = memory.activations + rank.tokens * per_token
-        churned = activations + memory.logits + memory.buffers
-        overhead = profile.context_gib * GIB + profile.allocator_slack * churned
-        return RankMemory(memory._replace(activations=activations, overhead=overhead), rank.device)
+        rebuilt = self._layout.selective or not whole
+        working = fixed.activations + self._tokens * largest * (0.5 + rebuilt)
+        logits = fixed.logits * (held[-1] if self._layout.schedule == "gpipe" else 1)
+        if not self._setting.engine.chunks_loss:  # The logits are gone by then.
+            working = max(0.0, working - logits)
+        activations = self._tokens * kept + working
+        # The update's temporaries take the activations' room.
+        buffers = max(fixed.buffers, update_bytes - activations - logits)
+        memory = Memory(
+            *fixed[:3],
+            activations,
+            logits,
+            buffers,
+            slack=self._constants.allocator_slack * (activations + logits + buffers),
+            context=fixed.context,
+        )
+        return RankMemory(memory, self._device, self.usable_gib)
+
+    @cached_property
+    def least_gib(self) -> float:
+        """A bound for the fullest stage, however the layers are dealt out and recomputed."""
+        (content,) = self._setting.contents(((0, self._setting.model.layers),))
+        state = sum(self._state({kind: count for kind, count, _ in content})[:3])
+        inputs = self._tokens * self._input_bytes * self._setting.model.layers
+        working = self._tokens * min(self._kept[kind][0] for kind, _, _ in content if kind >= 0)
+        churned = (inputs / self._layout.pp + working) * (1 + self._constants.allocator_slack)
+        return (state / self._layout.pp + churned) / GIB + self._constants.context_gib
+
+    def _kept_bytes(self, work: Work) -> tuple[float, float]:
+        """A token's bytes in a unit: all that its backward needs, and what stays of that."""
+        setting, split, size = self._setting, self._layout.split, self._setting.value_bytes
+        saved = work.saved_bytes * (imbalance(setting, split) if work.routed else 1.0)
+        if setting.engine.kernels == "transformers" and size != FP32_BYTES:
+            saved += self._input_bytes  # The first norm keeps a cast of it.
+        saved, scores = saved * self._constants.activation_factor, 0.0
+        if "unfused-attention" in setting.options:  # The softmax, and dropout's mask and result.
+            scores = (2 * size + 1) * setting.job.longest * sum(a.heads for a in work.attentions)
+        if not (self._layout.selective and work.matmuls):
+            return saved + scores, saved + scores
+        if setting.engine.selective == "attention":
+            return saved + scores, saved
+        outputs = sum(
+            m.uses * m.outputs
+            for m in work.matmuls[::2]
+            if m.outputs != setting.model.hidden or m.inputs == m.outputs
+        )
+        outputs += sum(a.heads * a.v_dim for a in work.attentions)
+        return saved + scores, min(saved, outputs * size + 2 * self._input_bytes)
+
+    def _state(self, counts: dict[int, int]) -> tuple[float, float, float, float]:
+        """Weights, gradients, the optimizer's state, and the update's temporaries."""
+        setting, level, size = self._setting, self._level, self._setting.value_bytes
+        dense = sum(count * self._works[kind].parameters for kind, count in counts.items())
+        experts = sum(count * self._works[kind].expert_parameters for kind, count in counts.items())
+        whole, owned = dense + experts, dense * self._shares[0] + experts * self._shares[1]
+        wide = size if "pure-bf16" in setting.options else FP32_BYTES
+        if level == 3:
+            return owned * wide, owned * wide, owned * 2 * wide, 0.0
+        gradient_bytes, weight_bytes = setting.gradient_bytes, size
+        if setting.job.precision == "fp8" and setting.engine.kernels == "fused":
+            weight_bytes += 1
+        if setting.engine.keeps_narrow_gradients and gradient_bytes > size:
+            gradient_bytes += size
+        return (
+            whole * weight_bytes,
+            (owned if level == 2 else whole) * gradient_bytes,
+            owned * wide * (2 + (wide > size)),
+            owned * wide * (wide > setting.gradient_bytes),
+        )
+
+    def _without_activations(self, counts: dict[int, int]) -> tuple[Memory, float, float]:
+        *state, update_bytes = self._state(counts)
+        head = next((kind for kind in (HEAD_KIND, TIED_HEAD_KIND) if kind in counts), None)
+        memory = Memory(
+            *state,
+            self._capped_scores(counts),
+            self._logits(self._works[head]) if head else 0.0,
+            self._buffers(counts),
+            0.0,
+            self._constants.context_gib * GIB,
+        )
+        return memory, max(self._kept[kind][0] for kind in counts if kind >= 0), update_bytes
+
+    def _capped_scores(self, counts: dict[int, int]) -> float:
+        """One block of queries has scores, their cap and softmax, and their gradients."""
+        if self._setting.engine.kernels != "transformers":
+            return 0.0
+        heads = [a.heads for kind in counts for a in self._works[kind].attentions if a.soft_cap]
+        length = self._setting.job.longest
+        return 6 * FP32_BYTES * max(heads, default=0) * min(QUERY_BLOCK, length) * self._tokens
+
+    def _logits(self, head: Work) -> float:
+        setting, size, vocab = self._setting, self._setting.value_bytes, head.matmuls[0].outputs
+        if not setting.engine.chunks_loss:
+            fused = {"fused-loss", "compiled"} & set(setting.options)
+            each = self._constants.fused_logit_bytes if fused else self._constants.logit_bytes
+            return self._tokens * vocab * each
+        chunk = min(self._tokens, loss_chunk_tokens(setting, vocab))
+        fp32_bytes = chunk * vocab * FP32_BYTES * (1 + setting.model.capped_logits)
+        if size == FP32_BYTES:
+            return fp32_bytes
+        # The logits exist in both precisions, and the weight's gradient before it is added in fp32.
+        return fp32_bytes + (chunk + setting.model.hidden) * vocab * size
+
+    def _buffers(self, counts: dict[int, int]) -> float:
+        setting, layout, size = self._setting, self._layout, self._setting.value_bytes
+        # Experts that only one rank computes with are never gathered.
+        moves = layout.expert_shards > 1
+        sizes = {
+            k: self._works[k].parameters + moves * self._works[k].expert_parameters for k in counts
+        }
+        blocks = [self._works[kind] for kind in counts if kind >= 0]
+        # Autograd hands a block's gradients over whole, before they are added to the step's.
+        eager = setting.engine.kernels != "fused"
+        buffers = size * max(work.parameters + eager * work.expert_parameters for work in blocks)
+        # One unit computes while its neighbour is on the wire. A tied embedding stays throughout.
+        resident = sizes.pop(EMBEDDING_KIND) if TIED_HEAD_KIND in counts else 0
+        block = max(sizes[kind] for kind in counts if kind >= 0)
+        live = resident + block + max(sizes.values())
+        if self._level and setting.cluster.on_cpu:  # gloo receives the others' slices whole.
+            buffers += (
+                max(resident, *sizes.values()) * FP32_BYTES * (layout.shards - 1) // layout.shards
+            )
+        if self._level >= 2:
+            buffers += live * setting.gradient_bytes
+        if self._level == 3:
+            buffers += live * size
+        return buffers
 
 
-class _Rank(NamedTuple):
-    device: Device
-    fixed: Memory  # What recomputation does not change.
-    tokens: int  # In one micro-batch.
-    held: int  # Micro-batches in flight.
-
-
-def _rank(
-    plan: Plan,
-    index: int,
-    works: dict[int, Work],
-    device: Device,
-    state_share: float,
-    batch_share: float,
-) -> _Rank:
-    stage, value_bytes = plan.stages[index], VALUE_BYTES[plan.job.precision]
-    parameters, level = sum(work.parameters for work in works.values()), stage.sharding
-    owned = parameters * (state_share if level else 1.0)
-    has_master = value_bytes != FP32_BYTES and level < 3
-    rows = math.ceil(round(plan.job.global_batch * batch_share, 9))
-    tokens = min(plan.micro_batch, rows) * plan.job.longest
-    fixed = Memory(
-        weights=owned * FP32_BYTES if level == 3 else parameters * value_bytes,
-        gradients=(owned if level >= 2 else parameters) * FP32_BYTES,
-        optimizer=owned * (_MOMENT_BYTES + has_master * FP32_BYTES),
-        activations=_scores(works, plan.job.longest) * min(plan.micro_batch, rows),
-        logits=_logits(plan, stage, profile_for(device), tokens) if plan.head in works else 0,
-        buffers=_buffers(plan, stage, works, value_bytes),
-        overhead=0,
-    )
-    return _Rank(device, fixed, tokens, in_flight(plan, index, ceil_div(rows, plan.micro_batch)))
-
-
-def _scores(works: dict[int, Work], length: int) -> float:
-    """Under a soft cap, one block of queries has scores, their cap and softmax, and gradients."""
-    heads = [a.heads for work in works.values() for a in work.attentions if a.soft_cap]
-    return 6 * FP32_BYTES * max(heads, default=0) * min(QUERY_BLOCK, length) * length
-
-
-def _logits(plan: Plan, stage: Stage, profile: Profile, tokens: int) -> float:
-    value_bytes, vocab = VALUE_BYTES[plan.job.precision], ceil_div(plan.model.vocab, stage.tp)
-    chunk = min(tokens, loss_chunk_tokens(profile, vocab))
-    fp32_bytes = chunk * vocab * FP32_BYTES * (1 + plan.model.capped_logits)
-    if value_bytes == FP32_BYTES:
-        return fp32_bytes
-    # The logits exist in both precisions, and the weight's gradient before it is added in fp32.
-    return fp32_bytes + (chunk + plan.model.hidden) * vocab * value_bytes
-
-
-def _buffers(plan: Plan, stage: Stage, works: dict[int, Work], value_bytes: int) -> float:
-    sizes = {unit: work.parameters for unit, work in works.items()}
-    # Autograd hands a block's gradients over whole, before they are added to the store's.
-    buffers = (
-        max(size for unit, size in sizes.items() if EMBEDDING < unit < plan.head) * value_bytes
-    )
-    # One unit computes while its neighbour is on the wire. A tied embedding stays throughout.
-    resident = sizes.pop(EMBEDDING) if plan.shares_embedding(stage) else 0
-    live = resident + max(map(sum, itertools.pairwise([0, *sizes.values()])))
-    if stage.sharding and plan.cluster.on_cpu:  # gloo receives the other replicas' slices whole.
-        buffers += max(resident, *sizes.values()) * FP32_BYTES * (stage.dp - 1) // stage.dp
-    if stage.sharding >= 2:
-        buffers += live * FP32_BYTES
-    if stage.sharding == 3:
-        buffers += live * value_bytes
-    return buffers
+def stage_memory(plan: Plan, setting: Setting, index: int) -> RankMemory:
+    """The rank of that stage with the least room."""
+    stage, job = plan.stages[index], plan.job
+    kinds: set[tuple[str, float | None, int | None]] = set()
+    if stage.batch_shares is None and stage.state_shares is None:
+        kinds = {(device.id, None, None) for device in setting.topology.devices(stage.ranks)}
+    else:
+        shares = zip(stage.replicas, stage.state_fractions, stage.batch_fractions, strict=True)
+        for ranks, state, batch in shares:
+            rows = math.ceil(round(job.global_batch * batch, 9))
+            kinds |= {(d.id, state / stage.cp, rows) for d in setting.topology.devices(ranks)}
+    footprints = (setting.kept(Footprint, plan.layout(stage), *kind) for kind in sorted(kinds))
+    ranks_memory = (found.at(index, stage.chunks, stage.recomputed_layers) for found in footprints)
+    return max(ranks_memory, key=lambda rank: rank.excess_gib)

@@ -35,5 +35,5 @@ def load_plan(path: str | Path) -> Plan:
         raise MeshfitError(f"{path} is not a training plan. Make one with `meshfit plan train -o`.")
     content.pop("prediction", None)
     plan = Plan.parse(content, str(path))
-    features.check_plan(plan, "price", str(path))
+    features.check_priced(plan, str(path))
     return plan

@@ -1,36 +1,71 @@
 """Everything that meshfit predicts of a plan."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from meshfit.cost.kernels import VALUE_BYTES, Kernels
-from meshfit.cost.profile import profile_for
-from meshfit.training.memory import RankMemory, StageMemory
+from meshfit.cost.profile import generation
+from meshfit.training.layout import Split
+from meshfit.training.memory import RankMemory, stage_memory
 from meshfit.training.plan import Plan
-from meshfit.training.step_time import StagePricer, step_times
-from meshfit.training.unit_time import Times, useful_flops
-from meshfit.training.work import unit_works
+from meshfit.training.replica_time import Times
+from meshfit.training.setting import Setting
+from meshfit.training.step_time import Step, placed_stages, price_step, replica_of, state_of
+from meshfit.training.unit_time import useful_flops
+from meshfit.training.work import EMBEDDING_KIND, HEAD_KIND
 from meshfit.units import GIB, SECONDS_PER_HOUR
 
 
 @dataclass(frozen=True)
 class Prediction:
     plan: Plan
-    times: Times
-    stage_memory: tuple[RankMemory, ...]
+    setting: Setting
+
+    @cached_property
+    def step(self) -> Step:
+        return price_step(self.plan, self.setting)
+
+    @cached_property
+    def stage_memory(self) -> tuple[RankMemory, ...]:
+        return tuple(stage_memory(self.plan, self.setting, i) for i in range(len(self.plan.stages)))
 
     @property
     def step_s(self) -> float:
-        return sum(self.times)
+        return self.step.total_s
+
+    @property
+    def times(self) -> Times:
+        return self.step.times
+
+    @property
+    def unmeasured(self) -> list[str]:
+        """What the profile's fit never saw: the engine, a generation of device, or the two together."""
+        engine, measured = self.setting.engine.name, self.setting.profile.measured
+        known = {name for names in measured.values() for name in names}
+        devices = self.plan.cluster.device_types
+        found = [f"the engine {engine}"] * (engine not in measured)
+        if new := [device.id for device in devices if generation(device) not in known]:
+            found.append(" or ".join(new))
+        apart = [d.id for d in devices if generation(d) not in measured.get(engine, ())]
+        return found or [f"{engine} on {' or '.join(apart)}"] * bool(apart)
 
     @property
     def step_s_range(self) -> tuple[float, float]:
-        factor = 1 + max(profile_for(d).step_error for d in self.plan.cluster.device_types)
+        """Each unmeasured part adds the error of a source left out, as an independent one."""
+        errors = self.setting.profile.errors
+        factor = 1 + errors.measured
+        if parts := len(self.unmeasured):
+            factor = max(factor, (1 + errors.unmeasured) ** math.sqrt(parts))
         return self.step_s / factor, self.step_s * factor
 
     @property
     def fullest(self) -> RankMemory:
         return max(self.stage_memory, key=lambda rank: rank.memory.total_gib)
+
+    @property
+    def tightest(self) -> RankMemory:
+        return max(self.stage_memory, key=lambda rank: rank.excess_gib)
 
     @property
     def peak_memory_gib(self) -> float:
@@ -39,21 +74,19 @@ class Prediction:
     @property
     def tokens_per_s(self) -> float:
         job = self.plan.job
-        return job.global_batch * job.typical_sample.tokens / self.step_s
+        return job.global_batch * job.typical_load.tokens / self.step_s
 
     @property
     def mfu(self) -> float:
         """The model's own arithmetic, as a share of what the devices' peaks allow in a step."""
-        plan, sample = self.plan, self.plan.job.typical_sample
-        *body, head = unit_works(plan.model, 1, VALUE_BYTES[plan.job.precision], False)
-        flops = sum(useful_flops(work, sample, sample.tokens) for work in body)
-        flops += useful_flops(head, sample, sample.labelled)
-        peaks = {
-            device.id: Kernels.of(device, plan.job.precision).peak_flops_per_s
-            for device in plan.cluster.device_types
-        }
-        ranks = (rank for stage in plan.stages for rank in stage.ranks)
-        peak = sum(peaks[plan.cluster.slots[rank].device.id] for rank in ranks)
+        plan, setting, load = self.plan, self.setting, self.plan.job.typical_load
+        works = setting.works(Split())
+        flops = sum(
+            useful_flops(works[k], load, load.tokens) for k in (EMBEDDING_KIND, *plan.model.pattern)
+        )
+        flops += useful_flops(works[HEAD_KIND], load, load.labelled)
+        used = setting.topology.count(rank for stage in plan.stages for rank in stage.ranks)
+        peak = sum(count * setting.kernels(name).peak_flops_per_s for name, count in used.items())
         return flops * plan.job.global_batch / (peak * self.step_s)
 
     @property
@@ -76,15 +109,23 @@ class Prediction:
         return f"The limit is {loss}, with matmuls and attention taking only {arithmetic:.0%}."
 
     def _describe(self, cause: str) -> str:
-        pricer = StagePricer(self.plan, 0)
+        layout, ranks = placed_stages(self.plan)[0][:2]
+        replica, state = (
+            replica_of(self.setting, layout, ranks),
+            state_of(self.setting, layout, ranks),
+        )
+        data_link = next((group.link for group in reversed(state.dense) if group.link), "")
         return {
             "memory": "the memory traffic of element-wise operators",
             "launch": "the host's time to launch small operators",
             "recompute": "recomputing layers to save memory",
-            "tensor": f"tensor-parallel transfers over {pricer.tensor_ring.link}",
-            "data": f"exchanging gradients and weights over {pricer.data_ring.link}",
+            "tensor": f"tensor-parallel transfers over {replica.tensor.link}",
+            "context": f"context-parallel transfers over {replica.context.link}",
+            "expert": f"sending tokens to experts over {replica.expert.link or replica.expert_tensor.link}",
+            "data": f"exchanging gradients and weights over {data_link}",
             "pipeline": "the pipeline's stages waiting for each other",
             "update": "the optimizer's update",
+            "stragglers": "waiting for the slowest of the devices",
         }[cause]
 
     def as_json(self) -> dict[str, Any]:
@@ -105,8 +146,5 @@ class Prediction:
         }
 
 
-def predict(plan: Plan) -> Prediction:
-    memory = tuple(
-        StageMemory(plan, i).tightest(s.recomputed_layers) for i, s in enumerate(plan.stages)
-    )
-    return Prediction(plan, step_times(plan), memory)
+def predict(plan: Plan, setting: Setting | None = None) -> Prediction:
+    return Prediction(plan, setting or Setting.of(plan))

@@ -4,9 +4,12 @@ A stage's step is a list of turns, each one micro-batch through one chunk in one
 A turn is a list of operations on single units.
 """
 
+import itertools
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
+from meshfit.training.layout import Layout
 from meshfit.training.plan import EMBEDDING, Plan, Stage
 
 
@@ -15,10 +18,14 @@ class Do(Enum):
     RELEASE = "free the gathered weights"
     FORWARD = "run the unit, and keep what its backward needs"
     BACKWARD = "add the unit's gradients; the head computes its loss here, in chunks"
+    WEIGHTS = "add the weights' gradients, which a zero-bubble backward has put off"
     REDUCE = "wait for the last reduction, then start to sum this unit's over the replicas"
     RECEIVE = "wait for the unit's input, or its output's gradient, from a neighbouring stage"
     SEND = "start to send the unit's output, or its input's gradient"
     UPDATE = "clip the gradients and apply them"
+
+
+TURNS = (Do.FORWARD, Do.BACKWARD, Do.WEIGHTS)
 
 
 class Op(NamedTuple):
@@ -28,35 +35,87 @@ class Op(NamedTuple):
 
 
 class Turn(NamedTuple):
-    backward: bool
+    do: Do  # FORWARD, BACKWARD or WEIGHTS.
     micro_batch: int
     chunk: int = 0
 
 
-def in_flight(plan: Plan, index: int, micro_batches: int) -> int:
-    """The most micro-batches whose activations stage `index` holds at once."""
-    return min(micro_batches, len(plan.stages) - index)
+def ahead(layout: Layout, index: int, micro_batches: int) -> int:
+    """The forward turns that stage `index` takes before its first backward one."""
+    later, everything = layout.pp - 1 - index, micro_batches * layout.chunks
+    if layout.schedule == "gpipe":
+        return everything
+    if layout.chunks == 1:
+        return min(later + 1, everything)
+    return min(2 * later + (layout.chunks - 1) * layout.pp + 1, everything)
 
 
-def turns(plan: Plan, index: int, micro_batches: int) -> list[Turn]:
-    """1F1B: fill the pipeline with forwards, then one backward for each further forward."""
-    ahead = in_flight(plan, index, micro_batches)
-    order = [Turn(False, micro_batch) for micro_batch in range(ahead)]
-    for micro_batch in range(micro_batches):
-        order.append(Turn(True, micro_batch))
-        if micro_batch + ahead < micro_batches:
-            order.append(Turn(False, micro_batch + ahead))
-    return order
+def turn_numbers(layout: Layout, index: int, micro_batches: int) -> list[int]:
+    """Stage `index`'s turns in order, as places in a [kind, chunk, micro-batch] array.
+
+    Each stage fills the pipeline with forwards, then takes one backward for each further forward.
+    With several chunks, as many micro-batches as there are stages go through one chunk before the
+    next (Narayanan et al., 2021). The zero-bubble schedule puts the weights' gradients off by as
+    many turns as there are stages before this one (ZB-H1 of Qi et al., 2024).
+    """
+    forwards, backwards = _passes(layout.pp, layout.chunks, micro_batches)
+    lead = ahead(layout, index, len(forwards) // layout.chunks)
+    lanes = [backwards, forwards[lead:]]
+    if layout.schedule == "zero-bubble":
+        kind = layout.chunks * micro_batches
+        lanes.insert(1, (*[None] * index, *(n and n + kind for n in backwards)))
+    steady = itertools.chain.from_iterable(itertools.zip_longest(*lanes))
+    return [n for n in itertools.chain(forwards[:lead], steady) if n is not None]
+
+
+@lru_cache(maxsize=32)
+def _passes(stages: int, chunks: int, micro_batches: int) -> tuple[tuple[int | None, ...], ...]:
+    """A short last group keeps the places of a whole one, empty, so that it cannot deadlock."""
+    group = stages if chunks > 1 else 1
+    places = [
+        (chunk, first + offset)
+        for first in range(0, micro_batches, group)
+        for chunk in range(chunks)
+        for offset in range(group)
+    ]
+    return (
+        tuple(c * micro_batches + m if m < micro_batches else None for c, m in places),
+        tuple(
+            (2 * chunks - 1 - c) * micro_batches + m if m < micro_batches else None
+            for c, m in places
+        ),
+    )
+
+
+def turns(layout: Layout, index: int, micro_batches: int) -> list[Turn]:
+    places = (divmod(n, micro_batches) for n in turn_numbers(layout, index, micro_batches))
+    return [Turn(TURNS[row // layout.chunks], m, row % layout.chunks) for row, m in places]
+
+
+def in_flight(layout: Layout, index: int, micro_batches: int) -> list[int]:
+    """For each chunk of stage `index`, the micro-batches that it holds when the stage is fullest."""
+    stages, chunks = layout.pp, layout.chunks
+    # A turn's activations stay until its weights' gradients are done.
+    deferred = index if layout.schedule == "zero-bubble" else 0
+    if chunks == 1:
+        return [min(micro_batches, ahead(layout, index, micro_batches) + deferred)]
+    groups, rest = divmod(ahead(layout, index, micro_batches + stages) + deferred, stages * chunks)
+    held = (groups * stages + min(stages, max(0, rest - c * stages)) for c in range(chunks))
+    return [min(micro_batches, count) for count in held]
 
 
 def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list[Op]:
     """Weights are fetched one unit ahead of their use, so that transfers overlap compute."""
     units = list(plan.chunk_units(stage.chunks[turn.chunk]))
-    first, last = (plan.head, EMBEDDING) if turn.backward else (EMBEDDING, plan.head)
-    if turn.backward:
+    if turn.do is not Do.FORWARD:
         units.reverse()
+    first, last = (EMBEDDING, plan.head) if turn.do is Do.FORWARD else (plan.head, EMBEDDING)
+    if turn.do is Do.WEIGHTS:  # It passes nothing between the stages.
+        first, last = units[0], units[-1]
     gathered, released = _fetched(plan, stage, turn, units)
-    reduces = stage.dp > 1 and (stage.sharding >= 2 or turn.micro_batch == micro_batches - 1)
+    finishes = turn.do is (Do.WEIGHTS if plan.schedule == "zero-bubble" else Do.BACKWARD)
+    due = stage.sharding >= 2 or turn.micro_batch == micro_batches - 1
+    reduces = finishes and due and stage.dp * stage.cp > 1
 
     steps = [(Do.GATHER, units[0])] if units[0] in gathered else []
     if units[0] != first:
@@ -64,31 +123,34 @@ def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list
     for unit, following in zip(units, [*units[1:], None], strict=True):
         if following is not None and following in gathered:
             steps.append((Do.GATHER, following))
-        steps.append((Do.BACKWARD if turn.backward else Do.FORWARD, unit))
+        steps.append((turn.do, unit))
         if following is None and unit != last:
             steps.append((Do.SEND, unit))
         if unit in released:
             steps.append((Do.RELEASE, unit))
-        if turn.backward and reduces:
+        if reduces:
             steps.append((Do.REDUCE, unit))
     return [Op(do, turn.micro_batch, unit) for do, unit in steps]
 
 
 def _fetched(plan: Plan, stage: Stage, turn: Turn, units: list[int]) -> tuple[set[int], set[int]]:
     """The units whose weights the turn gathers, and those whose weights it releases."""
+    if turn.do is Do.WEIGHTS:  # A weight's gradient does not depend on the weight.
+        return set(), set()
+    forward = turn.do is Do.FORWARD
     if stage.sharding < 3:
         # Levels 1 and 2 keep whole weights, but each replica has updated only its own slice.
-        stale = stage.sharding > 0 and not turn.backward and turn.micro_batch == 0
+        stale = stage.sharding > 0 and forward and turn.micro_batch == 0
         return set(units) if stale else set(), set()
     # The head's backward follows its forward at once, and reads a tied embedding too.
-    held = {plan.head, EMBEDDING} if plan.shares_embedding(stage) else {plan.head}
-    return (set(units) - held, set(units)) if turn.backward else (set(units), set(units) - held)
+    held = {plan.head, EMBEDDING} if plan.shares_embedding else {plan.head}
+    return (set(units), set(units) - held) if forward else (set(units) - held, set(units))
 
 
 def table(plan: Plan, index: int, micro_batches: int) -> list[Op]:
     """Everything that stage `index` does in one step, in order."""
     stage = plan.stages[index]
-    every_turn = turns(plan, index, micro_batches)
+    every_turn = turns(plan.layout(stage), index, micro_batches)
     passes = [op for turn in every_turn for op in operations(plan, stage, turn, micro_batches)]
     return [*passes, Op(Do.UPDATE)]
 
@@ -97,7 +159,7 @@ def evaluation_table(plan: Plan, index: int, micro_batches: int) -> list[Op]:
     """Forward passes alone. Nothing stays gathered, since no backward follows."""
     stage, ops = plan.stages[index], []
     for micro_batch in range(micro_batches):
-        turn = Turn(False, micro_batch)
+        turn = Turn(Do.FORWARD, micro_batch)
         ops += operations(plan, stage, turn, micro_batches)
         if stage.sharding == 3:
             gathered, released = _fetched(plan, stage, turn, plan.units(stage))

@@ -1,56 +1,128 @@
-"""Finds the fastest layouts that fit."""
+"""Finds the fastest layouts that fit, by branch and bound."""
 
-import math
-from collections.abc import Sequence
+import heapq
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from meshfit.training.advice import explain_no_fit
-from meshfit.training.job import Sample
-from meshfit.training.layouts import Space
-from meshfit.training.plan import Plan
+from meshfit.training.bounds import Bounds
+from meshfit.training.layout import Layout
+from meshfit.training.leanest import could_fit
+from meshfit.training.placement import Candidate, Placer, as_plan, placements
 from meshfit.training.prediction import Prediction, predict
-from meshfit.training.step_time import StagePricer
-from meshfit.units import ceil_div
+from meshfit.training.space import Space
+from meshfit.training.step_time import Step, even_lanes
+
+
+class _Node(NamedTuple):
+    """No plan below it is faster than `least_s`. A leaf has a plan, and that is its time."""
+
+    least_s: float
+    layout: Layout
+    below: Callable[[], Iterable["_Node"]] | Candidate
 
 
 def search(spaces: Sequence[Space], top: int = 5) -> list[Prediction]:
-    """The `top` fastest plans, best first, no two with the same widths and ZeRO level.
+    """The `top` fastest plans, best first, no two with the same widths.
 
-    Plans are priced from their schedule tables in the order of a lower bound on their time,
-    until the bound rules out the rest.
+    Where there are few widths to choose from, plans may instead differ in their ZeRO level.
     """
     for space in spaces:
         space.check()
-    candidates = [candidate for space in spaces for candidate in space.candidates()]
-    plans = [candidate.plan for candidate in candidates if candidate.fits]
-    if not plans:
-        raise explain_no_fit(spaces, candidates)
-
-    best: dict[tuple[int, ...], Prediction] = {}
-    ranked: list[Prediction] = []
-    bounds = [least_step_s(plan) for plan in plans]
-    for bound_s, plan in sorted(zip(bounds, plans, strict=True), key=lambda pair: pair[0]):
-        if len(ranked) == top and bound_s > ranked[-1].step_s:
-            break
-        first = plan.stages[0]
-        layout = (first.dp, first.tp, len(plan.stages), first.zero)
-        rival_s = best[layout].step_s if layout in best else math.inf
-        if bound_s < rival_s and (prediction := predict(plan)).step_s < rival_s:
-            best[layout] = prediction
-            ranked = sorted(best.values(), key=lambda p: (p.step_s, p.peak_memory_gib))[:top]
-    return ranked
+    found = [predict(as_plan(space, c.stages), space.setting) for space, c in fastest(spaces, top)]
+    if not found:
+        raise explain_no_fit(spaces)
+    return found
 
 
-def least_step_s(plan: Plan) -> float:
-    """The first replica's compute alone: one trip to each stage, then all that stage's work."""
-    job, sample = plan.job, plan.job.typical_sample
-    rows = ceil_div(job.global_batch, plan.stages[0].dp)
-    # The assignment makes at least this many micro-batches, and more would only be slower.
-    count = ceil_div(rows * sample.tokens, plan.micro_batch_tokens)
-    load = Sample.join([sample] * (rows // count))
-    bound_s = trip_s = 0.0
-    for index, stage in enumerate(plan.stages):
-        device = plan.cluster.slots[stage.ranks[0]].device.id
-        stage_s = StagePricer(plan, index).compute_s(device, load)
-        bound_s = max(bound_s, trip_s + count * stage_s)
-        trip_s += stage_s
-    return bound_s
+def fastest(spaces: Sequence[Space], top: int) -> list[tuple[Space, Candidate]]:
+    """The node with the least bound is opened next, so leaves come out in order of their time."""
+    few = len({(at.dp, at.pp, at.split.tp) for space in spaces for at in space.widths}) < top
+
+    def kind(layout: Layout) -> Hashable:
+        return layout.dp, layout.pp, *layout.split[:3], layout.zero * few
+
+    heap: list[tuple[float, int, Space, _Node]] = []
+    order = itertools.count()
+
+    def push(space: Space, nodes: Iterable[_Node], floor_s: float) -> None:
+        for node in nodes:
+            is_leaf = isinstance(node.below, Candidate)
+            heapq.heappush(
+                heap,
+                (node.least_s if is_leaf else max(floor_s, node.least_s), next(order), space, node),
+            )
+
+    for space in spaces:
+        push(space, _Tree(space).roots(), 0.0)
+    found: dict[Hashable, tuple[Space, Candidate]] = {}
+    while heap and len(found) < top:
+        least_s, _, space, node = heapq.heappop(heap)
+        if isinstance(node.below, Candidate):
+            found.setdefault(kind(node.layout), (space, node.below))
+        elif few or not _is_settled(node, kind(node.layout) in found):
+            push(space, node.below(), least_s)
+    return list(found.values())
+
+
+def _is_settled(node: _Node, kind_found: bool) -> bool:
+    """Whether a faster plan of this node's widths is already out. A root's are still open."""
+    return kind_found and not (isinstance(node.below, partial) and node.below.args[:1] == (0,))
+
+
+class _Tree:
+    def __init__(self, space: Space) -> None:
+        self._space, self._setting, bounds = space, space.setting, Bounds(space.setting)
+        self._of_widths = bounds.of_widths
+        self._bounds = (
+            bounds.of_experts,
+            bounds.of_micro_batch,
+            bounds.of_schedule,
+            bounds.of_sharding,
+        )
+
+    def roots(self) -> Iterator[_Node]:
+        for layout in self._space.widths:
+            yield _Node(self._of_widths(layout), layout, partial(self._choose, 0, layout))
+
+    def _choose(self, level: int, parent: Layout) -> Iterator[_Node]:
+        space, last = self._space, level == len(self._bounds) - 1
+        for layout in space.levels[level](parent):
+            if could_fit(space, layout, sharded=last):
+                below = (
+                    partial(self._place, layout)
+                    if last
+                    else partial(self._choose, level + 1, layout)
+                )
+                yield _Node(self._bounds[level](layout), layout, below)
+            elif space.levels[level] == space.with_micro_batch:  # A larger one needs more still.
+                break
+
+    def _place(self, layout: Layout) -> Iterator[_Node]:
+        lanes = even_lanes(self._setting, layout)
+        for placer, candidates in placements(self._space, layout):
+            yield from self._priced(layout, candidates)
+            if layout.pp > 1:
+                slowest_s = placer.slowest_stage_s(placer.balanced()[0])
+                yield _Node(
+                    len(lanes[0].loads) * slowest_s, layout, partial(self._nearby, layout, placer)
+                )
+
+    def _nearby(self, layout: Layout, placer: Placer) -> Iterator[_Node]:
+        count = len(even_lanes(self._setting, layout)[0].loads)
+        for counts in placer.nearby():
+            below = partial(self._priced, layout, map(placer.place, [counts]))
+            yield _Node(count * placer.slowest_stage_s(counts), layout, below)
+
+    def _priced(self, layout: Layout, candidates: Iterable[Candidate]) -> Iterator[_Node]:
+        lanes = even_lanes(self._setting, layout)
+        for candidate in candidates:
+            if candidate.fits:
+                step = Step(self._setting, candidate.stages, lanes)
+                yield _Node(step.least_s, layout, partial(_leaf, step, layout, candidate))
+
+
+def _leaf(step: Step, layout: Layout, candidate: Candidate) -> list[_Node]:
+    return [_Node(step.total_s, layout, candidate)]

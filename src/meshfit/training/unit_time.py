@@ -1,130 +1,217 @@
-"""The time of one micro-batch in one unit, on one device."""
+"""The time that one device computes for, on one micro-batch in one unit."""
 
-from collections import Counter
 from typing import NamedTuple
 
-from meshfit.cost.kernels import Kernels
-from meshfit.model.architecture import Attention
-from meshfit.training.job import Sample
+from meshfit.cost.kernels import Kernels, Linear
+from meshfit.training.job import Load
+from meshfit.training.layout import Split
+from meshfit.training.setting import Setting
 from meshfit.training.work import (
+    EMBEDDING_KIND,
     FP32_BYTES,
+    HEAD_KIND,
+    TIED_HEAD_KIND,
+    Heads,
     Matmul,
     Work,
     attended_pairs,
-    is_blocked,
-    loss_chunk_tokens,
 )
-from meshfit.units import ceil_div
+from meshfit.units import MIB, ceil_div
 
 # A backward pass against its forward. Fused attention computes its scores a second time.
-_BACKWARD_MATMULS = 2.0
 _BACKWARD_ATTENTION = 2.5
 _BACKWARD_TRAFFIC = 2.0
+_BACKWARD_OPERATORS = 2
 # Fused attention skips masked keys a tile at a time, so it computes half a tile too many.
 _ATTENTION_TILE = 128
-# Reads and writes of one score under a soft cap, and of one logit in the loss and its gradient.
-_SCORE_PASSES = 14
-_LOGIT_PASSES = 8
-_LOSS_OPERATORS = 16
-# An update takes the gradient's norm, reads and writes four values, and clears the gradient.
-UPDATE_PASSES = 10
-# A sum in place is two reads and a write.
-ADD_PASSES = 3
+# meshfit's attention goes through its queries in blocks, under a window or a soft cap. The cap
+# then takes this many reads and writes of each score.
+QUERY_BLOCK = 512
+_CAPPED_SCORE_PASSES = 14
+_UNFUSED_OPERATORS, _LOSS_OPERATORS, _CALL_OPERATORS = 6, 16, 6
+# A fused loss reads a logit twice and writes its gradient, all in the compute's precision.
+_FUSED_LOGIT_PASSES = 3
+# A cast to fp8 finds the scale, reads the value again, and writes it by rows and by columns.
+_FP8_CAST_BYTES = 6
 
 
-class Times(NamedTuple):
+class Pass(NamedTuple):
     """Seconds by cause."""
 
-    arithmetic: float = 0.0  # Matmuls and attention.
+    matmul: float = 0.0
+    attention: float = 0.0
     memory: float = 0.0  # Element-wise operators, and adding up gradients.
     launch: float = 0.0
-    recompute: float = 0.0
-    tensor: float = 0.0  # Transfers that compute does not hide, by the axis that causes them.
-    data: float = 0.0
-    pipeline: float = 0.0  # Waiting for another stage.
-    update: float = 0.0
-
-    def plus(self, other: "Times", times: float = 1.0) -> "Times":
-        return Times(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
 
 
-class Passes(NamedTuple):
-    forward: Times
-    backward: Times
+class Unit(NamedTuple):
+    forward: Pass
+    backward: Pass
+    # The part of the backward pass that makes the weights' gradients, and so can wait.
+    deferrable_s: float = 0.0
+    # What selective recomputation adds to the backward pass.
+    selective_s: float = 0.0
 
 
-def block_passes(kernels: Kernels, work: Work, load: Sample) -> Passes:
-    tokens = load.tokens
-    if not tokens:
-        return Passes(Times(), Times())
-    matmul_s = sum(_matmul_s(kernels, matmul, tokens) for matmul in work.matmuls)
-    attention_s = attention_backward_s = 0.0
-    for attention in work.attentions:
-        for length, count in Counter(load.documents).items():
-            once_s = count * _attention_s(kernels, attention, length)
-            attention_s += once_s
-            attention_backward_s += once_s * (_BACKWARD_ATTENTION + is_blocked(attention, length))
-    traffic_s = kernels.activation_s(work.moved_bytes * tokens)
-    # The embedding's gradient is sparse, so only a unit with matmuls adds a whole one.
-    added = work.parameters if work.matmuls else 0
-    adding_s = kernels.memory_s(added * (kernels.value_bytes + 2 * FP32_BYTES))
-    # Documents of one length share an attention call.
-    operators = work.operators + 6 * len(work.attentions) * (len(set(load.documents)) - 1)
-    return Passes(
-        _with_host(kernels, operators, matmul_s + attention_s, traffic_s),
-        _with_host(
-            kernels,
-            2 * operators,
-            _BACKWARD_MATMULS * matmul_s + attention_backward_s,
-            _BACKWARD_TRAFFIC * traffic_s + adding_s,
-        ),
-    )
+def price_unit(setting: Setting, device: str, split: Split, kind: int, load: Load) -> Unit:
+    kernels, work = setting.kernels(device), setting.works(split)[kind]
+    if not load.tokens:
+        return Unit(Pass(), Pass())
+    if kind in (HEAD_KIND, TIED_HEAD_KIND):
+        return _head(setting, kernels, work, load.labelled / split.cp)
+    return _block(setting, kernels, work, split, load, kind == EMBEDDING_KIND)
 
 
-def head_passes(kernels: Kernels, work: Work, load: Sample) -> Passes:
-    """The loss and its gradients are computed together, in the backward operation."""
-    (matmul,) = work.matmuls
-    chunks = ceil_div(load.labelled, loss_chunk_tokens(kernels.profile, matmul.outputs))
-    if not chunks:
-        return Passes(Times(), Times())
-    matmul_s = (1 + _BACKWARD_MATMULS) * chunks * _matmul_s(kernels, matmul, load.labelled / chunks)
-    moved_bytes = load.labelled * (
-        _LOGIT_PASSES * FP32_BYTES * matmul.outputs + (1 + _BACKWARD_TRAFFIC) * work.moved_bytes
-    )
-    if kernels.value_bytes != FP32_BYTES:  # In fp32, the matmul adds its own result in place.
-        weight_bytes = matmul.inputs * matmul.outputs * (kernels.value_bytes + 2 * FP32_BYTES)
-        moved_bytes += chunks * weight_bytes
-    operators = 3 * work.operators + chunks * _LOSS_OPERATORS
-    return Passes(Times(), _with_host(kernels, operators, matmul_s, kernels.memory_s(moved_bytes)))
+def imbalance(setting: Setting, split: Split) -> float:
+    """The busiest expert rank's tokens over the mean."""
+    if "balanced-routing" in setting.options:
+        return 1.0
+    return 1 + setting.constants.routing_imbalance * (1 - 1 / split.ep)
 
 
-def update_s(kernels: Kernels, owned: float) -> float:
-    cast_bytes = 0 if kernels.value_bytes == FP32_BYTES else FP32_BYTES + kernels.value_bytes
-    return kernels.memory_s(owned * (UPDATE_PASSES * FP32_BYTES + cast_bytes))
+def loss_chunk_tokens(setting: Setting, vocab: int) -> int:
+    """How many labelled tokens have their logits in memory at once, where the loss is chunked."""
+    return max(1, int(setting.constants.loss_chunk_mib * MIB) // (FP32_BYTES * vocab))
 
 
-def useful_flops(work: Work, load: Sample, tokens: int) -> float:
+def useful_flops(work: Work, load: Load, tokens: int) -> float:
     """Forward and backward, with masked attention pairs and recomputation left out."""
     matmuls = sum(2 * tokens * m.uses * m.inputs * m.outputs for m in work.matmuls)
     attention = sum(
-        4 * attended_pairs(attention, length) * attention.heads * attention.head_dim
-        for attention in work.attentions
-        for length in load.documents
+        2 * count * attended_pairs(a.window, length) * a.heads * (a.qk_dim + a.v_dim)
+        for a in work.attentions
+        for length, count in load.documents
     )
-    return 3 * (matmuls + attention)
+    return 3 * (matmuls + attention + tokens * work.scan_flops)
 
 
-def _matmul_s(kernels: Kernels, matmul: Matmul, tokens: float) -> float:
-    used = min(matmul.copies, tokens * matmul.uses)
-    return used * kernels.matmul_s(tokens * matmul.uses / used, matmul.inputs, matmul.outputs)
+def _block(
+    setting: Setting, kernels: Kernels, work: Work, split: Split, load: Load, embeds: bool
+) -> Unit:
+    tokens, crowding = load.tokens / split.cp, imbalance(setting, split)
+    linears = [_linear_s(kernels, m, tokens * (crowding if m.routed else 1)) for m in work.matmuls]
+    forward_s, inputs_s, weights_s = map(sum, zip(Linear(0, 0, 0), *linears, strict=True))
+    attention_s = kernels.attention_s(
+        tokens * work.scan_flops / 2 / _ATTENTION_TILE, _ATTENTION_TILE
+    )
+    attention_backward_s = attention_s * _BACKWARD_ATTENTION
+    operators = work.operators
+    for heads in work.attentions:
+        for length, count in load.documents:
+            there_s, back_s = _attention_s(setting, kernels, heads, split, length, count)
+            attention_s, attention_backward_s = attention_s + there_s, attention_backward_s + back_s
+        # Documents of one length share a call, and a ring makes a call at each of its stops.
+        calls = len(load.documents) * (split.cp if split.cp_kind == "ring" else 1)
+        operators += _CALL_OPERATORS * (calls - 1)
+        operators += _UNFUSED_OPERATORS * ("unfused-attention" in setting.options)
+    traffic_s = kernels.activation_s(work.moved_bytes * tokens)
+    casts_s = back_casts_s = 0.0
+    if kernels.fp8_flops_per_s:
+        casts_s = kernels.memory_s(
+            tokens * _FP8_CAST_BYTES * sum(m.uses * m.inputs for m in work.matmuls)
+        )
+        back_casts_s = kernels.memory_s(
+            tokens * _FP8_CAST_BYTES * sum(m.uses * m.outputs for m in work.matmuls)
+        )
+        operators += 2 * len(work.matmuls)
+    # meshfit adds the embedding's gradient as sparse rows.
+    sparse = embeds and setting.engine.kernels == "transformers"
+    adding_s = (
+        0.0 if sparse else _adding_s(setting, kernels, work.parameters + work.expert_parameters)
+    )
+
+    forward = _with_host(kernels, operators, forward_s, attention_s, traffic_s + casts_s)
+    routing_s = len(work.routed) * setting.constants.routing_s
+    backward = _with_host(
+        kernels,
+        _BACKWARD_OPERATORS * operators,
+        inputs_s + weights_s,
+        attention_backward_s,
+        _BACKWARD_TRAFFIC * traffic_s + back_casts_s + adding_s,
+    )
+    selective_s = attention_s
+    if setting.engine.selective == "operators":
+        selective_s = forward.memory + forward.launch + sum(s.forward for s in linears[1::2])
+    forward = forward._replace(launch=forward.launch + routing_s)
+    return Unit(forward, backward, weights_s + adding_s, 0.0 if embeds else selective_s)
 
 
-def _attention_s(kernels: Kernels, attention: Attention, length: int) -> float:
-    pairs = min(attended_pairs(attention, length) + length * _ATTENTION_TILE / 2, length**2)
-    scores = pairs * attention.heads
-    unfused_s = kernels.memory_s(scores * _SCORE_PASSES * FP32_BYTES) if attention.soft_cap else 0
-    return kernels.attention_s(4 * scores * attention.head_dim) + unfused_s
+def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Unit:
+    if not labelled:
+        return Unit(Pass(), Pass())
+    (matmul,) = work.matmuls
+    chunked, size = setting.engine.chunks_loss, setting.value_bytes
+    chunks = (
+        ceil_div(int(labelled) or 1, loss_chunk_tokens(setting, matmul.outputs)) if chunked else 1
+    )
+    linear = kernels.linear_s(labelled / chunks, matmul.inputs, matmul.outputs)
+    forward_s, inputs_s, weights_s = (chunks * each_s for each_s in linear)
+    logit_bytes = setting.constants.logit_passes * FP32_BYTES
+    if {"fused-loss", "compiled"} & set(setting.options):
+        logit_bytes = min(logit_bytes, 2 * _FUSED_LOGIT_PASSES * size)
+    moved_bytes = logit_bytes * matmul.outputs + (1 + _BACKWARD_TRAFFIC) * work.moved_bytes
+    traffic_s, operators = kernels.memory_s(labelled * moved_bytes), 3 * work.operators
+    operators += chunks * _LOSS_OPERATORS
+    # In fp32, meshfit's matmul adds its own result in place.
+    if not chunked or size != FP32_BYTES:
+        adding_s = chunks * _adding_s(setting, kernels, matmul.inputs * matmul.outputs)
+    else:
+        adding_s = 0.0
+    if chunked:  # The loss and its gradients are computed together, in the backward operation.
+        matmul_s = forward_s + inputs_s + weights_s
+        return Unit(Pass(), _with_host(kernels, operators, matmul_s, 0.0, traffic_s + adding_s))
+    return Unit(
+        _with_host(kernels, operators, forward_s, 0.0, traffic_s / 2),
+        _with_host(kernels, operators, inputs_s + weights_s, 0.0, traffic_s / 2 + adding_s),
+        weights_s + adding_s,
+    )
 
 
-def _with_host(kernels: Kernels, operators: int, arithmetic_s: float, memory_s: float) -> Times:
-    return Times(arithmetic_s, memory_s, kernels.host_s(operators, arithmetic_s + memory_s))
+def _adding_s(setting: Setting, kernels: Kernels, parameters: int) -> float:
+    """A micro-batch's gradient joins the step's. Fused engines do it inside the matmul."""
+    if setting.engine.kernels == "fused" and not setting.engine.keeps_narrow_gradients:
+        return kernels.memory_s(
+            parameters * 2 * setting.gradient_bytes * kernels.constants.operand_share
+        )
+    return kernels.memory_s(parameters * (setting.value_bytes + 2 * setting.gradient_bytes))
+
+
+def _linear_s(kernels: Kernels, matmul: Matmul, tokens: float) -> Linear:
+    used = max(1.0, min(matmul.copies, tokens * matmul.uses))
+    rows = max(1.0, tokens * matmul.uses / used)
+    linear = kernels.linear_s(rows, matmul.inputs, matmul.outputs, used, narrow=True)
+    if not matmul.routed:
+        return linear
+    return Linear._make(each_s / kernels.constants.expert_efficiency for each_s in linear)
+
+
+def _attention_s(
+    setting: Setting, kernels: Kernels, attention: Heads, split: Split, length: int, count: int
+) -> tuple[float, float]:
+    """Forward and backward, over `count` documents."""
+    batch = count * attention.heads / split.cp
+    if "unfused-attention" in setting.options:  # Masked scores are computed too.
+        scores = kernels.linear_s(length, attention.qk_dim, length, batch)
+        values = kernels.linear_s(length, length, max(attention.v_dim, 1), batch)
+        passes = kernels.constants.score_passes
+        softmax_s = kernels.memory_s(batch * length**2 * passes * setting.value_bytes)
+        forward_s = scores.forward + values.forward + softmax_s
+        return forward_s, sum(scores) + sum(values) + 2 * softmax_s - forward_s
+
+    stops = split.cp if split.cp_kind == "ring" else 1
+    pairs = attended_pairs(attention.window, length) + stops * length * _ATTENTION_TILE / 2
+    pairs = min(pairs, length**2) * batch
+    forward_s = kernels.attention_s(pairs, attention.qk_dim + attention.v_dim)
+    if setting.engine.kernels != "transformers":
+        return forward_s, _BACKWARD_ATTENTION * forward_s
+    if attention.soft_cap:
+        forward_s += kernels.memory_s(pairs * _CAPPED_SCORE_PASSES * FP32_BYTES)
+    in_blocks = attention.soft_cap or length > (attention.window or length)
+    return forward_s, (_BACKWARD_ATTENTION + in_blocks) * forward_s
+
+
+def _with_host(
+    kernels: Kernels, operators: int, matmul_s: float, attention_s: float, memory_s: float
+) -> Pass:
+    device_s = matmul_s + attention_s + memory_s
+    return Pass(matmul_s, attention_s, memory_s, kernels.host_s(operators, device_s))

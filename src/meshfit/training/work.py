@@ -1,184 +1,297 @@
 """What one rank does for one unit: its matmuls, its traffic, and the tensors that it keeps.
 
-The counts follow transformers' own modules, run eagerly. Under tensor parallelism the heads,
-the widths and the vocabulary are split, and the norms and residuals are split by token.
+Eager counts follow transformers' own modules. Fused ones follow Megatron's, as Korthikanti et al.
+(2022) count them. Under tensor parallelism the heads, the widths and the vocabulary are split.
 """
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from meshfit.cost.profile import Profile
-from meshfit.model.architecture import Architecture, Attention, Experts, FeedForward, Sublayer
-from meshfit.training.plan import Plan, Stage
-from meshfit.units import MIB, ceil_div
+from meshfit.model.architecture import (
+    Architecture,
+    Attention,
+    Experts,
+    FeedForward,
+    LatentAttention,
+    Recurrent,
+    Sublayer,
+)
+from meshfit.training.layout import Split
+from meshfit.units import ceil_div
 
 FP32_BYTES = 4
-# Attention with a window or a soft cap goes through its queries in blocks of this many.
-QUERY_BLOCK = 512
+# Places in the list of a model's kinds of unit, after its kinds of block.
+EMBEDDING_KIND, HEAD_KIND, TIED_HEAD_KIND = -3, -2, -1
+# A recurrent mixer's scan works on pieces of this many tokens, and keeps a state for each.
+_SCAN_TOKENS = 128
 
 
-@dataclass(frozen=True)
-class Matmul:
+class Style(NamedTuple):
+    """How an engine's kernels are written."""
+
+    value_bytes: int
+    fused: bool = False  # Chains of element-wise operators are single kernels.
+    merged: bool = False  # Projections of one input are a single matmul.
+    written_out_gelu: bool = True
+    fp8: bool = False
+    vocab_multiple: int = 1
+
+
+class Matmul(NamedTuple):
     inputs: int
     outputs: int
-    # Experts: the weight has `copies`, and each token goes through `uses` of them.
+    # Experts: the rank has `copies` of the weight, which get `uses` rows for each token.
     copies: int = 1
-    uses: int = 1
+    uses: float = 1
+    routed: bool = False
 
 
-@dataclass(frozen=True)
-class Work:
-    """A forward pass. Bytes are for one token of the micro-batch."""
+class Heads(NamedTuple):
+    """One rank's attention."""
+
+    heads: int
+    kv_heads: int
+    qk_dim: int
+    v_dim: int
+    window: int | None = None
+    soft_cap: bool = False
+
+
+class Work(NamedTuple):
+    """A forward pass. Bytes and operations are for one of the rank's tokens."""
 
     parameters: int = 0
+    expert_parameters: int = 0
     matmuls: tuple[Matmul, ...] = ()
-    attentions: tuple[Attention, ...] = ()  # With this rank's heads.
+    attentions: tuple[Heads, ...] = ()
+    scan_flops: float = 0.0
     moved_bytes: float = 0.0  # Read and written by element-wise operators.
     saved_bytes: float = 0.0  # Kept for the backward pass.
     operators: int = 0
     # Gathers and scatters of the hidden states among the tensor ranks.
     exchanges: int = 0
-
-    def __add__(self, other: "Work") -> "Work":
-        return Work(**{name: value + getattr(other, name) for name, value in vars(self).items()})
-
-
-def stage_work(plan: Plan, stage: Stage, value_bytes: int) -> dict[int, Work]:
-    """The work of each of the stage's units."""
-    works = unit_works(plan.model, stage.tp, value_bytes, plan.shares_embedding(stage))
-    return {unit: works[unit] for unit in plan.units(stage)}
+    # For each set of experts, how many of them a token goes to, and its width on the way.
+    routed: tuple[tuple[int, int], ...] = ()
 
 
-@lru_cache(maxsize=64)
-def unit_works(model: Architecture, tp: int, value_bytes: int, tied: bool) -> list[Work]:
-    split = _Split(model, tp, value_bytes)
-    kinds = [sum(map(split.sublayer, block.sublayers), Work()) for block in model.kinds]
-    return [split.embedding(), *(kinds[kind] for kind in model.pattern), split.head(tied)]
+def _sum(*works: Work) -> Work:
+    return Work._make(sum(rest, first) for first, *rest in zip(Work(), *works, strict=True))
 
 
-def loss_chunk_tokens(profile: Profile, vocab: int) -> int:
-    """How many labelled tokens have their logits in memory at once."""
-    return max(1, int(profile.loss_chunk_mib * MIB) // (FP32_BYTES * vocab))
+def unit_works(model: Architecture, split: Split, style: Style) -> list[Work]:
+    """The work of each kind of unit."""
+    rank = _Rank(model, split, style)
+    blocks = (_sum(*map(rank.sublayer, block.sublayers)) for block in model.kinds)
+    return [*blocks, rank.embedding(), rank.head(tied=False), rank.head(tied=True)]
 
 
-def is_blocked(attention: Attention, length: int) -> bool:
-    """Whether a document needs more than the fused causal kernel offers."""
-    return attention.soft_cap or length > (attention.window or length)
+def residual_bytes(model: Architecture, split: Split, value_bytes: int) -> float:
+    """What one rank holds of a token's hidden state."""
+    return model.hidden * value_bytes / (split.tp if split.sequence_parallel else 1)
 
 
-def attended_pairs(attention: Attention, length: int) -> float:
+def attended_pairs(window: int | None, length: int) -> float:
     """The (query, key) pairs of one document that the mask lets through."""
-    reach = min(length, attention.window or length)
+    reach = min(length, window or length)
     return reach * (reach + 1) / 2 + (length - reach) * reach
 
 
 @dataclass(frozen=True)
-class _Split:
+class _Rank:
     model: Architecture
-    tp: int
-    value_bytes: int
+    split: Split
+    style: Style
+
+    def _share(self, width: int) -> int:
+        return ceil_div(width, self.split.tp)
 
     @property
     def _residual_bytes(self) -> float:
-        return self.model.hidden * self.value_bytes / self.tp
+        return residual_bytes(self.model, self.split, self.style.value_bytes)
+
+    @property
+    def _input_bytes(self) -> int:
+        """Of a value that only a matmul keeps."""
+        return 1 if self.style.fp8 and self.style.merged else self.style.value_bytes
+
+    @property
+    def _vocab(self) -> int:
+        multiple = self.style.vocab_multiple
+        return ceil_div(self._share(self.model.vocab), multiple) * multiple
 
     def embedding(self) -> Work:
-        rows = ceil_div(self.model.vocab, self.tp)
-        rows += self.model.learned_positions * self.model.context
+        model = self.model
+        rows = model.learned_positions * (model.position_offset + model.context)
+        rows += model.embedding_width or 0
         return Work(
-            parameters=rows * self.model.hidden,
-            moved_bytes=4 * self.model.hidden * self.value_bytes,
+            parameters=self._vocab * (model.embedding_width or model.hidden) + rows * model.hidden,
+            moved_bytes=4 * self.model.hidden * self.style.value_bytes,
             operators=20,
             exchanges=1,
         )
 
     def head(self, tied: bool) -> Work:
-        """The logits are not counted here: they exist for labelled tokens, a chunk at a time."""
-        vocab = ceil_div(self.model.vocab, self.tp)
+        """The logits are not counted here: they exist for labelled tokens only."""
+        model, narrow = self.model, self.model.embedding_width or 0
+        width = narrow or model.hidden
         weights = Work(
-            parameters=0 if tied else vocab * self.model.hidden,
-            matmuls=(Matmul(self.model.hidden, vocab),),
+            parameters=self._vocab * ((not tied) * width + model.head_bias) + narrow * model.hidden,
+            matmuls=(Matmul(width, self._vocab),),
             exchanges=1,
         )
-        return weights + self._block_norm()
+        return _sum(weights, *[self._block_norm()] * model.outer_norms)
 
     def sublayer(self, sub: Sublayer) -> Work:
-        if isinstance(sub, Attention):
-            inner = self._attention(sub)
-        elif isinstance(sub, FeedForward):
-            inner = self._feed_forward(sub)
-        else:
-            inner = self._experts(sub)
+        match sub:
+            case Attention():
+                inner = self._attention(sub)
+            case LatentAttention():
+                inner = self._latent_attention(sub)
+            case Recurrent():
+                inner = self._recurrent(sub)
+            case FeedForward():
+                inner = self._feed_forward(sub)
+            case Experts():
+                inner = self._experts(sub)
+        # Fused GPT-2 blocks also have a bias and dropout on their way to the residual.
+        dropout = 0.5 if self.style.merged and self.model.norm == "layer" else 0.0
+        first_input = bool(sub.norms) * self._input_bytes / self.style.value_bytes
         around = Work(
-            moved_bytes=3 * self._residual_bytes,
-            saved_bytes=self._residual_bytes,  # The first matmul's input.
+            moved_bytes=(3 + dropout) * self._residual_bytes,
+            saved_bytes=(first_input + dropout) * self._residual_bytes,
             operators=1,
-            exchanges=2,
+            exchanges=0 if inner.routed else 2,
         )
-        return sum([self._block_norm()] * sub.norms, inner + around)
+        return _sum(inner, around, *[self._block_norm()] * sub.norms)
 
     def _block_norm(self) -> Work:
-        norm = self._norm(self.model.hidden / self.tp)
-        return replace(norm, parameters=self.model.norm_parameters)
+        norm = self._norm(self._residual_bytes / self.style.value_bytes)
+        return norm._replace(parameters=self.model.norm_parameters)
 
     def _norm(self, values: float) -> Work:
-        if self.model.norm == "layer":  # One fused kernel, which keeps its input.
-            size = values * self.value_bytes
-            return Work(moved_bytes=2 * size, saved_bytes=size, operators=1)
+        size = self.style.value_bytes
+        if self.model.norm == "layer" or self.style.fused:  # One kernel, which keeps its input.
+            return Work(moved_bytes=2 * values * size, saved_bytes=values * size, operators=1)
         # Square, mean and two products in fp32, and casts in and out. The input and the
         # normalised values are kept.
-        casts = 0 if self.value_bytes == FP32_BYTES else 2 * (self.value_bytes + FP32_BYTES)
-        scaled_bytes = FP32_BYTES if self.model.norm == "rms-fp32" else self.value_bytes
+        casts = 0 if size == FP32_BYTES else 2 * (size + FP32_BYTES)
+        scaled_bytes = FP32_BYTES if self.model.norm == "rms-fp32" else size
         return Work(
             moved_bytes=values * (5 * FP32_BYTES + 2 * scaled_bytes + casts),
             saved_bytes=values * (FP32_BYTES + scaled_bytes),
             operators=8,
         )
 
+    def _rotary(self, values: int) -> Work:
+        passes, operators = (2, 2) if self.style.fused else (10, 14)
+        return Work(moved_bytes=passes * values * self.style.value_bytes, operators=operators)
+
     def _attention(self, whole: Attention) -> Work:
-        sub = whole.replace(
-            heads=ceil_div(whole.heads, self.tp), kv_heads=ceil_div(whole.kv_heads, self.tp)
-        )
-        hidden, q, kv = self.model.hidden, sub.heads * sub.head_dim, sub.kv_heads * sub.head_dim
-        outputs = [sub.qkv_width] if sub.fused_qkv else [q, kv, kv]
-        rotated = 0 if self.model.learned_positions else q + kv
-        # Values that are a view of a fused projection keep all of it alive.
-        kept = sub.qkv_width + q + (rotated if sub.fused_qkv else 0)
+        heads, kv_heads = self._share(whole.heads), self._share(whole.kv_heads)
+        sub = whole.model_copy(update={"heads": heads, "kv_heads": kv_heads})
+        hidden, q, kv = self.model.hidden, heads * sub.head_dim, kv_heads * sub.head_dim
+        merged = sub.fused_qkv or self.style.merged
+        outputs = [sub.qkv_width] if merged else [sub.qkv_width - 2 * kv, kv, kv]
+        rotated = self.model.rotary * (q + kv)
+        # Values that are a view of a merged projection keep all of it alive.
+        kept = sub.qkv_width + q + (rotated if merged and not self.style.fused else 0)
         work = Work(
             parameters=sub.parameters(hidden),
             matmuls=(*(Matmul(hidden, width) for width in outputs), Matmul(q, hidden)),
-            attentions=(sub,),
-            moved_bytes=(10 * rotated + sub.qkv_width + q) * self.value_bytes,
-            saved_bytes=kept * self.value_bytes,
-            operators=20 + 14 * bool(rotated),
+            attentions=(Heads(heads, kv_heads, *[sub.head_dim] * 2, sub.window, sub.soft_cap),),
+            moved_bytes=(sub.qkv_width + q) * self.style.value_bytes,
+            saved_bytes=kept * self.style.value_bytes,
+            operators=8 if self.style.fused else 20,
         )
-        return work + self._norm(q) + self._norm(kv) if sub.qk_norm else work
+        norms = (self._norm(q), self._norm(kv)) if sub.qk_norm else ()
+        return _sum(work, *norms, *[self._rotary(rotated)] * self.model.rotary)
 
-    def _feed_forward(self, whole: FeedForward) -> Work:
-        sub = whole.replace(width=ceil_div(whole.width, self.tp))
-        hidden, row_bytes = self.model.hidden, sub.width * self.value_bytes
-        # Without a gate, the activation is GPT-2's, which is written out in eight operators.
-        passes, kept, operators = (5, 4, 5) if sub.gated else (18, 5, 12)
+    def _latent_attention(self, whole: LatentAttention) -> Work:
+        """Training expands the latent into every head's key and value."""
+        heads, hidden, size = self._share(whole.heads), self.model.hidden, self.style.value_bytes
+        q, out, latent = heads * whole.qk_dim, heads * whole.v_dim, whole.kv_rank + whole.rope_dim
+        # The narrow projections are not split, so each tensor rank takes a share of the tokens.
+        share = 1 / self.split.tp if self.split.sequence_parallel else 1
+        queries = [Matmul(hidden, q)]
+        if whole.q_rank:
+            queries = [Matmul(hidden, whole.q_rank, uses=share), Matmul(whole.q_rank, q)]
+        expanded = q - heads * whole.rope_dim + out
+        matmuls = [*queries, Matmul(hidden, latent, uses=share), Matmul(whole.kv_rank, expanded)]
+        attentions = [Heads(heads, heads, whole.qk_dim, whole.v_dim, whole.attended)]
+        if whole.index_heads:  # It scores every key, to choose those that are attended to.
+            index_heads = self._share(whole.index_heads)
+            matmuls.append(Matmul(whole.q_rank or hidden, index_heads * whole.index_dim))
+            attentions.append(Heads(index_heads, 1, whole.index_dim, 0))
+        work = Work(
+            parameters=whole.model_copy(update={"heads": heads}).parameters(hidden),
+            matmuls=(*matmuls, Matmul(out, hidden)),
+            attentions=tuple(attentions),
+            moved_bytes=(4 * q + 3 * out) * size,  # Keys and queries are joined from two parts.
+            saved_bytes=(2 * q + 2 * out + latent + (whole.q_rank or 0)) * size,
+            operators=20,
+        )
+        norms = map(self._norm, filter(None, (whole.q_rank, whole.kv_rank)))
+        return _sum(work, *norms, self._rotary((heads + 1) * whole.rope_dim))
+
+    def _recurrent(self, sub: Recurrent) -> Work:
+        """As the chunked scans of Mamba-2 and of flash-linear-attention do it."""
+        hidden, size = self.model.hidden, self.style.value_bytes
+        wide, inner, mixed = map(self._share, (sub.in_width, sub.inner, sub.conv_width))
+        states = inner * sub.state / _SCAN_TOKENS
+        steps = (Matmul(inner, sub.step_rank + 2 * sub.state), Matmul(sub.step_rank, inner))
         return Work(
-            parameters=sub.parameters(hidden),
-            matmuls=(*[Matmul(hidden, sub.width)] * (1 + sub.gated), Matmul(sub.width, hidden)),
-            moved_bytes=passes * row_bytes,
-            saved_bytes=kept * row_bytes,
+            parameters=self._share(sub.parameters(hidden)),
+            matmuls=(Matmul(hidden, wide), *steps * bool(sub.step_rank), Matmul(inner, hidden)),
+            scan_flops=inner * (4 * sub.state + 2 * _SCAN_TOKENS),
+            moved_bytes=(wide + 3 * mixed + 6 * inner) * size + 4 * states * FP32_BYTES,
+            saved_bytes=(wide + mixed + 2 * inner) * size,
+            operators=30,
+        )
+
+    def _activation(self, gated: bool, values: float) -> Work:
+        """Between a feed-forward's matmuls."""
+        passes, kept, operators = (3, 2, 3) if self.style.fused else (5, 3, 5)
+        if not gated:  # transformers writes GPT-2's activation out in eight operators.
+            passes, kept, operators = (18, 4, 12) if self.style.written_out_gelu else (2, 1, 3)
+        size = self.style.value_bytes
+        return Work(
+            moved_bytes=passes * values * size,
+            saved_bytes=values * (kept * size + self._input_bytes),
             operators=operators,
         )
 
-    def _experts(self, whole: Experts) -> Work:
-        sub = whole.replace(width=ceil_div(whole.width, self.tp))
-        hidden, routed_bytes = self.model.hidden, sub.active * self.value_bytes
-        return Work(
+    def _feed_forward(self, whole: FeedForward) -> Work:
+        sub = whole.model_copy(update={"width": self._share(whole.width)})
+        hidden, ups = self.model.hidden, 1 + sub.gated
+        widths = [ups * sub.width] if self.style.merged else [sub.width] * ups
+        work = Work(
             parameters=sub.parameters(hidden),
-            matmuls=(
-                Matmul(hidden, sub.count),
-                Matmul(hidden, 2 * sub.width, sub.count, sub.active),
-                Matmul(sub.width, hidden, sub.count, sub.active),
-            ),
-            # Each token is copied out to its experts, weighted, put back in order and summed.
-            moved_bytes=(8 * hidden + 5 * sub.width) * routed_bytes,
-            saved_bytes=(3 * hidden + 4 * sub.width) * routed_bytes + sub.count * FP32_BYTES,
-            operators=30,
+            matmuls=(*(Matmul(hidden, width) for width in widths), Matmul(sub.width, hidden)),
         )
+        return _sum(work, self._activation(sub.gated, sub.width))
+
+    def _experts(self, whole: Experts) -> Work:
+        tp, expert_tp = self.split.tp, self.split.expert_tp
+        sub = whole.model_copy(update={"width": ceil_div(whole.width, expert_tp)})
+        hidden, size = self.model.hidden, self.style.value_bytes
+        copies, uses = ceil_div(sub.count, self.split.ep), sub.active * expert_tp / tp
+        each, sent = sub.expert_parameters(hidden), sub.latent or hidden
+        down_and_up = (Matmul(hidden, sent, uses=1 / tp), Matmul(sent, hidden, uses=1 / tp))
+        # Each token is copied out to its experts, weighted, put back in order and summed. Fused,
+        # the weighting is part of the activation, so the outputs are not kept.
+        passes, kept = (5, self._input_bytes) if self.style.fused else (8, 3 * size)
+        work = Work(
+            parameters=sub.parameters(hidden) - sub.count * each,
+            expert_parameters=copies * each,
+            matmuls=(
+                Matmul(hidden, sub.count, uses=1 / tp),
+                *down_and_up * bool(sub.latent),
+                Matmul(sent, (1 + sub.gated) * sub.width, copies, uses, routed=True),
+                Matmul(sub.width, sent, copies, uses, routed=True),
+            ),
+            moved_bytes=passes * sent * uses * size,
+            saved_bytes=kept * sent * uses + sub.count * FP32_BYTES / tp,
+            operators=25,
+            routed=((sub.active, sent),),
+        )
+        return _sum(work, self._activation(sub.gated, sub.width * uses))

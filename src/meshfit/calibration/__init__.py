@@ -1,0 +1,1 @@
+"""Holds the cost model against measured runs, and fits its profile to them."""

@@ -1,0 +1,159 @@
+"""A file of training runs: one job and layout a row, with what was measured of it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from meshfit.calibration.table import Row, read_table
+from meshfit.errors import MeshfitError, nearest
+from meshfit.hardware.cluster import MAX_DEVICES, NetworkKind
+from meshfit.training.engine import Option
+from meshfit.training.job import Zero
+from meshfit.training.layout import ContextKind, Schedule
+from meshfit.values import Count, Positive, Precision, Value
+
+REQUIRED = ("model", "device", "seq_len", "global_batch")
+_TEXT = ("id", "source", "sweep", "model", "note", "layers_per_stage", "device")
+_DECIMALS = ("step_s", "peak_memory_gib", "node_network_gbps")
+_WHOLE = (
+    *("year", "devices", "devices_per_node", "seq_len", "global_batch", "micro_batch", "zero"),
+    *("dp", "tp", "pp", "cp", "ep", "expert_tp", "virtual_stages"),
+)
+_BLANKS = ("-", "n/a", "na", "nan", "null", "#n/a")
+_GROUPED = r"[1-9]\d{0,2}(?:[%s]\d{3})+"
+
+
+def _tags(value: object) -> object:
+    return re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
+
+
+class Settings(Value):
+    """The columns that a prediction may depend on."""
+
+    framework: str = "other"
+    year: Annotated[Count, Field(ge=2000, le=2100)] | None = None
+    model: str
+    device: str
+    devices: Annotated[Count, Field(le=MAX_DEVICES)] | None = None
+    devices_per_node: Count | None = None
+    node_network_gbps: Positive | None = None
+    network: NetworkKind | None = None
+    precision: Precision | None = None
+    seq_len: Count
+    global_batch: Count
+    micro_batch: Count | None = None
+    dp: Count | None = None
+    tp: Count | None = None
+    pp: Count | None = None
+    cp: Count | None = None
+    cp_kind: ContextKind | None = None
+    ep: Count | None = None
+    expert_tp: Count | None = None
+    virtual_stages: Count | None = None
+    layers_per_stage: str | None = None
+    schedule: Schedule | None = None
+    zero: Zero | None = None
+    sequence_parallel: bool | None = None
+    recompute: str | None = None
+    attention: Literal["flash", "unfused"] | None = None
+    compiled: bool | None = None
+    offload: str | None = None
+    options: Annotated[
+        tuple[Option | Literal["shard-in-node"], ...] | None, BeforeValidator(_tags)
+    ] = None
+    memory_kind: Literal["allocated", "reserved", "device"] = "allocated"
+
+
+class Measured(Value):
+    """The columns that only checks and fits read."""
+
+    source: str
+    sweep: str | None = None
+    outcome: Literal["ok", "oom"] | None = None
+    step_s: Positive | None = None
+    peak_memory_gib: Positive | None = None
+
+
+class Run(NamedTuple):
+    id: str
+    folder: Path  # What `model` is relative to.
+    settings: Settings
+    measured: Measured
+
+
+class BadRow(NamedTuple):
+    id: str
+    error: str
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run | BadRow]:
+    return [run for path in paths for run in _read_file(path)]
+
+
+def _read_file(path: Path) -> list[Run | BadRow]:
+    columns, rows, delimiter = read_table(path, REQUIRED)
+    known = {*Settings.model_fields, *Measured.model_fields, *_TEXT}
+    for name in set(columns) - known:
+        # Passed over, a misspelt column would silently take its default.
+        if near := nearest(name, known - set(columns), cutoff=0.85):
+            raise MeshfitError(f"{path}: unknown column {name}. Did you mean {near[0]}?")
+    if not rows:
+        raise MeshfitError(f"{path} has a header but no runs. Add a row for each.")
+    decimals = [row.cells[name] for row in rows for name in _DECIMALS if name in row.cells]
+    comma = _has_decimal_commas(decimals, delimiter)
+    found: list[Run | BadRow] = []
+    for row in rows:
+        name = row.cells.get("id", f"{path.stem}:{row.line}")
+        try:
+            found.append(_run(name, row, path, comma))
+        except MeshfitError as error:
+            found.append(BadRow(name, str(error)))
+    return found
+
+
+def _run(name: str, row: Row, path: Path, decimal_comma: bool) -> Run:
+    where = f"{path}, line {row.line}"
+    if row.surplus:
+        raise MeshfitError(
+            f"{where}: more cells than the header has. Quote those with a separator."
+        )
+    cells = {
+        k: _plain(k, v, decimal_comma) for k, v in row.cells.items() if v.lower() not in _BLANKS
+    }
+
+    def among(fields: Mapping[str, object]) -> dict[str, str]:
+        return {key: value for key, value in cells.items() if key in fields}
+
+    settings = Settings.parse(among(Settings.model_fields), where)
+    measured = Measured.parse({"source": path.stem} | among(Measured.model_fields), where)
+    return Run(name, path.parent, settings, measured)
+
+
+def _has_decimal_commas(numbers: Sequence[str], delimiter: str) -> bool:
+    """Told by a number that can be read only one way, or else by the file's delimiter."""
+    for number in numbers:
+        if (mark := re.search(r"([.,])\d*(?:[eE][-+]?\d+)?$", number)) and not re.fullmatch(
+            _GROUPED % mark[1], number
+        ):
+            return mark[1] == ","
+    return delimiter != "," and any("," in number for number in numbers)
+
+
+def _plain(column: str, cell: str, decimal_comma: bool) -> str:
+    """The cell without a spreadsheet's letter case, digit groups and decimal comma."""
+    if column in _TEXT:
+        return cell
+    if column in _WHOLE:
+        cell = re.sub(r"[.,]0{1,2}$", "", cell)
+        return re.sub(r"\D", "", cell) if re.fullmatch(_GROUPED % r".,'\s", cell) else cell
+    if column in _DECIMALS:
+        point, group = (",", ".") if decimal_comma else (".", ",")
+        whole, mark, fraction = cell.partition(point)
+        if re.fullmatch(_GROUPED % rf"{group}'\s", whole):
+            whole = re.sub(r"\D", "", whole)
+        return f"{whole}.{fraction}" if mark else whole
+    cell = cell.lower()
+    return cell.replace("_", "-") if column in ("options", "schedule", "cp_kind") else cell

@@ -1,0 +1,1 @@
+"""A plan as another engine's launch files."""

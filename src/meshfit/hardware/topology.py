@@ -1,0 +1,166 @@
+"""The links that groups of devices cross, at a cost that barely grows with the cluster."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from meshfit.hardware.cluster import Cluster, Link, NodeGroup
+from meshfit.hardware.device import Device
+from meshfit.units import ceil_div
+
+Level = Literal["fast_link", "node_link", "rdma", "tcp"]
+
+
+class Leg(NamedTuple):
+    """One level of a group's route: it joins `parts` sets, each of `members` devices."""
+
+    level: Level
+    link: Link  # At the rate that one of those sets gets, while other groups use theirs.
+    parts: int
+    members: int
+    hops: int  # Those of a ring through the whole group that are at this level.
+
+
+Route = tuple[Leg, ...]  # Innermost first.
+
+
+def as_range(ranks: Sequence[int]) -> Sequence[int]:
+    """Consecutive ranks as a range, which the topology can treat by its period."""
+    span = range(ranks[0], ranks[0] + len(ranks))
+    return span if ranks == span or ranks == tuple(span) else tuple(ranks)
+
+
+class Topology:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._types = {device.id: device for device in cluster.device_types}
+        # For each device: its id, and the numbers of its group of nodes, its node and its domain.
+        self._id: list[str] = []
+        self._group: list[int] = []
+        self._node: list[int] = []
+        self._domain: list[int] = []
+        self._starts: list[int] = []
+        for index, group in enumerate(cluster.groups):
+            start, size = len(self._id), group.count * len(group.devices)
+            self._starts.append(start)
+            self._id += group.devices * group.count
+            self._group += [index] * size
+            for numbers, run in (self._node, len(group.devices)), (self._domain, group.fast_domain):
+                first = numbers[-1] + 1 if numbers else 0
+                numbers.extend(first + i // run for i in range(size))
+        self._periods = [math.lcm(len(g.devices), g.fast_domain) for g in cluster.groups]
+        self._routes: dict[Hashable, frozenset[Route]] = {}
+        self._sends: dict[Hashable, frozenset[Route]] = {}
+
+    def first_like(self, ranks: Sequence[int]) -> Sequence[int]:
+        """The first run of devices that has the same hardware and the same links among them."""
+        period = self._period(ranks)
+        if period is None:
+            return ranks
+        start = self._starts[self._group[ranks[0]]]
+        start += (ranks[0] - start) % period
+        return range(start, start + len(ranks))
+
+    def devices(self, ranks: Sequence[int]) -> list[Device]:
+        """The kinds of device among `ranks`."""
+        ids = map(self._id.__getitem__, ranks[: self._period(ranks)])
+        return [self._types[name] for name in dict.fromkeys(ids)]
+
+    def count(self, ranks: Iterable[int]) -> Counter[str]:
+        return Counter(map(self._id.__getitem__, ranks))
+
+    def routes(self, ranks: Sequence[int], stride: int, size: int) -> frozenset[Route]:
+        """Those of the groups that cut up `ranks`: `size` devices each, `stride` apart."""
+        key = (self.first_like(ranks), stride, size)
+        if key not in self._routes:
+            block, period = stride * size, self._period(ranks)
+            stop = min(len(ranks), math.lcm(block, period)) if period else len(ranks)
+            self._routes[key] = frozenset(
+                self._route(ranks[start + offset : start + block : stride])
+                for start in range(0, stop if size > 1 else 0, block)
+                for offset in range(min(stride, period or stride))
+            )
+        return self._routes[key]
+
+    def sends(self, ranks: Sequence[int], others: Sequence[int]) -> frozenset[Route]:
+        """Those from each of `ranks` to its counterpart in `others`."""
+        key = (ranks, others)
+        if key not in self._sends:
+            pairs: Iterable[tuple[int, int]] = zip(ranks, others, strict=False)
+            if self._period(ranks) and self._period(others):
+                # A boundary between the two runs lies inside their first pair or their last.
+                pairs = ((ranks[0], others[0]), (ranks[-1], others[-1]))
+            self._sends[key] = frozenset(self._route(pair, len(ranks)) for pair in pairs)
+        return self._sends[key]
+
+    def _period(self, ranks: Sequence[int]) -> int | None:
+        """After how many of `ranks` everything repeats, if they are a run in one kind of node."""
+        group = self._group[ranks[0]]
+        alike = isinstance(ranks, range) and group == self._group[ranks[-1]]
+        return self._periods[group] if alike and not self._cluster.links else None
+
+    def _route(self, ranks: Sequence[int], senders: int | None = None) -> Route:
+        in_domain = Counter(map(self._domain.__getitem__, ranks))
+        in_node = Counter(map(self._node.__getitem__, ranks))
+        groups = [self._cluster.groups[i] for i in sorted(set(map(self._group.__getitem__, ranks)))]
+        # Nodes, or racks: the sets of devices that only the network joins.
+        domains, islands = len(in_domain), min(len(in_domain), len(in_node))
+        legs, members = [], max(in_domain.values())
+        if members > 1:
+            link = _slowest(_fast_link(group, members) for group in groups if group.fast_link)
+            legs.append(Leg("fast_link", link, members, 1, len(ranks) - domains))
+        if domains > islands:
+            link = _slowest(group.node_link for group in groups)
+            parts = ceil_div(domains, islands)
+            legs.append(Leg("node_link", link, parts, members, domains - islands))
+        if islands > 1:
+            members = max(min(in_node.values()), min(in_domain.values()))
+            legs += self._network(groups, list(in_node), islands, members, senders)
+        return tuple(legs)
+
+    def _network(
+        self,
+        groups: list[NodeGroup],
+        nodes: list[int],
+        islands: int,
+        members: int,
+        senders: int | None,
+    ) -> list[Leg]:
+        def share(group: NodeGroup) -> float:
+            """Of a node's cards, which all its devices use at once, or else `senders` do."""
+            devices = len(group.devices)
+            return members / max(
+                min(group.network.cards, devices), min(senders or devices, devices)
+            )
+
+        # Two kinds of card can reach each other only over TCP.
+        kinds = {group.network.kind for group in groups}
+        kind = kinds.pop() if len(kinds) == 1 else "ethernet"
+        cards = _slowest(
+            Link(kind=kind, gb_per_s=g.network.gbps / 8 * share(g), measured=g.network.measured)
+            for g in groups
+        )
+        legs = [Leg("tcp" if kind == "ethernet" else "rdma", cards, islands, members, islands - 1)]
+        part, between = min(1.0, *map(share, groups)), self._cluster.between_sites
+        if (sites := len({group.site for group in groups})) > 1 and between:
+            rate = min(between.gb_per_s * part, cards.gb_per_s)
+            link = between.replace(kind="the link between sites", gb_per_s=rate)
+            legs.append(Leg("tcp", link, sites, ceil_div(members * islands, sites), sites - 1))
+        for pair in self._cluster.links:
+            if any(set(pair.nodes) == {node, nodes[i - 1]} for i, node in enumerate(nodes)):
+                leg = Leg("tcp", pair.replace(gb_per_s=pair.gb_per_s * part), islands, members, 1)
+                legs = [leg] if len(nodes) == 2 else [*legs, leg]
+        return legs
+
+
+def _slowest(links: Iterable[Link]) -> Link:
+    return min(links, key=lambda link: link.gb_per_s)
+
+
+def _fast_link(group: NodeGroup, members: int) -> Link:
+    assert group.fast_link
+    if not group.fast_link.mesh or members >= group.fast_domain:
+        return group.fast_link
+    peers = (members - 1) / (group.fast_domain - 1)
+    return group.fast_link.replace(gb_per_s=group.fast_link.gb_per_s * peers)

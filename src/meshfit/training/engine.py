@@ -1,0 +1,69 @@
+"""What an engine of some year does: the facts about it, as against what a profile fits."""
+
+from functools import cache
+from typing import Any, Literal
+
+from meshfit.files import read_packaged
+from meshfit.values import Count, Value
+
+MESHFIT, OTHER = "meshfit", "other"
+
+Option = Literal[
+    "async-tp",  # The tensor ranks' transfers overlap their matmuls.
+    "balanced-routing",  # Every expert gets equally many tokens.
+    "compiled",
+    "fp32-gradients",
+    "fused-dispatch",  # A token crosses the network once for each node, as in DeepEP.
+    "fused-loss",
+    "pure-bf16",  # No fp32 copy of the weights, gradients or moments.
+    "unfused-attention",
+]
+
+
+class Engine(Value):
+    name: str
+    # The engine whose fitted factors stand in, where this one has none.
+    borrows: str | None = None
+    # transformers' modules, other eager ones, or fused kernels with merged projections.
+    kernels: Literal["transformers", "eager", "fused"] = "eager"
+    chunks_loss: bool = False
+    # Each tensor rank's share of the vocabulary is padded to a multiple of this.
+    vocab_multiple: Count = 1
+    # What selective recomputation redoes: attention, or all but it and every other matmul.
+    selective: Literal["attention", "operators"] = "operators"
+    # Which layers it can recompute: all or none, as many in every chunk, or any number.
+    recomputes: Literal["all", "same", "any"] = "all"
+    # Whether ZeRO 0-2 reduce and gather in the background. Level 3 always does.
+    overlaps_data: bool = True
+    overlaps_tensor: Literal["none", "backward", "all"] = "none"
+    overlaps_sends: bool = False
+    # In a pipeline, ZeRO 2 and 3 keep whole weights and gradients until the step ends.
+    pipeline_keeps_weights: bool = False
+    # Beside fp32 gradients, those in the compute's precision stay allocated.
+    keeps_narrow_gradients: bool = False
+    # Whether it cuts stages by their cost, unasked, or else into equal numbers of layers.
+    balances_stages: bool = False
+    sequence_parallel: bool = True
+    # NVIDIA's containers run fp32 matmuls in tf32.
+    uses_tf32: bool = True
+    # What its users turn on.
+    options: tuple[Option, ...] = ()
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return read_packaged("meshfit.training", "engines.toml")
+
+
+def engine_names() -> tuple[str, ...]:
+    return (*_table(), OTHER)
+
+
+@cache
+def find_engine(name: str, year: int | None = None, sharded: bool = False) -> Engine:
+    """An unknown engine does as the usual one of its year does, for a `sharded` model or not."""
+    keys = dict(_table().get(name) or _table()["fsdp" if sharded else "megatron"])
+    for last, changes in sorted(keys.pop("until", {}).items(), reverse=True):
+        if year is not None and year <= int(last):
+            keys |= changes
+    return Engine(name=name if name in _table() else OTHER, **keys)

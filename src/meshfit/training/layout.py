@@ -1,0 +1,55 @@
+"""A stage's choices as a light tuple, of which the search weighs many thousands."""
+
+from typing import Literal, NamedTuple
+
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
+ContextKind = Literal["ring", "all-to-all"]
+
+
+class Split(NamedTuple):
+    """How one replica's ranks share the work of a layer."""
+
+    tp: int = 1
+    cp: int = 1
+    ep: int = 1
+    expert_tp: int = 1
+    # Whether the norms and residuals are split by token among the tensor ranks.
+    sequence_parallel: bool = True
+    cp_kind: ContextKind = "ring"
+
+
+class Layout(NamedTuple):
+    """The defaults are the neutral choices, which every engine can run."""
+
+    dp: int = 1
+    pp: int = 1
+    split: Split = Split()
+    micro_batch: int = 1
+    schedule: Schedule = "1f1b"
+    chunks: int = 1
+    zero: int = 0
+    shard_width: int | None = None
+    selective: bool = False
+
+    @property
+    def stage_size(self) -> int:
+        return self.dp * self.split.cp * self.split.tp
+
+    @property
+    def copies(self) -> int:
+        """The ranks that compute with the same dense weights."""
+        return self.dp * self.split.cp
+
+    @property
+    def shards(self) -> int:
+        """How many of those share one copy of the state."""
+        return (self.shard_width or self.copies) if self.zero else 1
+
+    @property
+    def expert_copies(self) -> int:
+        return self.stage_size // (self.split.ep * self.split.expert_tp)
+
+    @property
+    def expert_shards(self) -> int:
+        """Experts are sharded within the same run of ranks as the dense weights are."""
+        return max(1, self.expert_copies * self.shards // self.copies)

@@ -1,0 +1,103 @@
+"""The days, dollars and energy of a whole job, with its checkpoints and failures."""
+
+import math
+import re
+from typing import Annotated, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from meshfit.training.prediction import Prediction
+from meshfit.units import GB, SECONDS_PER_HOUR
+from meshfit.values import NonNegative, Positive, Value
+
+# Llama 3's training was interrupted 419 times in 54 days on 16,384 GPUs (Dubey et al., 2024).
+_DEVICE_MTBF_HOURS = 50_000
+# A checkpoint holds fp32 weights and two moments. Every node writes, until storage is saturated.
+_CHECKPOINT_BYTES, _NODE_GB_PER_S, _STORAGE_GB_PER_S = 12, 1.0, 100.0
+_RESTART_S = 600.0
+_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+
+
+def _amount(value: object) -> object:
+    """`15T`, `300B`, `1.5e12` or `2,000,000`."""
+    if not isinstance(value, str):
+        return value
+    text = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", value.strip().lower())
+    try:
+        return float(text[:-1]) * _SUFFIXES[text[-1]] if text[-1:] in _SUFFIXES else float(text)
+    except ValueError:
+        raise ValueError(f"must be a number such as 300B or 1.5e12, not {value!r}") from None
+
+
+class Budget(Value):
+    tokens: Annotated[Positive, Field(le=1e18), BeforeValidator(_amount)]
+    mtbf_hours: Annotated[Positive, Field(ge=1)] = _DEVICE_MTBF_HOURS  # Of one device.
+    checkpoint_s: NonNegative | None = None
+    restart_s: NonNegative = _RESTART_S
+
+
+class Outlook(NamedTuple):
+    tokens: float
+    steps: int
+    days: float
+    usd: float | None
+    kwh: float | None  # The devices alone, at their rated power.
+    failures: float
+    checkpoint_s: float
+    checkpoint_interval_s: float
+    goodput: float  # The share of the time that goes into steps which are kept.
+
+
+def outlook(prediction: Prediction, budget: Budget) -> Outlook:
+    plan, step_s = prediction.plan, prediction.step_s
+    cluster = plan.cluster
+    steps = math.ceil(budget.tokens / (plan.job.global_batch * plan.job.typical_load.tokens))
+    save_s = budget.checkpoint_s
+    if save_s is None:
+        nodes = (g.count * ((g.disk and g.disk.gb_per_s) or _NODE_GB_PER_S) for g in cluster.groups)
+        save_s = (
+            plan.model.parameters * _CHECKPOINT_BYTES / (min(sum(nodes), _STORAGE_GB_PER_S) * GB)
+        )
+    between_s = budget.mtbf_hours * SECONDS_PER_HOUR / cluster.size
+
+    def wall_s(every: int) -> float:
+        return (
+            steps / every * stretch_s(every * step_s + save_s, between_s, budget.restart_s + save_s)
+        )
+
+    near = int(_best_interval_s(save_s, between_s) / step_s)
+    every = min((min(max(n, 1), steps) for n in (near, near + 1)), key=wall_s)
+    hours, watts = wall_s(every) / SECONDS_PER_HOUR, {d.id: d.watts for d in cluster.device_types}
+    kilowatts = sum(n * (watts[name] or 0) for name, n in cluster.device_counts.items()) / 1000
+    return Outlook(
+        tokens=budget.tokens,
+        steps=steps,
+        days=hours / 24,
+        usd=None if cluster.usd_per_hour is None else hours * cluster.usd_per_hour,
+        kwh=hours * kilowatts if all(watts.values()) else None,
+        failures=wall_s(every) / between_s,
+        checkpoint_s=save_s,
+        checkpoint_interval_s=every * step_s,
+        goodput=steps * step_s / wall_s(every),
+    )
+
+
+def stretch_s(work_s: float, between_s: float, restart_s: float) -> float:
+    """The expected time to get through `work_s` unbroken, if failures come at random (Daly, 2006)."""
+    most = 200.0  # Beyond this many failures a try, the job never ends, and the figure overflows.
+    return (
+        between_s
+        * math.exp(min(restart_s / between_s, most))
+        * math.expm1(min(work_s / between_s, most))
+    )
+
+
+def _best_interval_s(save_s: float, between_s: float) -> float:
+    """Where the expected time's slope is 0: x = 1 - exp(-x - save), in units of `between_s`."""
+    low, high = 0.0, 1.0
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (
+            (middle, high) if middle < -math.expm1(-middle - save_s / between_s) else (low, middle)
+        )
+    return low * between_s

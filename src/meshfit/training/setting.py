@@ -1,0 +1,165 @@
+"""All that a plan's cost depends on, but its layout. It keeps what many layouts share."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from meshfit.cost.collectives import Group
+from meshfit.cost.kernels import VALUE_BYTES, Kernels
+from meshfit.cost.profile import Constants, Profile, shipped_profile
+from meshfit.hardware.cluster import Cluster
+from meshfit.hardware.device import Device
+from meshfit.hardware.topology import Route, Topology
+from meshfit.model.architecture import Architecture
+from meshfit.training.engine import MESHFIT, Engine, Option, find_engine
+from meshfit.training.job import Job
+from meshfit.training.layout import Layout, Split
+from meshfit.training.plan import Chunk, Plan, redone_by_chunk
+from meshfit.training.work import (
+    EMBEDDING_KIND,
+    FP32_BYTES,
+    HEAD_KIND,
+    TIED_HEAD_KIND,
+    Style,
+    Work,
+    unit_works,
+)
+
+T = TypeVar("T")
+# The units of a chunk, in order of first appearance: (kind, count, how many are recomputed).
+Content = tuple[tuple[int, int, int], ...]
+
+
+class Setting:
+    def __init__(
+        self,
+        model: Architecture,
+        cluster: Cluster,
+        job: Job,
+        engine: Engine | None = None,
+        year: int | None = None,
+        options: Sequence[Option] = (),
+        profile: Profile | None = None,
+    ) -> None:
+        self.model, self.cluster, self.job, self.year = model, cluster, job, year
+        self.engine = engine or find_engine(MESHFIT)
+        self.options, self.own_profile = tuple(sorted(set(options))), profile
+        self.value_bytes = VALUE_BYTES[job.precision]
+        self.topology = Topology(cluster)
+        self._shapes: dict[Hashable, Any] = {}  # What no profile changes.
+        self._prices: dict[Hashable, Any] = {}
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Setting":
+        sharded = any(stage.zero >= 2 for stage in plan.stages)
+        engine = find_engine(plan.engine, plan.year, sharded)
+        return cls(
+            plan.model, plan.cluster, plan.job, engine, plan.year, plan.options, plan.profile
+        )
+
+    def changed(self, **changes: Any) -> "Setting":
+        """With another `own_profile`, `model`, or `job` of the same precision."""
+        other = Setting.__new__(Setting)
+        names = ("model", "cluster", "job", "year", "engine", "options", "own_profile")
+        kept = {name: getattr(self, name) for name in (*names, "value_bytes", "topology")}
+        shapes = {} if "model" in changes else self._shapes
+        vars(other).update(kept | changes, _shapes=shapes, _prices={})
+        return other
+
+    def on(self, cluster: Cluster) -> "Setting":
+        return self.changed(cluster=cluster, topology=Topology(cluster))
+
+    def kept(self, make: Callable[..., T], *key: Hashable) -> T:
+        """`make(self, *key)`, made once."""
+        found: T | None = self._prices.get((make, key))
+        if found is None:
+            found = self._prices[make, key] = make(self, *key)
+        return found
+
+    @cached_property
+    def profile(self) -> Profile:
+        return self.own_profile or shipped_profile(self.cluster.device_types[0].kind)
+
+    @cached_property
+    def fitted_engine(self) -> str:
+        """The engine whose factors in the profile apply."""
+        name = self.engine.name
+        return name if name in self.profile.engines else self.engine.borrows or name
+
+    @cached_property
+    def constants(self) -> Constants:
+        """Those of the first kind of device, for what does not depend on the device."""
+        return self.kernels(self.cluster.device_types[0].id).constants
+
+    def device(self, name: str) -> Device:
+        return next(device for device in self.cluster.device_types if device.id == name)
+
+    def kernels(self, device: str) -> Kernels:
+        return self.kept(_kernels, device)
+
+    def group(self, size: int, routes: frozenset[Route]) -> Group:
+        return self.kept(_group, size, routes)
+
+    def axis(self, ranks: Sequence[int], stride: int, size: int) -> Group:
+        """The groups of `size` devices, `stride` apart, that cut up `ranks`."""
+        return self.group(size, self.topology.routes(ranks, stride, size))
+
+    @cached_property
+    def gradient_bytes(self) -> int:
+        """fp16 engines scale the loss, and so can add gradients up in fp16."""
+        narrow = self.job.precision == "fp16" and self.engine.name != MESHFIT
+        if "fp32-gradients" not in self.options and (narrow or "pure-bf16" in self.options):
+            return self.value_bytes
+        return FP32_BYTES
+
+    def level(self, layout: Layout) -> int:
+        """The ZeRO level in effect."""
+        if layout.shards == 1:
+            return 0
+        return min(layout.zero, 1 if layout.pp > 1 and self.engine.pipeline_keeps_weights else 3)
+
+    def works(self, split: Split) -> list[Work]:
+        key = split._replace(cp=1, cp_kind="ring")
+        if key not in self._shapes:
+            kernels, compiled = self.engine.kernels, "compiled" in self.options
+            style = Style(
+                value_bytes=self.value_bytes,
+                fused=kernels == "fused" or compiled,
+                merged=kernels == "fused",
+                written_out_gelu=kernels == "transformers" and not compiled,
+                fp8=self.job.precision == "fp8",
+                vocab_multiple=self.engine.vocab_multiple,
+            )
+            self._shapes[key] = unit_works(self.model, key, style)
+        works: list[Work] = self._shapes[key]
+        return works
+
+    def contents(self, chunks: tuple[Chunk, ...], recomputed: int = 0) -> tuple[Content, ...]:
+        """What is in each of a stage's chunks."""
+        key = (chunks, recomputed)
+        if key not in self._shapes:
+            tied = self.model.tied_head and (chunks[0][0], chunks[-1][1]) == (0, self.model.layers)
+            pairs = zip(chunks, redone_by_chunk(chunks, recomputed), strict=True)
+            self._shapes[key] = tuple(self._content(*pair, tied) for pair in pairs)
+        contents: tuple[Content, ...] = self._shapes[key]
+        return contents
+
+    def _content(self, chunk: Chunk, redone: int, tied: bool) -> Content:
+        kinds = self.model.pattern[chunk[0] : chunk[1]]
+        blocks = ((kind, n, kinds[:redone].count(kind)) for kind, n in Counter(kinds).items())
+        first = [(EMBEDDING_KIND, 1, 0)] * (chunk[0] == 0)
+        last = [(TIED_HEAD_KIND if tied else HEAD_KIND, 1, 0)] * (chunk[1] == self.model.layers)
+        return (*first, *blocks, *last)
+
+
+def _kernels(setting: Setting, name: str) -> Kernels:
+    device, precision = setting.device(name), setting.job.precision
+    if precision == "fp32" and setting.engine.uses_tf32 and device.tf32_tflops:
+        precision = "tf32"
+    constants = setting.profile.constants(setting.fitted_engine, setting.year, device)
+    return Kernels.of(device, precision, constants)
+
+
+def _group(setting: Setting, size: int, routes: frozenset[Route]) -> Group:
+    return Group(size, routes, setting.constants)

@@ -1,0 +1,154 @@
+"""The time that a stage's state takes: gathering weights, reducing gradients, and the update."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshfit.cost.collectives import Group
+from meshfit.training.layout import Layout
+from meshfit.training.replica_time import Turns, overlapped_s
+from meshfit.training.setting import Content, Setting
+from meshfit.training.work import FP32_BYTES
+
+# A sum in place is two reads and a write.
+ADD_PASSES = 3
+
+
+class Wire(NamedTuple):
+    """Some units' transfers, in seconds."""
+
+    gather: float = 0.0
+    reduce: float = 0.0  # Among the ranks that share one copy of the state.
+    across: float = 0.0  # Between the copies, once a step.
+    local: float = 0.0  # The device's own part in a reduction.
+
+
+class Ends(NamedTuple):
+    """What a stage does once a step, and computing does not hide."""
+
+    before_s: float
+    reduce_s: float
+    update_s: float
+    after_s: float
+
+
+class State:
+    def __init__(self, setting: Setting, layout: Layout, ranks: Sequence[int]) -> None:
+        self._setting, self._layout, self._level = setting, layout, setting.level(layout)
+        self._works, split = setting.works(layout.split), layout.split
+        devices = (setting.kernels(device.id) for device in setting.topology.devices(ranks))
+        self._kernels = min(devices, key=lambda kernels: kernels.memory_bytes_per_s)
+
+        def groups(stride: int, shards: int, copies: int) -> tuple[Group, Group]:
+            inner = setting.axis(ranks, stride, shards)
+            return inner, setting.axis(ranks, stride * shards, copies // shards)
+
+        self.dense = self._experts = groups(split.tp, layout.shards, layout.copies)
+        if setting.model.fewest_experts:
+            stride = split.ep * split.expert_tp
+            self._experts = groups(stride, layout.expert_shards, layout.expert_copies)
+        self._wires: dict[int, Wire] = {}
+
+    def turns(self, content: Content, compute: Turns, edges: bool = True) -> Turns:
+        """With the transfers that levels 2 and 3 make in every turn.
+
+        Weights are fetched one unit ahead, so only the first unit's are waited for, and only the
+        last unit's reduction. `edges=False` hides those too, for a bound.
+        """
+        if self._level < 2:
+            return compute
+        share, gathers = self._setting.constants.overlap_share, self._level == 3
+        whole = self._wire(content)
+        first, last = (self._unit(content[end][0]) if edges else Wire() for end in (0, -1))
+        # The head's backward follows its forward at once, so its weights stay gathered.
+        kept_s = self._unit(content[-1][0]).gather if content[-1][0] < 0 else 0.0
+        edge_s = gathers * first.gather
+        forward_s = edge_s + overlapped_s(compute.forward, gathers * whole.gather - edge_s, share)
+        edge_s = first.reduce + gathers * last.gather * (not kept_s)
+        wire_s = whole.reduce + gathers * (whole.gather - kept_s) - edge_s
+        if not (self._setting.engine.overlaps_data or gathers):
+            share = 0.0
+        backward_s = edge_s + overlapped_s(compute.backward + compute.weights, wire_s, share)
+        return compute._replace(
+            forward=compute.forward + forward_s,
+            backward=compute.backward + backward_s + whole.local,
+        )
+
+    def ends(
+        self,
+        contents: Sequence[Content],
+        turn: Turns,
+        micro_batches: int,
+        share: float | None = None,
+        edges: bool = True,
+    ) -> Ends:
+        """`turn` is one micro-batch's time in all the chunks, and `share` the largest of state."""
+        setting, layout, level = self._setting, self._layout, self._level
+        units = tuple(unit for content in contents for unit in content)
+        whole, first = self._wire(units), self._unit(units[0][0]) if edges else Wire()
+        gather_s = whole.gather * (level in (1, 2))
+        reduce_s = whole.across + (whole.reduce if level < 2 else 0.0)
+        local_s = whole.local if level < 2 else 0.0
+        update_s = self._update_s(units, share)
+        if not setting.engine.overlaps_data:
+            return Ends(0.0, reduce_s + local_s, update_s, gather_s)
+        # Transfers hide behind the first micro-batch's forward and the last one's backward. With
+        # several chunks, a whole group of micro-batches passes while the other chunks' go on.
+        span = ((layout.chunks - 1) * min(layout.pp, micro_batches) + 1) / layout.chunks
+        hidden = setting.constants.overlap_share
+        waited_s = min(first.gather, gather_s)
+        before_s = waited_s + overlapped_s(span * turn.forward, gather_s - waited_s, hidden)
+        waited_s = first.across + (first.reduce if level < 2 else 0.0)
+        backward_s = span * (turn.backward + turn.weights)
+        reduce_s = waited_s + overlapped_s(backward_s, reduce_s - waited_s, hidden)
+        return Ends(before_s, reduce_s + local_s, update_s, 0.0)
+
+    def _update_s(self, units: Content, share: float | None) -> float:
+        setting, layout = self._setting, self._layout
+        dense = sum(count * self._works[kind].parameters for kind, count, _ in units)
+        experts = sum(count * self._works[kind].expert_parameters for kind, count, _ in units)
+        if share is None or not self._level:
+            owned = dense / layout.shards + experts / layout.expert_shards
+        else:
+            owned = (dense + experts) * share
+        size, passes = setting.value_bytes, setting.constants.update_passes
+        each = passes * FP32_BYTES + (size != FP32_BYTES) * (FP32_BYTES + size)
+        if "pure-bf16" in setting.options:
+            each = passes * size
+        # Level 1 also has the other replicas' slices of the gradient to clear.
+        cleared = (dense + experts - owned) * (self._level == 1) * setting.gradient_bytes
+        return self._kernels.memory_s(owned * each + cleared)
+
+    def _wire(self, content: Content) -> Wire:
+        gather_s = reduce_s = across_s = local_s = 0.0
+        for kind, count, _ in content:
+            unit = self._unit(kind)
+            gather_s += count * unit.gather
+            reduce_s += count * unit.reduce
+            across_s += count * unit.across
+            local_s += count * unit.local
+        return Wire(gather_s, reduce_s, across_s, local_s)
+
+    def _unit(self, kind: int) -> Wire:
+        wire = self._wires.get(kind)
+        if wire is None:
+            work = self._works[kind]
+            wire = self._sharing(work.parameters, *self.dense)
+            if work.expert_parameters:
+                experts = self._sharing(work.expert_parameters, *self._experts)
+                wire = Wire._make(map(sum, zip(wire, experts, strict=True)))
+            self._wires[kind] = wire
+        return wire
+
+    def _sharing(self, parameters: int, shards: Group, copies: Group) -> Wire:
+        setting = self._setting
+        size, ranks = parameters * setting.gradient_bytes, shards.size * copies.size
+        # NCCL adds as it transfers. Levels 2 and 3 also clear a buffer, and add to their slice.
+        local = ADD_PASSES * size * (ranks - 1) / ranks if setting.cluster.on_cpu else 0.0
+        if self._level >= 2 and shards.size > 1:
+            local += size + ADD_PASSES * size / shards.size
+        return Wire(
+            gather=shards.gather_s(parameters * setting.value_bytes),
+            reduce=shards.gather_s(size),
+            across=copies.all_reduce_s(size / shards.size),
+            local=self._kernels.memory_s(local),
+        )
