@@ -1,5 +1,6 @@
 """Turns a run's settings into a plan. What is blank is what that engine's users would choose."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -46,9 +47,9 @@ class Resolver:
             space.check()
         except MeshfitError as error:
             raise MeshfitError(_as_columns(str(error))) from error
-        found = [candidate for _, candidate in fastest([space], 1)] or [leanest(space)]
-        assert found[0]
-        return predict(as_plan(space, found[0].stages), setting)
+        found = next((candidate for _, candidate in fastest([space], 1)), None) or leanest(space)
+        assert found
+        return predict(as_plan(space, found.stages), setting)
 
 
 def _is_file_name(path: Path, name: str) -> bool:
@@ -115,7 +116,18 @@ def _pins(row: Settings, setting: Setting) -> Pins:
         )
         if row.schedule in ("1f1b", "interleaved"):
             given["schedule"] = "interleaved" if chunks > 1 else "1f1b"
+    if setting.engine.name == "nanotron" and 1 < widths["pp"] <= setting.model.layers:
+        given.setdefault("layers_per_stage", _cut_by_parameters(setting.model, widths["pp"]))
     if "shard-in-node" in (row.options or ()):
         copies, node = given["dp"] * widths["cp"], len(setting.cluster.groups[0].devices)
         given["shard_width"] = math.gcd(copies, max(1, node // widths["tp"]))
     return Pins.parse(given)
+
+
+def _cut_by_parameters(model: Architecture, stages: int) -> list[int]:
+    """A stage ends with the layer that takes it past its share, where the head counts too."""
+    head = model.vocab * model.hidden
+    layer = (model.parameters - head * (1 if model.tied_head else 2)) / model.layers
+    share = (model.layers + head / layer) / stages
+    edges = [min(int(share * i) + 1, model.layers - stages + i) for i in range(1, stages)]
+    return [stop - start for start, stop in itertools.pairwise([0, *edges, model.layers])]

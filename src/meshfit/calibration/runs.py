@@ -76,9 +76,17 @@ class Measured(Value):
     step_s: Positive | None = None
     peak_memory_gib: Positive | None = None
 
+    @property
+    def fitted(self) -> bool | None:
+        """Whether it fitted in memory, if that is known."""
+        if self.outcome:
+            return self.outcome == "ok"
+        return True if self.step_s or self.peak_memory_gib else None
+
 
 class Run(NamedTuple):
     id: str
+    where: str
     folder: Path  # What `model` is relative to.
     settings: Settings
     measured: Measured
@@ -129,7 +137,7 @@ def _run(name: str, row: Row, path: Path, decimal_comma: bool) -> Run:
 
     settings = Settings.parse(among(Settings.model_fields), where)
     measured = Measured.parse({"source": path.stem} | among(Measured.model_fields), where)
-    return Run(name, path.parent, settings, measured)
+    return Run(name, where, path.parent, settings, measured)
 
 
 def _has_decimal_commas(numbers: Sequence[str], delimiter: str) -> bool:

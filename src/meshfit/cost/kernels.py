@@ -1,5 +1,6 @@
 """The time of single operators on one device."""
 
+import string
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ _SCALAR_LOAD_SLOWDOWN = 3.0
 _LAUNCHES_AN_OPERATOR = 4.0
 # Kernels differ in length, so the host starts to hold the device up before it is the slower.
 _HOST_SOFTNESS = 4
+# Their tensor cores reach the data sheet only through instructions that older kernels lack.
+_ASYNC_GENERATIONS = ("hopper", "blackwell")
 
 
 class Linear(NamedTuple):
@@ -38,6 +41,7 @@ class Kernels:
 
     constants: Constants
     on_cpu: bool
+    has_async_cores: bool
     cores: int | None
     value_bytes: int
     peak_flops_per_s: float
@@ -65,6 +69,7 @@ class Kernels:
         return cls(
             constants=constants,
             on_cpu=device.kind == "cpu",
+            has_async_cores=device.generation in _ASYNC_GENERATIONS,
             cores=device.cores,
             value_bytes=VALUE_BYTES[precision],
             peak_flops_per_s=peak * TFLOP,
@@ -144,7 +149,12 @@ def best_share(device: Device) -> float:
             mine, theirs = _watts_a_tflop(device), _watts_a_tflop(other)
             power = min(1.0, mine / theirs) if mine and theirs else 1.0
             return best_share(other) * float(power**_POWER_EXPONENT)
-    return _USUAL_BEST_SHARE
+    line = (device.generation or "").rstrip(string.digits)  # cdna2 is related to cdna3.
+    kin = (
+        d for d in catalogue.devices().values() if line and (d.generation or "").startswith(line)
+    )
+    shares = [best_share(other) for other in kin if other.best_matmul_tflops]
+    return sum(shares) / len(shares) if shares else _USUAL_BEST_SHARE
 
 
 def _watts_a_tflop(device: Device) -> float | None:

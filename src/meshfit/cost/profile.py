@@ -23,6 +23,8 @@ class Constants(NamedTuple):
     matmul_efficiency: float
     # The further loss of fp8 against its data sheet.
     fp8_efficiency: float
+    # Bytes moved to cast one of a matmul's inputs to fp8.
+    fp8_cast_bytes: float
     # Experts' grouped matmuls against dense ones of their shape.
     expert_efficiency: float
     # How much of the idle time in partial tiles, and in the last wave of them, is really lost.
@@ -33,6 +35,8 @@ class Constants(NamedTuple):
     operand_share: float
     # Fused attention's matmuls against dense ones.
     attention_efficiency: float
+    # The further loss of attention kernels that predate the device's tensor cores.
+    untuned_attention_efficiency: float
     # A score's softmax takes as long as this many further dimensions of its head.
     softmax_dims: float
     # Element-wise operators against the data sheet's memory rate.
@@ -74,14 +78,21 @@ class Constants(NamedTuple):
     tcp_latency_s: float
     # An all-to-all's rate against a ring's.
     all_to_all_efficiency: float
+    # Collectives on single parameters, each waited for, against those on whole layers.
+    unbucketed_efficiency: float
 
     # Activations that an engine keeps, over those that its operators need.
     activation_factor: float
     # Bytes of a logit at the peak of an unchunked loss, plain and fused.
     logit_bytes: float
     fused_logit_bytes: float
-    # The allocator's gaps, as a share of what is allocated and freed within a step.
+    # The allocator's idle blocks: as a share of what is allocated and freed within a step, as a
+    # share of the state, and in hidden states that the tensor ranks' stream has yet to release.
     allocator_slack: float
+    state_slack: float
+    stream_slack: float
+    # The share of those that it cannot give back when the device runs short.
+    stuck_share: float
     # Memory outside the allocator: the driver's context and the collectives' buffers.
     context_gib: float
     # How full a plan may make the device. The rest is the margin for the prediction's error.

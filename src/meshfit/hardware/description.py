@@ -132,6 +132,10 @@ def _group(
     spec: NodeSpec, devices: list[Device], network: Network, assumed: list[str]
 ) -> NodeGroup:
     fast_link, fast_domain = _fast_link(spec, devices)
+    size = spec.count * len(devices)
+    if size > fast_domain > len(devices) and size % fast_domain and not spec.fast_domain:
+        fast_domain = 2 ** (fast_domain.bit_length() - 1)
+        assumed.append(f"The job takes {fast_domain} devices of each rack.")
     if len(devices) > 1 and not fast_link and devices[0].bridge_gb_per_s:
         assumed.append(f"The {devices[0].id} cards have no bridges.")
     return NodeGroup(

@@ -1,14 +1,15 @@
 """Lower bounds, in closed form, on the step time of every plan below a node of the search."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from meshfit.model.architecture import Block, Experts
 from meshfit.training.assignment import even_counts
-from meshfit.training.job import Load
 from meshfit.training.layout import Layout
-from meshfit.training.placement import stage_ranks
 from meshfit.training.setting import Setting
-from meshfit.training.step_time import replica_of, state_of, straggling
+from meshfit.training.sketch import stage_ranks
+from meshfit.training.stage_time import replica_of
+from meshfit.training.step_time import straggling
 from meshfit.units import ceil_div
 
 # Costs that a larger micro-batch spreads thinner, or that its size changes by chance.
@@ -20,7 +21,7 @@ _UNLIKE_STAGES_MARGIN = 0.9
 class Bounds:
     def __init__(self, setting: Setting) -> None:
         self._setting, self._whole = setting, ((0, setting.model.layers),)
-        self._places: dict[tuple[int, int], dict[range, int]] = {}
+        self._places: dict[tuple[int, int], dict[Sequence[int], int]] = {}
 
     def of_widths(self, layout: Layout) -> float:
         """Before the experts' widths are chosen: their arithmetic alone, at the best rate."""
@@ -44,13 +45,10 @@ class Bounds:
         return self._per_row_s(self._ideal, layout)
 
     def of_micro_batch(self, layout: Layout) -> float:
-        return self._step_s(layout, scheduled=False, sharded=False)
-
-    def of_schedule(self, layout: Layout) -> float:
-        return self._step_s(layout, scheduled=True, sharded=False)
-
-    def of_sharding(self, layout: Layout) -> float:
-        return self._step_s(layout, scheduled=True, sharded=True)
+        """Before the sharding and the schedule are chosen."""
+        return self._rows_s(
+            self._setting, layout, even_counts(self._setting.job, layout.dp, layout.micro_batch)
+        )
 
     @cached_property
     def _ideal(self) -> Setting:
@@ -81,11 +79,11 @@ class Bounds:
             if isinstance(s, Experts)
         )
 
-    def _stages(self, layout: Layout) -> dict[range, int]:
+    def _stages(self, layout: Layout) -> dict[Sequence[int], int]:
         """How many stages there are of each kind of place."""
         key = (layout.pp, layout.stage_size)
         if key not in self._places:
-            places: dict[range, int] = {}
+            places: dict[Sequence[int], int] = {}
             for ranks in map(self._setting.topology.first_like, stage_ranks(layout)):
                 places[ranks] = places.get(ranks, 0) + 1
             self._places[key] = places
@@ -102,53 +100,16 @@ class Bounds:
 
     def _per_row_s(self, setting: Setting, layout: Layout) -> float:
         """A row is cheapest in the largest micro-batch that there could be."""
-        job, (content,) = setting.job, setting.contents(self._whole)
-        load = job.typical_load.times(job.global_batch)
-        replicas = (replica_of(setting, layout, ranks) for ranks in self._stages(layout))
-        batch_s = self._shared_s(layout, [sum(r.turns(content, load, False)) for r in replicas])
-        return (
-            batch_s * ceil_div(job.global_batch, layout.dp) / job.global_batch * straggling(setting)
-        )
+        batch = setting.job.global_batch
+        return self._rows_s(setting, layout, [(batch, ceil_div(batch, layout.dp) / batch)])
 
-    def _step_s(self, layout: Layout, scheduled: bool, sharded: bool) -> float:
-        setting, job, (content,) = (
-            self._setting,
-            self._setting.job,
-            self._setting.contents(self._whole),
-        )
-        counts = even_counts(job, layout.dp, layout.micro_batch)
-        count, lightest = sum(n for _, n in counts), job.typical_load.times(counts[-1][0])
-        busy, hidden, after = [], [], []
-        for ranks in self._stages(layout):
-            replica = replica_of(setting, layout, ranks)
-            each = [
-                replica.turns(content, job.typical_load.times(rows), False) for rows, _ in counts
-            ]
-            if sharded:
-                state = state_of(setting, layout, ranks)
-                each = [state.turns(content, turns, edges=False) for turns in each]
-                ends = state.ends([content], each[-1], count, edges=False)
-                hidden.append(ends.before_s + ends.reduce_s)
-                after.append(ends.update_s + ends.after_s)
-            busy.append(sum(n * sum(turns) for (_, n), turns in zip(counts, each, strict=True)))
-        stage_s = end_s = self._shared_s(layout, busy)
-        if scheduled and layout.pp > 1:
-            # Each stage waits for this share of the work of those before it.
-            wait = self._evenness(layout, lightest) * sum(each[-1]) / busy[-1] / layout.chunks
-            if layout.schedule == "zero-bubble":
-                wait *= each[-1].forward / sum(each[-1]) * _UNLIKE_STAGES_MARGIN
-            end_s *= layout.pp * wait / (1 - (1 - wait) ** layout.pp)
-        if sharded:
-            end_s = max(end_s, stage_s + min(hidden) / layout.pp) + min(after) / layout.pp
-        constants = setting.constants
-        host_s = 2 * count * layout.chunks * constants.turn_s + constants.step_s
-        return (end_s + host_s) * straggling(setting)
-
-    def _evenness(self, layout: Layout, load: Load) -> float:
-        """A stage's first chunk may hold its cheapest layers."""
-        kinds = range(len(self._setting.model.kinds))
-        if layout.chunks == 1 or len(kinds) == 1:
-            return 1.0
-        replica = replica_of(self._setting, layout, next(iter(self._stages(layout))))
-        each_s = [sum(replica.turns(((kind, 1, 0),), load, False)) for kind in kinds]
-        return min(each_s) / max(each_s)
+    def _rows_s(
+        self, setting: Setting, layout: Layout, counts: Sequence[tuple[int, float]]
+    ) -> float:
+        """Micro-batches of so many rows, so many times each, through stages that never wait."""
+        (content,), load = setting.contents(self._whole), setting.job.typical_load
+        alone_s = [
+            sum(n * sum(replica.turns(content, load.times(rows), False)) for rows, n in counts)
+            for replica in (replica_of(setting, layout, ranks) for ranks in self._stages(layout))
+        ]
+        return self._shared_s(layout, alone_s) * straggling(setting)

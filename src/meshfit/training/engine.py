@@ -44,6 +44,12 @@ class Engine(Value):
     # Whether it cuts stages by their cost, unasked, or else into equal numbers of layers.
     balances_stages: bool = False
     sequence_parallel: bool = True
+    # Whether ZeRO 3 gathers a layer's weights together, or each with a collective of its own.
+    buckets_parameters: bool = True
+    # Whether its fused attention was written for the tensor cores of Hopper and its successors.
+    tuned_attention: bool = False
+    # Whether its users' GPT models drop attention scores out.
+    dropout: bool = False
     # NVIDIA's containers run fp32 matmuls in tf32.
     uses_tf32: bool = True
     # What its users turn on.

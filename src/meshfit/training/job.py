@@ -137,7 +137,7 @@ class Pins(Value):
     def least_ranks(self) -> int:
         return (self.dp or 1) * (self.tp or 1) * (self.stages or 1) * (self.cp or 1)
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         """What is pinned, with neutral choices for the rest."""
         given = self.model_dump(exclude_none=True)

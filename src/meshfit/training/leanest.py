@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from meshfit.training.layout import Layout
 from meshfit.training.memory import Footprint
-from meshfit.training.placement import Candidate, placements
+from meshfit.training.placement import Candidate, place_to_fit
+from meshfit.training.sketch import Sketch
 from meshfit.training.space import Space
 
 
@@ -14,32 +15,27 @@ def least_excess_gib(space: Space, layout: Layout) -> float:
     setting = space.setting
     roomiest = max(setting.cluster.device_types, key=lambda device: device.memory_gib)
     footprint = setting.kept(Footprint, layout._replace(schedule="1f1b", chunks=1), roomiest.id)
-    return footprint.least_gib - footprint.usable_gib
+    return footprint.least_excess_gib
 
 
-def could_fit(space: Space, layout: Layout, sharded: bool) -> bool:
-    """Until it is `sharded`, the layout stands for the leanest of its ways to shard."""
-    if not sharded:
-        layout = layout._replace(zero=3 if space.pins.zero is None else space.pins.zero)
-    return least_excess_gib(space, layout) <= 0
+def could_fit(space: Space, layout: Layout) -> bool:
+    """With the leanest of its ways to shard."""
+    zero = 3 if space.pins.zero is None else space.pins.zero
+    return least_excess_gib(space, layout._replace(zero=zero)) <= 0
 
 
 def leanest(
     space: Space, enough_gib: float = -math.inf, worst_gib: float = math.inf
 ) -> Candidate | None:
     """The candidate with the least excess below `worst_gib`, or the first within `enough_gib`."""
-    best = None
-    bounds = sorted(
-        (least_excess_gib(space, layout), layout[:2], n, layout)
-        for n, layout in enumerate(_lean_layouts(space))
-    )
-    for bound_gib, *_, layout in bounds:
-        if bound_gib >= worst_gib or worst_gib <= enough_gib:
+    best, bounds = None, {at: least_excess_gib(space, at) for at in _lean_layouts(space)}
+    for layout in sorted(bounds, key=bounds.__getitem__):
+        if bounds[layout] >= worst_gib or worst_gib <= enough_gib:
             break
-        for _, candidates in placements(space, layout):
-            for candidate in candidates:
-                if candidate.tightest.excess_gib < worst_gib:
-                    best, worst_gib = candidate, candidate.tightest.excess_gib
+        for counts in Sketch(space, layout._replace(schedule="1f1b", chunks=1)).splits(layout):
+            candidate = place_to_fit(space, layout, counts)
+            if candidate.tightest.excess_gib < worst_gib:
+                best, worst_gib = candidate, candidate.tightest.excess_gib
     return best
 
 
@@ -61,7 +57,8 @@ def _lean_layouts(space: Space) -> Iterator[Layout]:
                 )
                 if scheduled:
                     shardings = sorted(
-                        space.with_sharding(scheduled[0]), key=lambda at: (-at.shards, -at.zero)
+                        space.with_sharding(scheduled[0]),
+                        key=lambda at: (at.selective, -at.shards, -at.zero),
                     )
                     yield from shardings[:3]
                     break

@@ -20,6 +20,8 @@ from meshfit.training.work import (
 )
 from meshfit.units import GIB, ceil_div
 
+_BRIM = 1 - 1e-9  # Keeps rounding from tipping a full device over.
+
 
 class Memory(NamedTuple):
     """Bytes by kind."""
@@ -65,6 +67,17 @@ class RankMemory(NamedTuple):
         return self.memory.total_gib - self.usable_gib
 
 
+class Room(NamedTuple):
+    """A rank's bytes as a straight line: what is spare, and what each part takes of that."""
+
+    spare: float
+    state: float  # Of the mean layer, as are the next two, which are for one micro-batch.
+    kept: float
+    input: float
+    embedding: float
+    head: float
+
+
 class Footprint:
     """The memory of a layout's stages on one kind of device, whichever layers they hold."""
 
@@ -101,7 +114,8 @@ class Footprint:
         """Stage `index`, with those layers."""
         contents = self._setting.contents(chunks, recomputed)
         held = in_flight(self._layout, index, self._micro_batches)
-        kept, whole, counts = 0.0, False, {}
+        kept, whole = 0.0, False
+        counts: dict[int, int] = {}
         for micro_batches, content in zip(held, contents, strict=True):
             for kind, count, redone in content:
                 kept += micro_batches * (
@@ -124,25 +138,63 @@ class Footprint:
         activations = self._tokens * kept + working
         # The update's temporaries take the activations' room.
         buffers = max(fixed.buffers, update_bytes - activations - logits)
-        memory = Memory(
-            *fixed[:3],
-            activations,
-            logits,
-            buffers,
-            slack=self._constants.allocator_slack * (activations + logits + buffers),
-            context=fixed.context,
+        slack = self._constants.allocator_slack * (activations + logits + buffers)
+        slack += self._constants.state_slack * sum(fixed[:3]) + fixed.slack
+        memory = Memory._make((*fixed[:3], activations, logits, buffers, slack, fixed.context))
+        # A full device makes the allocator give back what it can.
+        over = min(
+            sum(memory) - self.usable_gib * GIB * _BRIM, slack * (1 - self._constants.stuck_share)
         )
+        if over > 0:
+            memory = memory._replace(slack=slack - over)
         return RankMemory(memory, self._device, self.usable_gib)
 
     @cached_property
-    def least_gib(self) -> float:
+    def room(self) -> Room:
+        """Errs on the roomy side."""
+        constants, layers = self._constants, self._setting.model.layers
+        (content,) = self._setting.contents(((0, layers),))
+        blocks = {kind: count for kind, count, _ in content[1:-1]}
+        churned = 1 + constants.allocator_slack * constants.stuck_share
+        lasting = 1 + constants.state_slack * constants.stuck_share
+        buffers = min(self._buffers({kind: 1}) for kind in blocks)
+        working = (
+            self._tokens
+            * min(self._kept[kind][0] for kind in blocks)
+            * (0.5 + self._layout.selective)
+        )
+        head = HEAD_KIND if self._layout.pp > 1 else content[-1][0]
+        logits = max(
+            0.0, self._logits(self._works[head]) - working * (not self._setting.engine.chunks_loss)
+        )
+        taken = (
+            constants.context_gib * GIB
+            + churned * (buffers + working)
+            + constants.stuck_share * self._stream_bytes
+        )
+        return Room(
+            spare=self.usable_gib * GIB - taken,
+            state=lasting * sum(self._state(blocks)[:3]) / layers,
+            kept=churned
+            * self._tokens
+            * sum(n * self._kept[k][1] for k, n in blocks.items())
+            / layers,
+            input=churned * self._tokens * self._input_bytes,
+            embedding=lasting * sum(self._state({EMBEDDING_KIND: 1})[:3]),
+            head=lasting * sum(self._state({head: 1})[:3]) + churned * logits,
+        )
+
+    @property
+    def least_excess_gib(self) -> float:
         """A bound for the fullest stage, however the layers are dealt out and recomputed."""
-        (content,) = self._setting.contents(((0, self._setting.model.layers),))
-        state = sum(self._state({kind: count for kind, count, _ in content})[:3])
-        inputs = self._tokens * self._input_bytes * self._setting.model.layers
-        working = self._tokens * min(self._kept[kind][0] for kind, _, _ in content if kind >= 0)
-        churned = (inputs / self._layout.pp + working) * (1 + self._constants.allocator_slack)
-        return (state / self._layout.pp + churned) / GIB + self._constants.context_gib
+        room, layers = self.room, self._setting.model.layers
+        whole = layers * (room.state + room.input) + room.embedding + room.head
+        return (whole / self._layout.pp - room.spare) / GIB
+
+    @property
+    def _stream_bytes(self) -> float:
+        hidden_bytes = self._tokens * self._setting.model.hidden * self._setting.value_bytes
+        return self._constants.stream_slack * hidden_bytes * (self._layout.split.tp > 1)
 
     def _kept_bytes(self, work: Work) -> tuple[float, float]:
         """A token's bytes in a unit: all that its backward needs, and what stays of that."""
@@ -152,7 +204,8 @@ class Footprint:
             saved += self._input_bytes  # The first norm keeps a cast of it.
         saved, scores = saved * self._constants.activation_factor, 0.0
         if "unfused-attention" in setting.options:  # The softmax, and dropout's mask and result.
-            scores = (2 * size + 1) * setting.job.longest * sum(a.heads for a in work.attentions)
+            each = size + setting.engine.dropout * (1 + size)
+            scores = each * setting.job.longest * sum(a.heads for a in work.attentions)
         if not (self._layout.selective and work.matmuls):
             return saved + scores, saved + scores
         if setting.engine.selective == "attention":
@@ -187,15 +240,17 @@ class Footprint:
         )
 
     def _without_activations(self, counts: dict[int, int]) -> tuple[Memory, float, float]:
-        *state, update_bytes = self._state(counts)
+        weights, gradients, optimizer, update_bytes = self._state(counts)
         head = next((kind for kind in (HEAD_KIND, TIED_HEAD_KIND) if kind in counts), None)
         memory = Memory(
-            *state,
-            self._capped_scores(counts),
-            self._logits(self._works[head]) if head else 0.0,
-            self._buffers(counts),
-            0.0,
-            self._constants.context_gib * GIB,
+            weights,
+            gradients,
+            optimizer,
+            activations=self._capped_scores(counts),
+            logits=self._logits(self._works[head]) if head else 0.0,
+            buffers=self._buffers(counts),
+            slack=self._stream_bytes,
+            context=self._constants.context_gib * GIB,
         )
         return memory, max(self._kept[kind][0] for kind in counts if kind >= 0), update_bytes
 
@@ -210,7 +265,7 @@ class Footprint:
     def _logits(self, head: Work) -> float:
         setting, size, vocab = self._setting, self._setting.value_bytes, head.matmuls[0].outputs
         if not setting.engine.chunks_loss:
-            fused = {"fused-loss", "compiled"} & set(setting.options)
+            fused = "fused-loss" in setting.options
             each = self._constants.fused_logit_bytes if fused else self._constants.logit_bytes
             return self._tokens * vocab * each
         chunk = min(self._tokens, loss_chunk_tokens(setting, vocab))

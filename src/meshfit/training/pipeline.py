@@ -1,5 +1,6 @@
 """Runs a schedule table against a clock."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,3 +49,39 @@ def run_table(layout: Layout, clocks: Sequence[StageClock], count: int) -> list[
     if done != [len(order) for order in orders]:
         raise RuntimeError("the schedule's stages wait for each other for ever")
     return ends
+
+
+class Pace(NamedTuple):
+    """One stage's seconds, in outline."""
+
+    forward: float  # Its quickest turns in its first chunk.
+    backward: float
+    busy: float  # All its turns together.
+    start: float
+    delays: tuple[float, float]  # As `StageClock.onward` and `StageClock.backward`.
+
+
+def earliest_ends(layout: Layout, paces: Sequence[Pace], count: int, alike: bool) -> list[float]:
+    """A bound on when each stage ends: the way there, all its work, and the way back.
+
+    With one stage it is exact. `alike` says that all the micro-batches are.
+    """
+    hops = (pace.forward + pace.delays[0] for pace in paces)
+    arrivals = list(itertools.accumulate(hops, initial=paces[0].start))
+    in_turn = alike and layout.chunks == 1 and layout.schedule == "1f1b"
+    ends, trip_s, drained_s = [], 0.0, 0.0  # The trip is through the later stages and back.
+    for index in reversed(range(len(paces))):
+        forward_s, backward_s, busy_s, start_s, delays = paces[index]
+        end_s, lead = max(arrivals[index], start_s) + busy_s, len(paces) - index
+        if layout.schedule == "gpipe":
+            end_s += trip_s
+        elif in_turn and count > lead:  # The first backward waits for a trip, and so does the last.
+            end_s += max(0.0, trip_s - (lead - 1) * forward_s)
+            end_s += max(0.0, trip_s - (lead - 1) * backward_s)
+        elif layout.chunks == 1:  # Only forwards can come before the first backward.
+            end_s += max(0.0, trip_s - (min(lead, count) - 1) * forward_s) if alike else 0.0
+        ends.append(max(end_s, drained_s + backward_s))
+        # A zero-bubble stage ends on turns that no other stage waits for.
+        drained_s = 0.0 if layout.schedule == "zero-bubble" else ends[-1] + delays[1]
+        trip_s += forward_s + backward_s + delays[1] + paces[index - 1].delays[0]
+    return ends[::-1]

@@ -11,7 +11,8 @@ from meshfit.training.memory import RankMemory, stage_memory
 from meshfit.training.plan import Plan
 from meshfit.training.replica_time import Times
 from meshfit.training.setting import Setting
-from meshfit.training.step_time import Step, placed_stages, price_step, replica_of, state_of
+from meshfit.training.stage_time import replica_of, state_of
+from meshfit.training.step_time import Step, placed_stages, price_step
 from meshfit.training.unit_time import useful_flops
 from meshfit.training.work import EMBEDDING_KIND, HEAD_KIND
 from meshfit.units import GIB, SECONDS_PER_HOUR

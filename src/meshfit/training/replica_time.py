@@ -52,9 +52,10 @@ class Replica:
     """The slowest replica among `ranks`, which have `devices`."""
 
     def __init__(
-        self, setting: Setting, split: Split, ranks: Sequence[int], devices: tuple[str, ...]
+        self, setting: Setting, split: Split, ranks: Sequence[int], devices: tuple[str, ...] | None
     ) -> None:
-        self._setting, self._split, self._devices = setting, split, devices
+        self._setting, self._split = setting, split
+        self._devices = devices or [device.id for device in setting.topology.devices(ranks)]
         self.works = setting.works(split)
         self.tensor = setting.axis(ranks, 1, split.tp)
         self.context = setting.axis(ranks, split.tp, split.cp)
@@ -162,7 +163,8 @@ class Replica:
         size = tokens / split.tp * width * setting.value_bytes
         size *= imbalance(setting, split)
         copies: float = active
-        if "fused-dispatch" in setting.options and self._expert_nodes > 1:
-            copies = self._expert_nodes * (1 - (1 - 1 / self._expert_nodes) ** active)
+        if "fused-dispatch" in setting.options:  # One copy for each node, or each rank, it visits.
+            stops = self._expert_nodes if self._expert_nodes > 1 else split.ep
+            copies = stops * (1 - (1 - 1 / stops) ** active)
         gathered_s = self.expert_tensor.gather_s(size * active * split.expert_tp)
         return 2 * (self.expert.all_to_all_s(size * copies) + gathered_s)

@@ -92,16 +92,22 @@ def turns(layout: Layout, index: int, micro_batches: int) -> list[Turn]:
     return [Turn(TURNS[row // layout.chunks], m, row % layout.chunks) for row, m in places]
 
 
-def in_flight(layout: Layout, index: int, micro_batches: int) -> list[int]:
-    """For each chunk of stage `index`, the micro-batches that it holds when the stage is fullest."""
-    stages, chunks = layout.pp, layout.chunks
-    # A turn's activations stay until its weights' gradients are done.
+def turns_in_flight(layout: Layout, index: int, micro_batches: int) -> int:
+    """The most forward turns whose activations stage `index` holds at once."""
+    # They stay until their weights' gradients are done.
     deferred = index if layout.schedule == "zero-bubble" else 0
+    return min(ahead(layout, index, micro_batches) + deferred, micro_batches * layout.chunks)
+
+
+def in_flight(layout: Layout, index: int, micro_batches: int) -> list[int]:
+    """Those turns, by chunk."""
+    stages, chunks = layout.pp, layout.chunks
     if chunks == 1:
-        return [min(micro_batches, ahead(layout, index, micro_batches) + deferred)]
-    groups, rest = divmod(ahead(layout, index, micro_batches + stages) + deferred, stages * chunks)
-    held = (groups * stages + min(stages, max(0, rest - c * stages)) for c in range(chunks))
-    return [min(micro_batches, count) for count in held]
+        return [turns_in_flight(layout, index, micro_batches)]
+    groups, rest = divmod(turns_in_flight(layout, index, micro_batches + stages), stages * chunks)
+    filled, partly = divmod(rest, stages)
+    more = [stages] * filled + [partly] + [0] * (chunks - filled - 1)
+    return [min(micro_batches, groups * stages + count) for count in more]
 
 
 def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list[Op]:

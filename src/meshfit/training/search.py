@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,8 +11,9 @@ from meshfit.training.advice import explain_no_fit
 from meshfit.training.bounds import Bounds
 from meshfit.training.layout import Layout
 from meshfit.training.leanest import could_fit
-from meshfit.training.placement import Candidate, Placer, as_plan, placements
+from meshfit.training.placement import Candidate, as_plan, nearby, place, place_to_fit
 from meshfit.training.prediction import Prediction, predict
+from meshfit.training.sketch import Counts, Sketch
 from meshfit.training.space import Space
 from meshfit.training.step_time import Step, even_lanes
 
@@ -20,7 +22,8 @@ class _Node(NamedTuple):
     """No plan below it is faster than `least_s`. A leaf has a plan, and that is its time."""
 
     least_s: float
-    layout: Layout
+    # None until the widths are all chosen.
+    layout: Layout | None
     below: Callable[[], Iterable["_Node"]] | Candidate
 
 
@@ -40,89 +43,81 @@ def search(spaces: Sequence[Space], top: int = 5) -> list[Prediction]:
 def fastest(spaces: Sequence[Space], top: int) -> list[tuple[Space, Candidate]]:
     """The node with the least bound is opened next, so leaves come out in order of their time."""
     few = len({(at.dp, at.pp, at.split.tp) for space in spaces for at in space.widths}) < top
+    heap: list[tuple[float, int, Space, _Node]] = []
+    order = itertools.count()
 
     def kind(layout: Layout) -> Hashable:
         return layout.dp, layout.pp, *layout.split[:3], layout.zero * few
 
-    heap: list[tuple[float, int, Space, _Node]] = []
-    order = itertools.count()
-
     def push(space: Space, nodes: Iterable[_Node], floor_s: float) -> None:
         for node in nodes:
-            is_leaf = isinstance(node.below, Candidate)
-            heapq.heappush(
-                heap,
-                (node.least_s if is_leaf else max(floor_s, node.least_s), next(order), space, node),
-            )
+            least_s = max(node.least_s, 0.0 if isinstance(node.below, Candidate) else floor_s)
+            if least_s < math.inf:
+                heapq.heappush(heap, (least_s, next(order), space, node))
 
     for space in spaces:
         push(space, _Tree(space).roots(), 0.0)
     found: dict[Hashable, tuple[Space, Candidate]] = {}
     while heap and len(found) < top:
-        least_s, _, space, node = heapq.heappop(heap)
-        if isinstance(node.below, Candidate):
-            found.setdefault(kind(node.layout), (space, node.below))
-        elif few or not _is_settled(node, kind(node.layout) in found):
-            push(space, node.below(), least_s)
+        least_s, _, space, (_, layout, below) = heapq.heappop(heap)
+        if layout and isinstance(below, Candidate):
+            found.setdefault(kind(layout), (space, below))
+        elif callable(below) and (few or layout is None or kind(layout) not in found):
+            push(space, below(), least_s)
     return list(found.values())
 
 
-def _is_settled(node: _Node, kind_found: bool) -> bool:
-    """Whether a faster plan of this node's widths is already out. A root's are still open."""
-    return kind_found and not (isinstance(node.below, partial) and node.below.args[:1] == (0,))
-
-
 class _Tree:
+    """Each method makes one more choice, and gives a tighter bound than the one before."""
+
     def __init__(self, space: Space) -> None:
-        self._space, self._setting, bounds = space, space.setting, Bounds(space.setting)
-        self._of_widths = bounds.of_widths
-        self._bounds = (
-            bounds.of_experts,
-            bounds.of_micro_batch,
-            bounds.of_schedule,
-            bounds.of_sharding,
-        )
+        self._space, self._setting, self._bounds = space, space.setting, Bounds(space.setting)
 
     def roots(self) -> Iterator[_Node]:
         for layout in self._space.widths:
-            yield _Node(self._of_widths(layout), layout, partial(self._choose, 0, layout))
+            yield _Node(self._bounds.of_widths(layout), None, partial(self._experts, layout))
 
-    def _choose(self, level: int, parent: Layout) -> Iterator[_Node]:
-        space, last = self._space, level == len(self._bounds) - 1
-        for layout in space.levels[level](parent):
-            if could_fit(space, layout, sharded=last):
-                below = (
-                    partial(self._place, layout)
-                    if last
-                    else partial(self._choose, level + 1, layout)
-                )
-                yield _Node(self._bounds[level](layout), layout, below)
-            elif space.levels[level] == space.with_micro_batch:  # A larger one needs more still.
+    def _experts(self, parent: Layout) -> Iterator[_Node]:
+        for layout in self._space.with_experts(parent):
+            yield _Node(
+                self._bounds.of_experts(layout), layout, partial(self._micro_batches, layout)
+            )
+
+    def _micro_batches(self, parent: Layout) -> Iterator[_Node]:
+        for layout in self._space.with_micro_batch(parent):
+            if not could_fit(self._space, layout):  # A larger one needs more still.
                 break
+            yield _Node(
+                self._bounds.of_micro_batch(layout), layout, partial(self._shardings, layout)
+            )
 
-    def _place(self, layout: Layout) -> Iterator[_Node]:
-        lanes = even_lanes(self._setting, layout)
-        for placer, candidates in placements(self._space, layout):
-            yield from self._priced(layout, candidates)
-            if layout.pp > 1:
-                slowest_s = placer.slowest_stage_s(placer.balanced()[0])
-                yield _Node(
-                    len(lanes[0].loads) * slowest_s, layout, partial(self._nearby, layout, placer)
-                )
+    def _shardings(self, parent: Layout) -> Iterator[_Node]:
+        for layout in self._space.with_sharding(parent):
+            sketch = Sketch(self._space, layout)
+            yield _Node(sketch.bottleneck_s, layout, partial(self._schedules, sketch, layout))
 
-    def _nearby(self, layout: Layout, placer: Placer) -> Iterator[_Node]:
-        count = len(even_lanes(self._setting, layout)[0].loads)
-        for counts in placer.nearby():
-            below = partial(self._priced, layout, map(placer.place, [counts]))
-            yield _Node(count * placer.slowest_stage_s(counts), layout, below)
+    def _schedules(self, sketch: Sketch, parent: Layout) -> Iterator[_Node]:
+        for layout in self._space.with_schedule(parent):
+            yield _Node(sketch.scheduled_s(layout), layout, partial(self._splits, sketch, layout))
 
-    def _priced(self, layout: Layout, candidates: Iterable[Candidate]) -> Iterator[_Node]:
-        lanes = even_lanes(self._setting, layout)
-        for candidate in candidates:
-            if candidate.fits:
-                step = Step(self._setting, candidate.stages, lanes)
-                yield _Node(step.least_s, layout, partial(_leaf, step, layout, candidate))
+    def _splits(self, sketch: Sketch, layout: Layout) -> Iterator[_Node]:
+        balanced = sketch.splits(layout)
+        for counts in balanced:
+            yield _Node(
+                sketch.split_s(layout, counts), layout, partial(self._placed, layout, counts, True)
+            )
+        yield _Node(
+            sketch.any_split_s(layout), layout, partial(self._nearby, sketch, layout, balanced)
+        )
 
+    def _nearby(self, sketch: Sketch, layout: Layout, balanced: list[Counts]) -> Iterator[_Node]:
+        for counts in nearby(self._space, layout, balanced):
+            yield _Node(
+                sketch.split_s(layout, counts), layout, partial(self._placed, layout, counts, False)
+            )
 
-def _leaf(step: Step, layout: Layout, candidate: Candidate) -> list[_Node]:
-    return [_Node(step.total_s, layout, candidate)]
+    def _placed(self, layout: Layout, counts: Counts, movable: bool) -> Iterator[_Node]:
+        candidate = (place_to_fit if movable else place)(self._space, layout, counts)
+        if candidate.fits:
+            step = Step(self._setting, candidate.stages, even_lanes(self._setting, layout))
+            yield _Node(step.least_s, layout, lambda: [_Node(step.total_s, layout, candidate)])

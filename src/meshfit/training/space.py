@@ -1,6 +1,7 @@
 """The layouts that the pins and the engine allow, as a tree of choices."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar, get_args
@@ -38,16 +39,16 @@ class Space:
     # open is filled in as that engine's users would.
     observed: bool = False
 
-    @property
-    def levels(self) -> tuple[Callable[[Layout], Iterator[Layout]], ...]:
-        """Each makes one more choice for a layout from `widths`."""
-        return self.with_experts, self.with_micro_batch, self.with_schedule, self.with_sharding
-
     def layouts(self) -> Iterator[Layout]:
         """Every leaf of the tree."""
         found: Iterable[Layout] = self.widths
-        for level in self.levels:
-            found = (child for children in map(level, found) for child in children)
+        for level in (
+            self.with_experts,
+            self.with_micro_batch,
+            self.with_sharding,
+            self.with_schedule,
+        ):
+            found = itertools.chain.from_iterable(map(level, found))
         return iter(found)
 
     @cached_property
@@ -72,12 +73,9 @@ class Space:
 
     def _splits(self, tp: int, cp: int) -> Iterator[Split]:
         pins, heads = self.pins, ceil_div(self.setting.model.fewest_heads, tp)
-        usual = [self.setting.engine.sequence_parallel]
-        ways = (
-            [True]
-            if tp == 1
-            else _or_pinned(pins.sequence_parallel, usual if self.observed else (True, False))
-        )
+        # Sequence parallelism is used wherever the engine has it, and the length divides.
+        usual = self.setting.engine.sequence_parallel and self.setting.job.seq_len % (tp * cp) == 0
+        ways = [True] if tp == 1 else _or_pinned(pins.sequence_parallel, [usual])
         kinds: Iterable[ContextKind] = _or_pinned(
             pins.cp_kind, get_args(ContextKind)[: 1 if self.observed else 2]
         )
@@ -99,13 +97,7 @@ class Space:
             layout._replace(split=split._replace(ep=ep, expert_tp=expert_tp))
             for expert_tp in _or_pinned(pins.expert_tp, expert_tps)
             for ep in _or_pinned(pins.ep, _divisors(size // expert_tp, experts))
-            # Each rank must enter the experts with tokens of its own.
             if size % (ep * expert_tp) == 0
-            and (
-                split.sequence_parallel
-                or pins.sequence_parallel is False
-                or not self.setting.engine.sequence_parallel
-            )
         )
 
     def with_micro_batch(self, layout: Layout) -> Iterator[Layout]:
@@ -141,12 +133,13 @@ class Space:
         )
 
     def with_sharding(self, layout: Layout) -> Iterator[Layout]:
-        """Among all the replicas, or among those of one node or one fast domain."""
+        """Among all the replicas, or among those of one node or fast domain; and how to recompute."""
         pins, group = self.pins, self.setting.cluster.groups[0]
         near = {size // layout.split.tp for size in (len(group.devices), group.fast_domain)}
         widths = [None, *(n for n in sorted(near) if 1 < n < layout.copies and not self.observed)]
         return self._allowed(
-            layout._replace(zero=zero, shard_width=width)
+            layout._replace(zero=zero, shard_width=width, selective=selective)
+            for selective in ([False, True] if pins.recompute is None else [pins.layout.selective])
             for zero in _or_pinned(pins.zero, range(4 if layout.copies > 1 else 1))
             for width in (
                 _or_pinned(pins.shard_width, widths) if zero or pins.shard_width else [None]

@@ -77,6 +77,7 @@ class State:
         self,
         contents: Sequence[Content],
         turn: Turns,
+        chunks: int,
         micro_batches: int,
         share: float | None = None,
         edges: bool = True,
@@ -93,7 +94,7 @@ class State:
             return Ends(0.0, reduce_s + local_s, update_s, gather_s)
         # Transfers hide behind the first micro-batch's forward and the last one's backward. With
         # several chunks, a whole group of micro-batches passes while the other chunks' go on.
-        span = ((layout.chunks - 1) * min(layout.pp, micro_batches) + 1) / layout.chunks
+        span = ((chunks - 1) * min(layout.pp, micro_batches) + 1) / chunks
         hidden = setting.constants.overlap_share
         waited_s = min(first.gather, gather_s)
         before_s = waited_s + overlapped_s(span * turn.forward, gather_s - waited_s, hidden)
@@ -146,9 +147,11 @@ class State:
         local = ADD_PASSES * size * (ranks - 1) / ranks if setting.cluster.on_cpu else 0.0
         if self._level >= 2 and shards.size > 1:
             local += size + ADD_PASSES * size / shards.size
+        unbucketed = self._level == 3 and not setting.engine.buckets_parameters
+        efficiency = setting.constants.unbucketed_efficiency if unbucketed else 1.0
         return Wire(
-            gather=shards.gather_s(parameters * setting.value_bytes),
-            reduce=shards.gather_s(size),
+            gather=shards.gather_s(parameters * setting.value_bytes) / efficiency,
+            reduce=shards.gather_s(size) / efficiency,
             across=copies.all_reduce_s(size / shards.size),
             local=self._kernels.memory_s(local),
         )

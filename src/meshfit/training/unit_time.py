@@ -31,8 +31,9 @@ _CAPPED_SCORE_PASSES = 14
 _UNFUSED_OPERATORS, _LOSS_OPERATORS, _CALL_OPERATORS = 6, 16, 6
 # A fused loss reads a logit twice and writes its gradient, all in the compute's precision.
 _FUSED_LOGIT_PASSES = 3
-# A cast to fp8 finds the scale, reads the value again, and writes it by rows and by columns.
-_FP8_CAST_BYTES = 6
+# The fused softmax takes only 16-bit values. In fp32, the scale and the mask are passes too.
+_WIDE_SOFTMAX_PASSES = 4
+_EXCHANGE_OPERATORS = 2
 
 
 class Pass(NamedTuple):
@@ -95,7 +96,7 @@ def _block(
         tokens * work.scan_flops / 2 / _ATTENTION_TILE, _ATTENTION_TILE
     )
     attention_backward_s = attention_s * _BACKWARD_ATTENTION
-    operators = work.operators
+    operators = work.operators + _EXCHANGE_OPERATORS * work.exchanges * (split.tp > 1)
     for heads in work.attentions:
         for length, count in load.documents:
             there_s, back_s = _attention_s(setting, kernels, heads, split, length, count)
@@ -108,10 +109,12 @@ def _block(
     casts_s = back_casts_s = 0.0
     if kernels.fp8_flops_per_s:
         casts_s = kernels.memory_s(
-            tokens * _FP8_CAST_BYTES * sum(m.uses * m.inputs for m in work.matmuls)
+            tokens * setting.constants.fp8_cast_bytes * sum(m.uses * m.inputs for m in work.matmuls)
         )
         back_casts_s = kernels.memory_s(
-            tokens * _FP8_CAST_BYTES * sum(m.uses * m.outputs for m in work.matmuls)
+            tokens
+            * setting.constants.fp8_cast_bytes
+            * sum(m.uses * m.outputs for m in work.matmuls)
         )
         operators += 2 * len(work.matmuls)
     # meshfit adds the embedding's gradient as sparse rows.
@@ -147,7 +150,7 @@ def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Un
     linear = kernels.linear_s(labelled / chunks, matmul.inputs, matmul.outputs)
     forward_s, inputs_s, weights_s = (chunks * each_s for each_s in linear)
     logit_bytes = setting.constants.logit_passes * FP32_BYTES
-    if {"fused-loss", "compiled"} & set(setting.options):
+    if "fused-loss" in setting.options:
         logit_bytes = min(logit_bytes, 2 * _FUSED_LOGIT_PASSES * size)
     moved_bytes = logit_bytes * matmul.outputs + (1 + _BACKWARD_TRAFFIC) * work.moved_bytes
     traffic_s, operators = kernels.memory_s(labelled * moved_bytes), 3 * work.operators
@@ -194,6 +197,7 @@ def _attention_s(
         scores = kernels.linear_s(length, attention.qk_dim, length, batch)
         values = kernels.linear_s(length, length, max(attention.v_dim, 1), batch)
         passes = kernels.constants.score_passes
+        passes += _WIDE_SOFTMAX_PASSES * (setting.value_bytes == FP32_BYTES)
         softmax_s = kernels.memory_s(batch * length**2 * passes * setting.value_bytes)
         forward_s = scores.forward + values.forward + softmax_s
         return forward_s, sum(scores) + sum(values) + 2 * softmax_s - forward_s
@@ -202,6 +206,8 @@ def _attention_s(
     pairs = attended_pairs(attention.window, length) + stops * length * _ATTENTION_TILE / 2
     pairs = min(pairs, length**2) * batch
     forward_s = kernels.attention_s(pairs, attention.qk_dim + attention.v_dim)
+    if kernels.has_async_cores and not setting.engine.tuned_attention:
+        forward_s /= kernels.constants.untuned_attention_efficiency
     if setting.engine.kernels != "transformers":
         return forward_s, _BACKWARD_ATTENTION * forward_s
     if attention.soft_cap:

@@ -198,7 +198,9 @@ class _Rank:
         work = Work(
             parameters=sub.parameters(hidden),
             matmuls=(*(Matmul(hidden, width) for width in outputs), Matmul(q, hidden)),
-            attentions=(Heads(heads, kv_heads, *[sub.head_dim] * 2, sub.window, sub.soft_cap),),
+            attentions=(
+                Heads(heads, kv_heads, sub.head_dim, sub.head_dim, sub.window, sub.soft_cap),
+            ),
             moved_bytes=(sub.qkv_width + q) * self.style.value_bytes,
             saved_bytes=kept * self.style.value_bytes,
             operators=8 if self.style.fused else 20,

@@ -1,0 +1,126 @@
+"""The time of one stage's turns, with all the transfers that they wait for."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshfit.training.job import Load
+from meshfit.training.layout import Layout
+from meshfit.training.pipeline import Pace, StageClock
+from meshfit.training.replica_time import Replica, Times, Turns
+from meshfit.training.setting import Content, Setting
+from meshfit.training.state_time import State
+
+# What each of some replicas, which wait for each other in every turn, has in one micro-batch.
+Loads = tuple[Load, ...]
+
+
+def replica_of(
+    setting: Setting, layout: Layout, ranks: Sequence[int], devices: tuple[str, ...] | None = None
+) -> Replica:
+    """Without `devices`, the slowest replica."""
+    return setting.kept(Replica, layout.split, setting.topology.first_like(ranks), devices)
+
+
+def state_of(setting: Setting, layout: Layout, ranks: Sequence[int]) -> State:
+    layout = Layout(*layout[:3], zero=layout.zero, shard_width=layout.shard_width)
+    return setting.kept(State, layout, setting.topology.first_like(ranks))
+
+
+class Sends(NamedTuple):
+    """Of a forward turn and of a backward one."""
+
+    blocked: tuple[float, float]  # The sender's own time, with its host's.
+    delays: tuple[float, float]  # The further time until the receiver has it.
+
+
+def wires_s(
+    setting: Setting, layout: Layout, ranks: Sequence[Sequence[int]], tokens: int
+) -> list[float]:
+    """A micro-batch's way from each stage to the next, and from the last to the first."""
+    if layout.pp == 1:
+        return [0.0]
+    size, tp = (
+        tokens / layout.split.cp * setting.model.hidden * setting.value_bytes,
+        layout.split.tp,
+    )
+    # Each tensor rank sends its own part. If they hold the same values, they gather them again.
+    again_s = (
+        0.0 if layout.split.sequence_parallel else setting.axis(ranks[0], 1, tp).gather_s(size)
+    )
+    routes = list(map(setting.topology.sends, ranks, [*ranks[1:], ranks[0]]))
+    each_s = {route: setting.group(2, route).send_s(size / tp) + again_s for route in set(routes)}
+    return [each_s[route] for route in routes]
+
+
+def sends_of(setting: Setting, layout: Layout, wires: Sequence[float], index: int) -> Sends:
+    engine, constants, wraps = setting.engine, setting.constants, layout.chunks > 1
+    onward_s = wires[index] * (wraps or index < layout.pp - 1)
+    back_s = wires[index - 1] * (wraps or index > 0)
+    hidden = constants.overlap_share * (engine.overlaps_sends or (engine.overlaps_data and wraps))
+    return Sends(
+        (constants.turn_s + (1 - hidden) * onward_s, constants.turn_s + (1 - hidden) * back_s),
+        (hidden * onward_s, hidden * back_s),
+    )
+
+
+class StageTime:
+    def __init__(
+        self,
+        layout: Layout,
+        contents: Sequence[Content],
+        replicas: Sequence[Replica],
+        state: State,
+        sends: Sends,
+        state_share: float | None,
+        counts: Counter[Loads],
+    ) -> None:
+        self._layout, self._contents, self._state, self._sends = layout, contents, state, sends
+        self._counts = counts
+        self._slowest: dict[Loads, tuple[Replica, Load]] = {}
+        self._turns: dict[Loads, list[Turns]] = {}
+        for loads in counts:
+            each = {pair: self._chunks(*pair) for pair in zip(replicas, loads, strict=True)}
+            self._slowest[loads] = max(each, key=lambda pair: _total_s(each[pair]))
+            self._turns[loads] = each[self._slowest[loads]]
+        busy_s = sum(count * _total_s(self._turns[loads]) for loads, count in counts.items())
+        lightest = min(self._turns.values(), key=_total_s)
+        whole = Turns._make(map(sum, zip(*lightest, strict=True)))
+        self.ends = state.ends(contents, whole, layout.chunks, counts.total(), state_share)
+        self.pace = Pace(*lightest[0][:2], busy_s, self.ends.before_s, sends.delays)
+
+    def _chunks(self, replica: Replica, load: Load) -> list[Turns]:
+        layout, (onward_s, back_s), priced = self._layout, self._sends.blocked, {}
+        for content in set(self._contents):
+            compute = replica.turns(content, load, layout.selective)
+            forward_s, backward_s, weights_s = self._state.turns(content, compute)
+            if layout.schedule != "zero-bubble":
+                backward_s, weights_s = backward_s + weights_s, 0.0
+            priced[content] = Turns(forward_s + onward_s, backward_s + back_s, weights_s)
+        return [priced[content] for content in self._contents]
+
+    def clock(self, micro_batches: Sequence[Loads]) -> StageClock:
+        durations: list[float] = []
+        alike = len(self._turns) == 1
+        each = [self._turns[loads] for loads in micro_batches[: 1 if alike else None]]
+        for kind in range(len(Turns._fields)):
+            for chunk in range(len(self._contents)):
+                durations += [turns[chunk][kind] for turns in each] * (
+                    len(micro_batches) // len(each)
+                )
+        return StageClock(durations, self.ends.before_s, *self._sends.delays)
+
+    def causes(self, turn_s: float) -> Times:
+        """They add up to the time that the stage is busy."""
+        times = Times()
+        for loads, count in self._counts.items():
+            replica, load = self._slowest[loads]
+            for content in self._contents:
+                times = times.plus(replica.causes(content, load, self._layout.selective), count)
+        between = Times(launch=2 * turn_s, pipeline=max(0.0, sum(self._sends.blocked) - 2 * turn_s))
+        times = times.plus(between, self._counts.total() * len(self._contents))
+        return times._replace(data=max(0.0, self.pace.busy - sum(times)))
+
+
+def _total_s(chunks: Sequence[Turns]) -> float:
+    return sum(map(sum, chunks))
