@@ -56,6 +56,7 @@ def study_training(
     nproc: int | None = None,
     network_gbps: float | None = None,
     top: int = 5,
+    exhaustive: bool = False,
     scale: bool = False,
     output: str | Path | None = None,
     report: str | Path | None = None,
@@ -87,8 +88,8 @@ def study_training(
         raise MeshfitError("--profile is for accelerators: a CPU is timed instead. Drop it.")
     settings = (Setting(architecture, each, job, runner, None, tags, fitted) for each in clusters)
     spaces = [Space(setting, pins, RUNTIME if runs else None) for setting in settings]
-    ranked = search(spaces, top)
-    study = Study(ranked, wasteful_dimensions(ranked[0]), budget)
+    ranked, proven = search(spaces, top, exhaustive)
+    study = Study(ranked, proven, wasteful_dimensions(ranked[0]), budget)
     if scale or report:
         space = next(space for space in spaces if space.setting is ranked[0].setting)
         resize = partial(resized, cluster, space.setting.cluster, network_gbps)

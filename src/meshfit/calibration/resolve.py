@@ -47,7 +47,9 @@ class Resolver:
             space.check()
         except MeshfitError as error:
             raise MeshfitError(_as_columns(str(error))) from error
-        found = next((candidate for _, candidate in fastest([space], 1)), None) or leanest(space)
+        if ranked := fastest([space], 1, exhaustive=True).ranked:
+            return ranked[0]
+        found = leanest(space)
         assert found
         return predict(as_plan(space, found.stages), setting)
 

@@ -34,6 +34,10 @@ def plan_train(
     ] = None,
     profile: shared.Profile = None,
     top: Annotated[int, typer.Option(metavar="N", help="How many layouts to show.")] = 5,
+    exhaustive: Annotated[
+        bool,
+        typer.Option("--exhaustive", help="On a large cluster, also rule out every odd layout."),
+    ] = False,
     scale: Annotated[
         bool, typer.Option("--scale", help="Also try fewer and more devices.")
     ] = False,

@@ -26,6 +26,7 @@ def study_json(study: Study) -> dict[str, Any]:
         "options": list(best.plan.options),
         "job": best.plan.job.model_dump(exclude={"lengths"}),
         "assumptions": assumptions(best),
+        "proven": study.proven,
         "waste": [waste._asdict() for waste in study.waste],
         "plans": [_plan_json(prediction, study.budget) for prediction in study.ranked],
     }

@@ -72,7 +72,9 @@ class Layout:
         )
         clusters = [self._wanted] if self._wanted else here
         settings = (Setting(self._model, cluster, job) for cluster in clusters)
-        return search([Space(each, request.pins, features.RUNTIME) for each in settings], top=1)[0]
+        return search(
+            [Space(each, request.pins, features.RUNTIME) for each in settings], top=1
+        ).ranked[0]
 
     def _read_plan(self) -> Plan:
         request, source = self._request, str(self._request.plan)

@@ -4,31 +4,39 @@ import math
 from collections.abc import Iterator
 
 from meshfit.training.layout import Layout
-from meshfit.training.memory import Footprint
+from meshfit.training.memory import Footprint, Room
 from meshfit.training.placement import Candidate, place_to_fit
 from meshfit.training.sketch import Sketch
 from meshfit.training.space import Space
+from meshfit.units import GIB
 
 
-def least_excess_gib(space: Space, layout: Layout) -> float:
-    """A bound on how far over its device the layout's fullest rank is."""
-    setting = space.setting
-    roomiest = max(setting.cluster.device_types, key=lambda device: device.memory_gib)
-    footprint = setting.kept(Footprint, layout._replace(schedule="1f1b", chunks=1), roomiest.id)
-    return footprint.least_excess_gib
+def _footprint(space: Space, layout: Layout) -> Footprint:
+    roomiest = max(space.setting.cluster.device_types, key=lambda device: device.memory_gib)
+    return space.setting.kept(Footprint, layout._replace(schedule="1f1b", chunks=1), roomiest.id)
+
+
+def leanest_room(space: Space, layout: Layout) -> Room:
+    """With the state that the most sharding leaves, but without its buffers."""
+    footprint = _footprint(space, layout._replace(zero=space.highest_zero(layout)))
+    return footprint.room._replace(spare=footprint.room.spare + footprint.room.buffers)
 
 
 def could_fit(space: Space, layout: Layout) -> bool:
-    """With the leanest of its ways to shard."""
-    zero = 3 if space.pins.zero is None else space.pins.zero
-    return least_excess_gib(space, layout._replace(zero=zero)) <= 0
+    return leanest_room(space, layout).least_excess(space.setting.model.layers, layout.pp) <= 0
 
 
 def leanest(
     space: Space, enough_gib: float = -math.inf, worst_gib: float = math.inf
 ) -> Candidate | None:
     """The candidate with the least excess below `worst_gib`, or the first within `enough_gib`."""
-    best, bounds = None, {at: least_excess_gib(space, at) for at in _lean_layouts(space)}
+    best, bounds = (
+        None,
+        {
+            at: _footprint(space, at).room.least_excess(space.setting.model.layers, at.pp) / GIB
+            for at in _lean_layouts(space)
+        },
+    )
     for layout in sorted(bounds, key=bounds.__getitem__):
         if bounds[layout] >= worst_gib or worst_gib <= enough_gib:
             break

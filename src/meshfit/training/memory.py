@@ -76,6 +76,13 @@ class Room(NamedTuple):
     input: float
     embedding: float
     head: float
+    buffers: float  # Already taken from `spare`.
+
+    def least_excess(self, layers: int, stages: int) -> float:
+        """A bound for the fullest stage, however the layers are dealt out and recomputed."""
+        return (
+            layers * (self.state + self.input) + self.embedding + self.head
+        ) / stages - self.spare
 
 
 class Footprint:
@@ -182,14 +189,8 @@ class Footprint:
             input=churned * self._tokens * self._input_bytes,
             embedding=lasting * sum(self._state({EMBEDDING_KIND: 1})[:3]),
             head=lasting * sum(self._state({head: 1})[:3]) + churned * logits,
+            buffers=churned * buffers,
         )
-
-    @property
-    def least_excess_gib(self) -> float:
-        """A bound for the fullest stage, however the layers are dealt out and recomputed."""
-        room, layers = self.room, self._setting.model.layers
-        whole = layers * (room.state + room.input) + room.embedding + room.head
-        return (whole / self._layout.pp - room.spare) / GIB
 
     @property
     def _stream_bytes(self) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meshfit.training.layout import Layout
 from meshfit.training.memory import Footprint, RankMemory
 from meshfit.training.plan import Chunk, Plan, Stage
-from meshfit.training.sketch import Counts, stage_ranks
+from meshfit.training.sketch import Counts, places
 from meshfit.training.space import Space
 from meshfit.training.step_time import Placed
 from meshfit.units import ceil_div
@@ -43,7 +43,8 @@ def nearby(space: Space, layout: Layout, balanced: Sequence[Counts]) -> Iterator
 
 
 def place(space: Space, layout: Layout, counts: Counts) -> Candidate:
-    ranks, every = stage_ranks(layout), _chunks(layout, counts)
+    ranks = space.setting.kept(places, layout.pp, layout.stage_size).ranks
+    every = _chunks(layout, counts)
     stages = [
         _Stage(space, layout, i, *pair) for i, pair in enumerate(zip(ranks, every, strict=True))
     ]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from meshfit.errors import MeshfitError
 from meshfit.hardware.cluster import Cluster
 from meshfit.training.leanest import fits
-from meshfit.training.placement import as_plan
-from meshfit.training.prediction import Prediction, predict
+from meshfit.training.prediction import Prediction
 from meshfit.training.search import fastest
 from meshfit.training.space import Space
 
@@ -62,5 +61,4 @@ def _best(spaces: Sequence[Space]) -> Prediction | None:
         spaces[0].check()
     except MeshfitError:
         return None
-    found = fastest(spaces, 1) if fits(spaces[0]) else []
-    return next((predict(as_plan(space, c.stages), space.setting) for space, c in found), None)
+    return next(iter(fastest(spaces, 1).ranked), None) if fits(spaces[0]) else None

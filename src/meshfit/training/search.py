@@ -3,121 +3,120 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from meshfit.training.advice import explain_no_fit
-from meshfit.training.bounds import Bounds
 from meshfit.training.layout import Layout
-from meshfit.training.leanest import could_fit
-from meshfit.training.placement import Candidate, as_plan, nearby, place, place_to_fit
+from meshfit.training.placement import Candidate, as_plan
 from meshfit.training.prediction import Prediction, predict
-from meshfit.training.sketch import Counts, Sketch
 from meshfit.training.space import Space
-from meshfit.training.step_time import Step, even_lanes
+from meshfit.training.tree import Node, Tree
+
+# Up to this many devices, every choice is settled. Beyond, the usual ones are, and this many
+# further nodes are opened for the unusual ones.
+_SMALL_CLUSTER, _FURTHER_NODES = 32, 600
 
 
-class _Node(NamedTuple):
-    """No plan below it is faster than `least_s`. A leaf has a plan, and that is its time."""
+class Found(NamedTuple):
+    ranked: list[Prediction]  # Best first.
+    # Whether no plan that the pins and the engine allow can be faster than the first.
+    proven: bool
 
+
+class _Entry(NamedTuple):
     least_s: float
-    # None until the widths are all chosen.
-    layout: Layout | None
-    below: Callable[[], Iterable["_Node"]] | Candidate
+    order: int
+    space: Space
+    node: Node
 
 
-def search(spaces: Sequence[Space], top: int = 5) -> list[Prediction]:
-    """The `top` fastest plans, best first, no two with the same widths.
+def search(spaces: Sequence[Space], top: int = 5, exhaustive: bool = False) -> Found:
+    """The `top` fastest plans, no two with the same widths.
 
     Where there are few widths to choose from, plans may instead differ in their ZeRO level.
     """
     for space in spaces:
         space.check()
-    found = [predict(as_plan(space, c.stages), space.setting) for space, c in fastest(spaces, top)]
-    if not found:
+    found = fastest(spaces, top, exhaustive)
+    if not found.ranked:
         raise explain_no_fit(spaces)
     return found
 
 
-def fastest(spaces: Sequence[Space], top: int) -> list[tuple[Space, Candidate]]:
-    """The node with the least bound is opened next, so leaves come out in order of their time."""
-    few = len({(at.dp, at.pp, at.split.tp) for space in spaces for at in space.widths}) < top
-    heap: list[tuple[float, int, Space, _Node]] = []
-    order = itertools.count()
-
-    def kind(layout: Layout) -> Hashable:
-        return layout.dp, layout.pp, *layout.split[:3], layout.zero * few
-
-    def push(space: Space, nodes: Iterable[_Node], floor_s: float) -> None:
-        for node in nodes:
-            least_s = max(node.least_s, 0.0 if isinstance(node.below, Candidate) else floor_s)
-            if least_s < math.inf:
-                heapq.heappush(heap, (least_s, next(order), space, node))
-
-    for space in spaces:
-        push(space, _Tree(space).roots(), 0.0)
-    found: dict[Hashable, tuple[Space, Candidate]] = {}
-    while heap and len(found) < top:
-        least_s, _, space, (_, layout, below) = heapq.heappop(heap)
-        if layout and isinstance(below, Candidate):
-            found.setdefault(kind(layout), (space, below))
-        elif callable(below) and (few or layout is None or kind(layout) not in found):
-            push(space, below(), least_s)
-    return list(found.values())
+def fastest(spaces: Sequence[Space], top: int, exhaustive: bool = False) -> Found:
+    """Without `search`'s errors: where nothing fits, there are no plans."""
+    small = spaces[0].setting.cluster.size <= _SMALL_CLUSTER
+    return _Search(spaces, top).run(math.inf if exhaustive or small else _FURTHER_NODES)
 
 
-class _Tree:
-    """Each method makes one more choice, and gives a tighter bound than the one before."""
+class _Search:
+    def __init__(self, spaces: Sequence[Space], top: int) -> None:
+        widths = {(at.dp, at.pp, at.split.tp) for space in spaces for at in space.widths}
+        self._spaces, self._top, self._few = spaces, top, len(widths) < top
+        self._order = itertools.count()
+        self._best: dict[Hashable, _Entry] = {}
+        self._cutoff_s = math.inf  # The time of the last plan that would be shown.
+        self._put_off: list[_Entry] = []
 
-    def __init__(self, space: Space) -> None:
-        self._space, self._setting, self._bounds = space, space.setting, Bounds(space.setting)
-
-    def roots(self) -> Iterator[_Node]:
-        for layout in self._space.widths:
-            yield _Node(self._bounds.of_widths(layout), None, partial(self._experts, layout))
-
-    def _experts(self, parent: Layout) -> Iterator[_Node]:
-        for layout in self._space.with_experts(parent):
-            yield _Node(
-                self._bounds.of_experts(layout), layout, partial(self._micro_batches, layout)
-            )
-
-    def _micro_batches(self, parent: Layout) -> Iterator[_Node]:
-        for layout in self._space.with_micro_batch(parent):
-            if not could_fit(self._space, layout):  # A larger one needs more still.
-                break
-            yield _Node(
-                self._bounds.of_micro_batch(layout), layout, partial(self._shardings, layout)
-            )
-
-    def _shardings(self, parent: Layout) -> Iterator[_Node]:
-        for layout in self._space.with_sharding(parent):
-            sketch = Sketch(self._space, layout)
-            yield _Node(sketch.bottleneck_s, layout, partial(self._schedules, sketch, layout))
-
-    def _schedules(self, sketch: Sketch, parent: Layout) -> Iterator[_Node]:
-        for layout in self._space.with_schedule(parent):
-            yield _Node(sketch.scheduled_s(layout), layout, partial(self._splits, sketch, layout))
-
-    def _splits(self, sketch: Sketch, layout: Layout) -> Iterator[_Node]:
-        balanced = sketch.splits(layout)
-        for counts in balanced:
-            yield _Node(
-                sketch.split_s(layout, counts), layout, partial(self._placed, layout, counts, True)
-            )
-        yield _Node(
-            sketch.any_split_s(layout), layout, partial(self._nearby, sketch, layout, balanced)
+    def run(self, further: float) -> Found:
+        roots = [
+            e
+            for space in self._spaces
+            for e in self._entries(space, Tree(space, self._few).roots(), 0.0)
+        ]
+        self._open(roots, math.inf, usual_only=True)
+        # The unusual choices: first under the widths that are ahead, where they help the most.
+        left = []
+        for kind in [*map(self._kind, (entry.node.layout for entry in self._ranked())), None]:
+            now, later = [], []
+            for entry in self._put_off:
+                mine = kind is None or (
+                    entry.node.has_widths and self._kind(entry.node.layout) == kind
+                )
+                (now if mine else later).append(entry)
+            self._put_off = later
+            further = self._open(now, further if self._best else math.inf, usual_only=False)
+            left += now
+        ranked = self._ranked()
+        plans = [(e.space, e.node.below) for e in ranked if isinstance(e.node.below, Candidate)]
+        return Found(
+            [predict(as_plan(space, found.stages), space.setting) for space, found in plans],
+            proven=all(entry.least_s >= ranked[0].least_s for entry in left if ranked),
         )
 
-    def _nearby(self, sketch: Sketch, layout: Layout, balanced: list[Counts]) -> Iterator[_Node]:
-        for counts in nearby(self._space, layout, balanced):
-            yield _Node(
-                sketch.split_s(layout, counts), layout, partial(self._placed, layout, counts, False)
-            )
+    def _kind(self, layout: Layout) -> Hashable:
+        return layout.dp, layout.pp, *layout.split[:3], layout.zero * self._few
 
-    def _placed(self, layout: Layout, counts: Counts, movable: bool) -> Iterator[_Node]:
-        candidate = (place_to_fit if movable else place)(self._space, layout, counts)
-        if candidate.fits:
-            step = Step(self._setting, candidate.stages, even_lanes(self._setting, layout))
-            yield _Node(step.least_s, layout, lambda: [_Node(step.total_s, layout, candidate)])
+    def _ranked(self) -> list[_Entry]:
+        return sorted(self._best.values())[: self._top]
+
+    def _entries(self, space: Space, nodes: Iterable[Node], floor_s: float) -> Iterable[_Entry]:
+        for node in nodes:
+            least_s = max(node.least_s, 0.0 if isinstance(node.below, Candidate) else floor_s)
+            if least_s < self._cutoff_s:
+                yield _Entry(least_s, next(self._order), space, node)
+
+    def _open(self, heap: list[_Entry], most: float, usual_only: bool) -> float:
+        """Opens nodes, least bound first, until none can matter. Gives what is left of `most`."""
+        heapq.heapify(heap)
+        while heap and heap[0].least_s < self._cutoff_s and most > 0:
+            entry = heapq.heappop(heap)
+            least_s, _, space, node = entry
+            rival = self._best.get(kind := self._kind(node.layout))
+            settled = rival is not None and rival.least_s <= least_s
+            if isinstance(node.below, Candidate):
+                if not settled:
+                    self._keep(kind, entry)
+            elif node.unusual and usual_only:
+                self._put_off.append(entry)
+            elif self._few or not (settled and node.has_widths):
+                most -= 1
+                for child in self._entries(space, node.below(), least_s):
+                    heapq.heappush(heap, child)
+        return most
+
+    def _keep(self, kind: Hashable, leaf: _Entry) -> None:
+        self._best[kind] = leaf
+        if len(self._best) >= self._top:
+            self._cutoff_s = self._ranked()[-1].least_s

@@ -5,8 +5,10 @@ the search uses it both to deal the layers out and to rule layouts out.
 """
 
 import math
+import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from meshfit.training.assignment import even_counts
@@ -15,7 +17,7 @@ from meshfit.training.memory import Footprint, Room
 from meshfit.training.pipeline import Pace, earliest_ends
 from meshfit.training.replica_time import Turns
 from meshfit.training.schedule import turns_in_flight
-from meshfit.training.setting import Content
+from meshfit.training.setting import Content, Setting
 from meshfit.training.space import Space
 from meshfit.training.stage_time import replica_of, sends_of, state_of, wires_s
 from meshfit.training.state_time import Ends, State
@@ -24,6 +26,8 @@ from meshfit.units import ceil_div
 
 Counts = tuple[int, ...]  # Each stage's layers.
 _NUDGE = 1e-6
+# Room is counted generously, so a stage within this factor of it may be full.
+_CROWDED = 1.15
 
 
 class _Line(NamedTuple):
@@ -38,10 +42,31 @@ class _Line(NamedTuple):
     spread: float  # Between the costliest kind of layer and the cheapest, over the mean.
 
 
-def stage_ranks(layout: Layout) -> list[range]:
+class Places(NamedTuple):
+    ranks: list[range]  # Each stage's.
+    alike: list[Sequence[int]]  # For each stage, the first run of devices that is like it.
+    kinds: Counter[Sequence[int]]
+
+
+def places(setting: Setting, stages: int, size: int) -> Places:
     """Stages take consecutive devices, so a tensor group is as close together as can be."""
-    size = layout.stage_size
-    return [range(index * size, (index + 1) * size) for index in range(layout.pp)]
+    ranks = [range(index * size, (index + 1) * size) for index in range(stages)]
+    alike = list(map(setting.topology.first_like, ranks))
+    return Places(ranks, alike, Counter(alike))
+
+
+def waiting(stages: int, share: float) -> float:
+    """The least by which a pipeline stretches its stages' mean work, with any split of it.
+
+    Each stage first waits for `share` of the work of those before it.
+    """
+    return stages * share / (1 - (1 - share) ** stages) if share and stages > 1 else 1.0
+
+
+@lru_cache(maxsize=4096)
+def _held(layout: Layout, count: int) -> Sequence[float]:
+    """The micro-batches whose activations each stage holds, on average over its chunks."""
+    return [turns_in_flight(layout, index, count) / layout.chunks for index in range(layout.pp)]
 
 
 def _scaled(turns: Turns, factor: float) -> Turns:
@@ -58,10 +83,10 @@ class Sketch:
         self._count, self._alike = sum(n for _, n in counts), len(counts) == 1
         self._loads = [(job.typical_load.times(rows), n) for rows, n in counts]
         (content,) = self._setting.contents(((0, self._layers),))
-        self._blocks, self._ranks = content[1:-1], stage_ranks(layout)
-        places = list(map(self._setting.topology.first_like, self._ranks))
-        lines = {ranks: self._line(ranks, content) for ranks in set(places)}
-        self._lines = [lines[ranks] for ranks in places]
+        self._content, self._blocks = content, content[1:-1]
+        self._ranks, alike, kinds = self._setting.kept(places, layout.pp, layout.stage_size)
+        lines = {ranks: self._line(ranks, content) for ranks in kinds}
+        self._kinds, self._lines = list(lines.values()), [lines[ranks] for ranks in alike]
         self._each_s = [sum(line.layer) for line in self._lines]
         self._outer_s = [0.0] * layout.pp
         self._outer_s[0] += sum(self._lines[0].embedding)
@@ -104,99 +129,140 @@ class Sketch:
         )
 
     @cached_property
+    def crowded(self) -> bool:
+        """Whether some schedule might have to recompute. It errs towards yes."""
+        layout, most = self._layout, max(self._by_time) + (self._layout.pp > 1)
+        held = 1.0 if layout.pp == 1 else 1.5 * layout.pp
+        if self._space.pins.schedule == "gpipe" or held > self._held_at_most:
+            held = self._held_at_most
+        rooms = (line.room for line in self._kinds)
+        return any(
+            _CROWDED * (most * (r.state + held * r.kept) + r.embedding + r.head) > r.spare
+            for r in rooms
+        )
+
+    @cached_property
     def bottleneck_s(self) -> float:
         """A bound under any schedule and any split: the slowest stage's work, and the update."""
-        return self._slowest_s(self._layout)
-
-    def any_split_s(self, layout: Layout) -> float:
-        """Tighter than `scheduled_s` where the schedule holds more activations, but slower."""
-        return self._slowest_s(layout) + self._between_s(layout)
-
-    def _between_s(self, layout: Layout) -> float:
-        return self._count * layout.chunks * self._least_between_s[layout.chunks > 1] * self._scale
-
-    def _slowest_s(self, layout: Layout) -> float:
-        cost = self._least_cost(layout)
-        counts = self._space.pins.layers_per_stage or self._balance(layout, cost)
-        excess, turn_s = max(cost(index, count) for index, count in enumerate(counts))
-        if excess:
-            return math.inf
-        return (self._count * turn_s + self._outside_s) * self._scale
+        counts, cost = self._by_time, self._least_cost(self._layout)
+        if self.crowded and not self._space.pins.layers_per_stage:
+            counts = self._balance(self._layout, cost, counts)
+        excess, turn_s = max(map(cost, range(len(counts)), counts))
+        return math.inf if excess else self._count * turn_s * self._scale
 
     def scheduled_s(self, layout: Layout) -> float:
         """A bound under that schedule, with any split."""
         stages, share = layout.pp, 1 / (self._count * layout.chunks) if self._alike else 0.0
         if layout.schedule == "zero-bubble":
-            share *= min(
-                line.layer.forward / (sum(line.layer) + line.redo_s) for line in self._lines
-            )
-        # Each stage waits for `share` of the work of those before it.
-        waiting = stages * share / (1 - (1 - share) ** stages) if share and stages > 1 else 1.0
+            share *= min(k.layer.forward / (sum(k.layer) + k.redo_s) for k in self._kinds)
         mean_s = (min(self._each_s) * self._layers + sum(self._outer_s)) / stages
-        filled_s = (self._count * mean_s * waiting + self._outside_s) * self._scale
-        return max(self.bottleneck_s, filled_s) + self._between_s(layout)
+        filled_s = self._count * mean_s * waiting(stages, share) * self._scale
+        return max(self.bottleneck_s, filled_s) + self._outside_s(layout)
+
+    def plain_split_s(self, layout: Layout, counts: Counts) -> float:
+        """A quick bound for that split: its slowest stage's work, without recomputation."""
+        turn_s = max(map(self._plain_s, range(layout.pp), counts))
+        return self._count * turn_s * self._scale + self._outside_s(layout)
+
+    def _plain_s(self, index: int, count: int) -> float:
+        return count * self._each_s[index] + self._outer_s[index]
+
+    @cached_property
+    def _by_time(self) -> Counts:
+        layout = self._layout
+        pinned = self._space.pins.layers_per_stage
+        return pinned or self._balance(
+            layout, lambda i, n: (0.0, self._plain_s(i, n)), self._even(layout)
+        )
+
+    def _outside_s(self, layout: Layout) -> float:
+        """The least that a step takes beyond its layers: between its turns, and after them."""
+        between_s = self._count * layout.chunks * self._least_between_s[layout.chunks > 1]
+        return (between_s + self._update_s) * self._scale
 
     def splits(self, layout: Layout) -> list[Counts]:
         """Those that even out the stages' time, under each way that the engine recomputes."""
         pins, engine = self._space.pins, self._setting.engine
         if layout.pp == 1 or pins.layers_per_stage:
             return [pins.layers_per_stage or (self._layers,)]
-        costs = [self._least_cost(layout)]
+        start = self._by_time if min(self._by_time) >= layout.chunks else self._even(layout)
         if self._space.observed:
-            if not engine.balances_stages and self._layers % layout.pp == 0:
-                return [self._even(layout)]
-            costs = [self._fixed_cost(layout, 1.0)]
-        elif engine.recomputes != "any" and pins.recompute is None:
+            even = not engine.balances_stages and self._layers % layout.pp == 0
+            return [self._even(layout) if even else start]
+        roomy = not self.crowded and layout.schedule != "gpipe" and pins.recompute is None
+        if roomy and start == self._by_time:
+            return [start]
+        costs = [self._least_cost(layout)]
+        if engine.recomputes != "any" and pins.recompute is None:
             costs += [self._fixed_cost(layout, 0.0), self._fixed_cost(layout, 1.0)]
-        return list(dict.fromkeys(self._balance(layout, cost) for cost in costs))
+        return list(dict.fromkeys(self._balance(layout, cost, start) for cost in costs))
 
     def split_s(self, layout: Layout, counts: Counts) -> float:
         """A bound under that schedule, with that split."""
-        held, last = self._held(layout), layout.pp - 1
-        redone = [self._redone(i, n, held[i]) for i, n in enumerate(counts)]
-        if any(r > n for r, n in zip(redone, counts, strict=True)):
+        redone = self._all_redone(layout, counts)
+        if redone is None:
             return math.inf
-        rule = self._setting.engine.recomputes
-        if rule != "any" and self._space.pins.recompute is None and max(redone) > 0:
-            most = (
-                self._layers
-                if rule == "all"
-                else ceil_div(math.ceil(max(redone)), layout.chunks) * layout.chunks
-            )
-            redone = [min(most, count) for count in counts]
-        paces, ends, per_layer = (
-            [],
-            [],
-            {line: self._ends(layout, line) for line in set(self._lines)},
-        )
-        for index, (line, count) in enumerate(zip(self._lines, counts, strict=True)):
-            blocked, delays = sends_of(self._setting, layout, self._wires, index)
-            first = ceil_div(count, layout.chunks)  # The layers of its first chunk.
-            heads = index == last and layout.chunks == 1
-            forward_s = first * line.layer.forward + heads * line.head.forward
-            backward_s = first * line.layer.backward + heads * line.head.backward
-            backward_s += redone[index] // layout.chunks * line.redo_s
-            if layout.schedule != "zero-bubble":
-                backward_s += first * line.layer.weights + heads * line.head.weights
-            turn_s = (
-                count * self._each_s[index] + redone[index] * line.redo_s + self._outer_s[index]
-            )
-            busy_s = self._count * (turn_s + layout.chunks * sum(blocked))
-            ends.append(Ends._make(count * part_s for part_s in per_layer[line]))
-            quickest = (
-                (forward_s + blocked[0], backward_s + blocked[1]) if self._alike else (0.0, 0.0)
-            )
-            paces.append(Pace(*quickest, busy_s, ends[-1].before_s, delays))
+        # Most stages are alike. The first and the last are not.
+        kinds = list(zip(self._neighbourhoods, counts, redone, strict=True))
+        priced = {kind: self._stage(layout, *kind) for kind in set(kinds)}
+        paces, ends = zip(*map(priced.__getitem__, kinds), strict=True)
         turns_end_s = earliest_ends(layout, paces, self._count, self._alike)
         return (updated_s(turns_end_s, ends) + self._once_s) * self._scale
 
-    def _ends(self, layout: Layout, line: _Line) -> Ends:
-        """For each layer. A longer backward hides more, so it is the longest that it could be."""
-        longest = line.layer._replace(backward=line.layer.backward + line.redo_s)
-        outer_s = max(self._outer_s) * layout.pp * (layout.pp + 1) / 2
-        turn = Turns._make(self._layers * part_s + outer_s for part_s in longest)
-        ends = line.state.ends([self._blocks], turn, layout.chunks, self._count, edges=False)
-        return Ends._make(part_s / self._layers for part_s in ends)
+    def _all_redone(self, layout: Layout, counts: Counts) -> list[int] | None:
+        pinned, rule = self._space.pins.recompute, self._setting.engine.recomputes
+        if not self.crowded and layout.schedule != "gpipe" and pinned is None:
+            return [0] * layout.pp
+        redone = list(
+            map(math.ceil, map(self._redone, range(layout.pp), counts, self._held(layout)))
+        )
+        if any(map(operator.gt, redone, counts)):
+            return None
+        if rule != "any" and pinned is None and any(redone):
+            most = (
+                max(counts)
+                if rule == "all"
+                else ceil_div(max(redone), layout.chunks) * layout.chunks
+            )
+            return [min(most, count) for count in counts]
+        return redone
+
+    def _stage(self, layout: Layout, index: int, count: int, redone: int) -> tuple[Pace, Ends]:
+        line, is_last = self._lines[index], index == layout.pp - 1
+        blocked, delays = sends_of(self._setting, layout, self._wires, index)
+        # Its first chunk.
+        layers, heads = ceil_div(count, layout.chunks), is_last and layout.chunks == 1
+        first = [layers * a + heads * b for a, b in zip(line.layer, line.head, strict=True)]
+        backward_s = first[1] + first[2] * (layout.schedule != "zero-bubble")
+        backward_s += redone // layout.chunks * line.redo_s
+        quickest = (first[0] + blocked[0], backward_s + blocked[1]) if self._alike else (0.0, 0.0)
+        # All its chunks.
+        parts = zip(line.layer, line.embedding, line.head, strict=True)
+        forward_s, backward_s, weights_s = (
+            count * a + (index == 0) * b + is_last * c for a, b, c in parts
+        )
+        whole = Turns(
+            forward_s + layout.chunks * blocked[0],
+            backward_s + layout.chunks * blocked[1] + redone * line.redo_s,
+            weights_s,
+        )
+        blocks = tuple((kind, n * count // self._layers, 0) for kind, n, _ in self._blocks)
+        units = self._content[:1] * (index == 0) + blocks + self._content[-1:] * is_last
+        ends = line.state.ends(
+            [units], whole, layout.chunks, self._count, edges=len(self._blocks) == 1
+        )
+        return Pace(*quickest, self._count * sum(whole), ends.before_s, delays), ends
+
+    @cached_property
+    def _neighbourhoods(self) -> list[int]:
+        """For each stage, the first that has the same hardware, place and links."""
+        firsts: dict[object, int] = {}
+        wires, last = self._wires, self._layout.pp - 1
+        keys = (
+            (id(line), i == 0, i == last, wires[i], wires[i - 1])
+            for i, line in enumerate(self._lines)
+        )
+        return [firsts.setdefault(key, index) for index, key in enumerate(keys)]
 
     @cached_property
     def _wires(self) -> list[float]:
@@ -214,26 +280,19 @@ class Sketch:
         return once_s(self._setting, self._layout, self._ranks[0], self._ranks[-1])
 
     @cached_property
-    def _outside_s(self) -> float:
-        """The least that a step takes beyond its turns."""
-        layout = self._layout._replace(
-            chunks=self._layers // self._layout.pp if self._layout.pp > 1 else 1
-        )
-        each = [self._ends(layout, line) for line in set(self._lines)]
-        waits_s = min(ends.before_s + ends.reduce_s for ends in each) * (
-            self._layers if layout.pp == 1 else 1
-        )
-        update_s = min(ends.update_s + ends.after_s for ends in each) * ceil_div(
-            self._layers, layout.pp
-        )
-        return waits_s + update_s + self._once_s
+    def _update_s(self) -> float:
+        each = (k.state.ends([self._blocks], Turns(), 1, 1, edges=False) for k in self._kinds)
+        return min(ends.update_s + ends.after_s for ends in each) / self._layout.pp + self._once_s
 
-    def _held(self, layout: Layout) -> list[float]:
-        """The micro-batches whose activations each stage holds, on average over its chunks."""
-        rows = ceil_div(self._setting.job.global_batch, layout.dp)
-        count = ceil_div(rows, layout.micro_batch)
-        turns = (turns_in_flight(layout, index, count) for index in range(layout.pp))
-        return [min(held / layout.chunks, count) for held in turns]
+    @cached_property
+    def _held_at_most(self) -> int:
+        rows = ceil_div(self._setting.job.global_batch, self._layout.dp)
+        return ceil_div(rows, self._layout.micro_batch)
+
+    def _held(self, layout: Layout) -> Sequence[float]:
+        return _held(
+            Layout(pp=layout.pp, schedule=layout.schedule, chunks=layout.chunks), self._held_at_most
+        )
 
     def _redone(self, index: int, count: int, held: float) -> float:
         """The fewest layers that the stage must recompute; above `count` if that is not enough."""
@@ -267,7 +326,7 @@ class Sketch:
         def cost(index: int, count: int) -> tuple[float, float]:
             turn_s = count * (self._each_s[index] + share * self._lines[index].redo_s)
             excess = self._redone(index, count, held[index]) - share * count
-            return max(0.0, excess) * (not self._space.observed), turn_s + self._outer_s[index]
+            return max(0.0, excess), turn_s + self._outer_s[index]
 
         return cost
 
@@ -276,9 +335,11 @@ class Sketch:
         each, odd = divmod(self._layers, layout.pp)
         return tuple(each + (layout.pp - 1 - odd <= i < layout.pp - 1) for i in range(layout.pp))
 
-    def _balance(self, layout: Layout, cost: Callable[[int, int], tuple[float, float]]) -> Counts:
+    def _balance(
+        self, layout: Layout, cost: Callable[[int, int], tuple[float, float]], start: Counts
+    ) -> Counts:
         """Moves layers from the costliest stage for as long as that lowers the largest cost."""
-        counts, stages = list(self._even(layout)), range(layout.pp)
+        counts, stages = list(start), range(layout.pp)
         now, more = ([cost(i, counts[i] + extra) for i in stages] for extra in (0, 1))
         while True:
             worst = now.index(max(now))

@@ -1,6 +1,7 @@
 """The layouts that the pins and the engine allow, as a tree of choices."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from meshfit.units import ceil_div, plural
 T = TypeVar("T")
 # The search leaves a context rank at least this many tokens of a sample.
 _FEWEST_TOKENS = 256
+_USUAL_TOKENS, _USUAL_TP = 4096, 16
 _CHUNKS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20)
 _WIDTHS = ("dp", "tp", "pp", "cp", "layers_per_stage")
 
@@ -132,6 +134,26 @@ class Space:
             and (schedule == "zero-bubble" or (chunks > 1) == (schedule == "interleaved"))
         )
 
+    def highest_zero(self, layout: Layout) -> int:
+        levels = (zero for zero in (3, 2, 1) if self.allows(layout._replace(zero=zero)))
+        return next(levels, 0) if self.pins.zero is None else self.pins.zero
+
+    def most_chunks(self, layout: Layout) -> int:
+        """That `with_schedule` may give."""
+        if layout.pp == 1 or self.pins.schedule in ("1f1b", "gpipe") or not self._interleaves:
+            return 1
+        return self.pins.virtual_stages or min(_CHUNKS[-1], self.setting.model.layers // layout.pp)
+
+    @cached_property
+    def _interleaves(self) -> bool:
+        return all(feature.name != "interleaved stages" for feature in self._forbidden)
+
+    @cached_property
+    def defers(self) -> bool:
+        """Whether `with_schedule` may give the zero-bubble schedule."""
+        forbidden = any("zero-bubble" in feature.name for feature in self._forbidden)
+        return self.pins.schedule in (None, "zero-bubble") and not forbidden
+
     def with_sharding(self, layout: Layout) -> Iterator[Layout]:
         """Among all the replicas, or among those of one node or fast domain; and how to recompute."""
         pins, group = self.pins, self.setting.cluster.groups[0]
@@ -150,6 +172,34 @@ class Space:
     def _experts_shard_evenly(self, layout: Layout, width: int | None) -> bool:
         spread, near = layout.split.ep * layout.split.expert_tp, (width or 0) * layout.split.tp
         return near % spread == 0 or spread % near == 0
+
+    def odd_widths(self, layout: Layout) -> bool:
+        """Tensor ranks that the network joins, or context ranks with few tokens each."""
+        pins, split, group = self.pins, layout.split, self.setting.cluster.groups[0]
+        near = max(len(group.devices), min(group.fast_domain, _USUAL_TP))
+        short = split.cp > max(1, self.setting.job.longest // _USUAL_TOKENS)
+        return (pins.tp is None and split.tp > near) or (pins.cp is None and short)
+
+    def odd_experts(self, layout: Layout) -> bool:
+        """Experts that are split though each rank could have fewer of them."""
+        most = math.gcd(
+            layout.stage_size // layout.split.expert_tp, self.setting.model.fewest_experts or 1
+        )
+        few = self.pins.ep is None and layout.split.ep < min(
+            most, len(self.setting.cluster.groups[0].devices)
+        )
+        split = self.pins.expert_tp is None and layout.split.expert_tp > 1
+        return few or (split and layout.split.ep < self.setting.model.fewest_experts)
+
+    def odd_micro_batch(self, layout: Layout) -> bool:
+        """Other than all the rows at once, or a power of 2."""
+        size, rows = layout.micro_batch, ceil_div(self.setting.job.global_batch, layout.dp)
+        return self.pins.micro_batch is None and size != rows and size.bit_count() > 1
+
+    def odd_schedule(self, layout: Layout) -> bool:
+        if self.pins.schedule is None and layout.schedule == "gpipe":
+            return True
+        return self.pins.virtual_stages is None and layout.chunks not in (1, 2, 4, 8)
 
     def allows(self, layout: Layout) -> bool:
         return not any(feature.used(layout, self.setting) for feature in self._forbidden)

@@ -57,8 +57,7 @@ def once_s(setting: Setting, layout: Layout, first: Sequence[int], last: Sequenc
     total_s += setting.axis(first, layout.split.tp, layout.copies).all_reduce_s(0)
     if setting.model.tied_head and layout.pp > 1:
         size = setting.works(layout.split)[EMBEDDING_KIND].parameters * setting.gradient_bytes
-        shards = layout.shards if setting.level(layout) >= 2 else 1
-        total_s += setting.group(2, setting.topology.sends(first, last)).all_reduce_s(size / shards)
+        total_s += setting.group(2, setting.topology.sends(first, last)).all_reduce_s(size)
     return total_s
 
 

@@ -10,6 +10,7 @@ from meshfit.training.waste import Waste
 
 class Study(NamedTuple):
     ranked: list[Prediction]  # Best first.
+    proven: bool  # Whether the search ruled every other plan out.
     waste: list[Waste]
     budget: Budget | None = None
     scaling: Scaling | None = None

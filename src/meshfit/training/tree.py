@@ -1,0 +1,140 @@
+"""The search's tree of choices. Each node bounds the time of all the plans below it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from meshfit.training.bounds import Bounds
+from meshfit.training.layout import Layout
+from meshfit.training.leanest import could_fit
+from meshfit.training.placement import Candidate, nearby, place, place_to_fit
+from meshfit.training.sketch import Counts, Sketch
+from meshfit.training.space import Space
+from meshfit.training.step_time import Step, even_lanes
+
+
+class Node(NamedTuple):
+    """No plan below it is faster than `least_s`. A leaf has a plan, and that is its time."""
+
+    least_s: float
+    layout: Layout
+    below: Callable[[], Iterable["Node"]] | Candidate
+    # A choice that seldom wins, and so can wait until the usual ones are settled.
+    unusual: bool = False
+    # Whether the layout has all its widths, which a root's lacks for the experts.
+    has_widths: bool = True
+
+
+class Tree:
+    """Each method makes one more choice, or gives a tighter bound than the one before."""
+
+    def __init__(self, space: Space, every_zero: bool) -> None:
+        self._space, self._setting, self._bounds = space, space.setting, Bounds(space)
+        self._every_zero = every_zero
+
+    def roots(self) -> Iterator[Node]:
+        dense = not self._setting.model.fewest_experts
+        for layout in self._space.widths:
+            yield from self._put_off(
+                self._space.odd_widths(layout), layout, partial(self._root, layout), dense
+            )
+
+    def _put_off(
+        self,
+        unusual: bool,
+        layout: Layout,
+        bounded: Callable[[], Iterable[Node]],
+        has_widths: bool = True,
+    ) -> Iterable[Node]:
+        """An unusual choice does not even get its bound until its turn comes."""
+        return [Node(0.0, layout, bounded, True, has_widths)] if unusual else bounded()
+
+    def _root(self, layout: Layout) -> Iterator[Node]:
+        below, dense = partial(self._experts, layout), not self._setting.model.fewest_experts
+        yield Node(self._bounds.of_widths(layout), layout, below, has_widths=dense)
+
+    def _experts(self, parent: Layout) -> Iterator[Node]:
+        for layout in self._space.with_experts(parent):
+            yield from self._put_off(
+                self._space.odd_experts(layout), layout, partial(self._widths, layout)
+            )
+
+    def _widths(self, layout: Layout) -> Iterator[Node]:
+        yield Node(self._bounds.of_experts(layout), layout, partial(self._sizes, layout))
+
+    def _sizes(self, parent: Layout) -> Iterator[Node]:
+        sizes = list(self._space.with_micro_batch(parent))
+        for unusual in (False, True):
+            chosen = [layout for layout in sizes if self._space.odd_micro_batch(layout) == unusual]
+            yield from (
+                self._put_off(unusual, parent, partial(self._larger, chosen)) if chosen else ()
+            )
+
+    def _larger(self, sizes: list[Layout]) -> Iterator[Node]:
+        """The smallest size of micro-batch stands for all the rest."""
+        if sizes and could_fit(self._space, sizes[0]):
+            yield Node(
+                self._bounds.of_larger(sizes[0]), sizes[0], partial(self._micro_batch, sizes)
+            )
+
+    def _micro_batch(self, sizes: list[Layout]) -> Iterator[Node]:
+        layout, *larger = sizes
+        yield Node(self._bounds.of_micro_batch(layout), layout, partial(self._shardings, layout))
+        yield from self._larger(larger)
+
+    def _shardings(self, parent: Layout) -> Iterator[Node]:
+        """Selective recomputation and ZeRO 2 and 3 only cost time, until memory is short."""
+        overlaps, families = self._setting.engine.overlaps_data, defaultdict(list)
+        for layout in self._space.with_sharding(parent):
+            families[layout.shard_width, min(layout.zero, 1) if overlaps else layout.zero].append(
+                layout
+            )
+        for first, *leaner in families.values():
+            unusual = not first.zero and len(families) > 1
+            yield from self._put_off(unusual, first, partial(self._sharding, first, leaner))
+
+    def _sharding(self, layout: Layout, leaner: list[Layout]) -> Iterator[Node]:
+        yield Node(
+            self._bounds.of_sharding(layout), layout, partial(self._sketched, layout, leaner)
+        )
+
+    def _sketched(self, layout: Layout, leaner: list[Layout]) -> Iterator[Node]:
+        sketch = Sketch(self._space, layout)
+        yield Node(sketch.bottleneck_s, layout, partial(self._schedules, sketch, layout))
+        for other in leaner if self._every_zero or sketch.crowded else ():
+            unusual = other.pp > 1 and other.zero > max(layout.zero, 1)
+            yield from self._put_off(unusual, other, partial(self._sharding, other, []))
+
+    def _schedules(self, sketch: Sketch, parent: Layout) -> Iterator[Node]:
+        for layout in self._space.with_schedule(parent):
+            below = partial(self._splits, sketch, layout)
+            yield Node(sketch.scheduled_s(layout), layout, below, self._space.odd_schedule(layout))
+
+    def _splits(self, sketch: Sketch, layout: Layout) -> Iterator[Node]:
+        balanced = sketch.splits(layout)
+        for counts in balanced:
+            yield Node(
+                sketch.split_s(layout, counts), layout, partial(self._placed, layout, counts, True)
+            )
+        if layout.pp > 1:
+            yield Node(0.0, layout, partial(self._nearby, sketch, layout, balanced), unusual=True)
+
+    def _nearby(self, sketch: Sketch, layout: Layout, balanced: list[Counts]) -> Iterator[Node]:
+        for counts in nearby(self._space, layout, balanced):
+            yield Node(
+                sketch.plain_split_s(layout, counts),
+                layout,
+                partial(self._split, sketch, layout, counts),
+            )
+
+    def _split(self, sketch: Sketch, layout: Layout, counts: Counts) -> Iterator[Node]:
+        yield Node(
+            sketch.split_s(layout, counts), layout, partial(self._placed, layout, counts, False)
+        )
+
+    def _placed(self, layout: Layout, counts: Counts, movable: bool) -> Iterator[Node]:
+        candidate = (place_to_fit if movable else place)(self._space, layout, counts)
+        if candidate.fits:
+            step = Step(self._setting, candidate.stages, even_lanes(self._setting, layout))
+            yield Node(step.least_s, layout, lambda: [Node(step.total_s, layout, candidate)])
