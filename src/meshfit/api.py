@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from meshfit.cost.profile import load_profile
 from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.files import write_text
 from meshfit.hardware.source import is_local, load_clusters, resized
 from meshfit.model.source import load_model
 from meshfit.report.model import model_json
@@ -95,6 +96,10 @@ def study_training(
         study = study._replace(scaling=sweep(space, resize, ranked[0]))
     if output is not None:
         save_plan(ranked[0], output)
+    if report is not None:
+        from meshfit.report.html.training.report import study_html
+
+        write_text(Path(report), study_html(study))
     return study
 
 

@@ -1,0 +1,87 @@
+"""The report's picture of memory, by stage and kind."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from meshfit.report.html import chart
+from meshfit.report.html.chart import Bar, Frame
+from meshfit.report.html.page import Key
+from meshfit.report.text import figure
+from meshfit.training.memory import Memory, RankMemory
+from meshfit.training.prediction import Prediction
+from meshfit.units import GIB
+
+_KINDS = {
+    "weights": Key("weights", chart.BLUE),
+    "gradients": Key("gradients", chart.SKY),
+    "optimizer": Key("optimizer", chart.GREEN),
+    "activations": Key("activations", chart.ORANGE),
+    "logits": Key("logits", chart.RED),
+    "buffers": Key("buffers", chart.YELLOW),
+    "slack": Key("allocator's gaps", chart.PINK),
+    "context": Key("process", chart.GREY),
+}
+_MOST_LABELLED = 16
+
+
+class MemoryView(NamedTuple):
+    picture: Markup
+    keys: list[Key]
+    sentences: list[str]
+
+
+def memory_view(best: Prediction) -> MemoryView:
+    stages, fullest = best.stage_memory, best.fullest
+    keys = [
+        _KINDS[kind]._replace(value=figure(size / GIB))
+        for kind, size in fullest.memory._asdict().items()
+    ]
+    keys.append(Key("usable limit", chart.INK, figure(fullest.usable_gib), "dashes"))
+    where = f", in stage {stages.index(fullest) + 1}" if len(stages) > 1 else ""
+    sentences = [f"The legend gives the GiB of the fullest device drawn{where}."]
+    if len(best.plan.cluster.device_types) > 1:
+        sentences.append(f"Each stage shows its device with the least room: {_devices(stages)}.")
+
+    frame = Frame(chart.NARROW, min(max(44, 26 * len(stages)), 320), left=66, right=42, top=2)
+    draw = partial(_draw, stages=stages, thickness=0.72 * frame.plot_height / len(stages))
+    picture = chart.chart("memory", "Each stage's peak memory by kind, and its limit", frame, draw)
+    return MemoryView(picture, keys, sentences)
+
+
+def _devices(stages: Sequence[RankMemory]) -> str:
+    numbers: dict[str, list[str]] = {}
+    for number, rank in enumerate(stages, start=1):
+        numbers.setdefault(rank.device.id, []).append(str(number))
+    return "; ".join(
+        f"{name} in stage{'s' * (len(each) > 1)} {', '.join(each)}"
+        for name, each in numbers.items()
+    )
+
+
+def _draw(axes: Axes, stages: Sequence[RankMemory], thickness: float) -> None:
+    for place, kind in enumerate(Memory._fields):
+        bars = (
+            Bar(row, sum(rank.memory[:place]) / GIB, sum(rank.memory[: place + 1]) / GIB)
+            for row, rank in enumerate(stages)
+        )
+        chart.draw_bars(axes, bars, _KINDS[kind].colour, thickness)
+    limits = [rank.usable_gib for rank in stages for _ in range(2)]
+    edges = [row + side for row in range(len(stages)) for side in (-0.5, 0.5)]
+    axes.plot(limits, edges, color=chart.INK, linewidth=1.2, linestyle="--", clip_on=False)
+
+    most_gib = max(limits)
+    if len(stages) <= _MOST_LABELLED:
+        for row, rank in enumerate(stages):
+            total_gib = rank.memory.total_gib
+            crosses_limit = rank.usable_gib - total_gib < 0.14 * most_gib
+            x = rank.usable_gib if crosses_limit else total_gib
+            chart.write_beside(axes, figure(total_gib), x, row)
+    chart.label_rows(axes, [f"stage {n + 1}" for n in range(len(stages))], _MOST_LABELLED)
+    axes.set_xlim(0, most_gib)
+    axes.locator_params(axis="x", nbins=6)
+    axes.grid(axis="x")
+    axes.set_xlabel("GiB on one device, at its peak")

@@ -1,0 +1,112 @@
+"""Puts a study's figures, sentences, tables and pictures on one page."""
+
+from meshfit.report import plans
+from meshfit.report.hardware import summary
+from meshfit.report.html.page import Headline, Table, render
+from meshfit.report.html.training import causes
+from meshfit.report.html.training.memory import memory_view
+from meshfit.report.html.training.scaling import scaling_view
+from meshfit.report.html.training.timeline import timeline
+from meshfit.report.text import count, figure
+from meshfit.training import features
+from meshfit.training.engine import MESHFIT
+from meshfit.training.outlook import Budget, outlook
+from meshfit.training.prediction import Prediction
+from meshfit.training.study import Study
+from meshfit.units import plural
+
+_NO_PRICE = "the cluster has no price"
+
+
+def study_html(study: Study) -> str:
+    best, budget = study.ranked[0], study.budget
+    plan = best.plan
+    lacks = [
+        features.lacking(each.plan, features.RUNTIME) if plan.engine == MESHFIT else []
+        for each in study.ranked
+    ]
+    return render(
+        "training.html",
+        plan=plan,
+        hardware=summary(plan.cluster),
+        job=f"{plural(plan.job.global_batch, 'sample')} of {plural(plan.job.seq_len, 'token')}",
+        headlines=_step_headlines(best),
+        job_headlines=_job_headlines(best, budget) if budget else [],
+        outlook=plans.outlook_sentences(best, budget) if budget else None,
+        limit=best.limit,
+        layout=plans.short_layout(plan),
+        details=plans.details(plan),
+        warnings=_warnings(study, lacks[0]),
+        timeline=timeline(best),
+        causes=causes.causes_chart(best),
+        cause_keys=causes.KEYS,
+        memory=memory_view(best),
+        alternatives=_alternatives(study, lacks),
+        lacking=list(dict.fromkeys(name for names in lacks for name in names)),
+        scaling=study.scaling and scaling_view(study.scaling, best, budget),
+        assumptions=plans.assumptions(best),
+    )
+
+
+def _step_headlines(best: Prediction) -> list[Headline]:
+    low_s, high_s = best.step_s_range
+    usd, device_gib = best.usd_per_billion_tokens, best.fullest.device.memory_gib
+    each = count(best.tokens_per_s / best.plan.world_size)
+    return [
+        Headline(
+            "Step time", figure(best.step_s), "s", f"expect {figure(low_s)} to {figure(high_s)} s"
+        ),
+        Headline("Throughput", count(best.tokens_per_s), "tokens/s", f"{each} on each device"),
+        Headline("MFU", f"{best.mfu:.0%}", note="of the devices' peak"),
+        Headline(
+            "Peak memory",
+            figure(best.peak_memory_gib),
+            "GiB",
+            f"of the device's {figure(device_gib)}",
+        ),
+        Headline("Cost", _usd(usd), note=_NO_PRICE if usd is None else "for a billion tokens"),
+    ]
+
+
+def _job_headlines(best: Prediction, budget: Budget) -> list[Headline]:
+    """The ranges are the step's, since the job's time is nearly proportional to it."""
+    found = outlook(best, budget)
+    low, high = (bound_s / best.step_s for bound_s in best.step_s_range)
+    days = f"expect {figure(low * found.days)} to {figure(high * found.days)}"
+    usd = _NO_PRICE
+    if found.usd is not None:
+        usd = f"expect {_usd(low * found.usd)} to {_usd(high * found.usd)}"
+    energy = Headline("Energy", "-", note="the devices' power is unknown")
+    if found.kwh is not None:
+        energy = Headline("Energy", figure(found.kwh), "kWh", "the devices alone, at rated power")
+    return [
+        Headline(f"Time for {count(found.tokens)} tokens", figure(found.days), "days", days),
+        Headline("Cost in all", _usd(found.usd), note=usd),
+        energy,
+    ]
+
+
+def _warnings(study: Study, lacking: list[str]) -> list[str]:
+    plan, notes = study.ranked[0].plan, [waste.sentence for waste in study.waste]
+    if plan.job.seq_len > plan.model.context:
+        notes.append(f"The model was made for at most {plan.model.context:,} tokens.")
+    if lacking:
+        notes.append(f"Predicted only: {features.RUNTIME} cannot run {' or '.join(lacking)}.")
+    return notes
+
+
+def _alternatives(study: Study, lacks: list[list[str]]) -> Table:
+    ranked = study.ranked
+    marks = [f"{'*' if names else ''}{number}" for number, names in enumerate(lacks, start=1)]
+    table = Table(*plans.speed_table(ranked, marks), chosen=0)
+    table = table.with_column("peak GiB", [figure(each.peak_memory_gib) for each in ranked])
+    if study.budget:
+        found = [outlook(each, study.budget) for each in ranked]
+        table = table.with_column("days", [figure(each.days) for each in found])
+        if found[0].usd is not None:
+            table = table.with_column("$ in all", [figure(each.usd) for each in found])
+    return table
+
+
+def _usd(amount: float | None) -> str:
+    return "-" if amount is None else f"${figure(amount)}"

@@ -1,0 +1,132 @@
+"""The report's picture of one step: each stage's turns against the clock."""
+
+from collections import defaultdict
+from functools import partial
+from statistics import fmean
+from typing import NamedTuple
+
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from meshfit.report.html import chart
+from meshfit.report.html.chart import Bar, Frame
+from meshfit.report.html.page import Key
+from meshfit.report.text import figure
+from meshfit.training.assignment import assign
+from meshfit.training.plan import Plan
+from meshfit.training.prediction import Prediction
+from meshfit.training.schedule import Do, Turn
+from meshfit.training.step_time import Span
+
+_TURNS = {
+    Do.FORWARD: Key("forward", chart.BLUE),
+    Do.BACKWARD: Key("backward", chart.ORANGE),
+    Do.WEIGHTS: Key("weights' gradients", chart.GREEN),
+}
+_END = Key("gradient exchange and update", chart.MUTED)
+# More turns in a row are too thin to see, and more in all make the file large.
+_ROW_TURNS, _ALL_TURNS, _MOST_ROWS = 128, 3200, 16
+_DIGIT_WIDTH = 6.5
+
+
+class Timeline(NamedTuple):
+    wide: Markup
+    narrow: Markup
+    keys: list[Key]
+    sentences: list[str]
+
+
+def timeline(best: Prediction) -> Timeline:
+    plan, job = best.plan, best.plan.job
+    count = len(assign(plan, [job.typical_load.tokens] * job.global_batch))
+    drawn = min(count, _most_micro_batches(plan))
+    stages = best.step.timeline(drawn)
+    most_rows = min(_MOST_ROWS, max(2, _ALL_TURNS // len(stages[0])))
+    rows = {index: stages[index] for index in chart.spread(len(stages), most_rows)}
+    step_s = best.step_s if drawn == count else None
+
+    sentences = [_turns_sentence(stages, count)]
+    if drawn < count:
+        sentences.append(
+            f"Only {drawn:,} of the {count:,} micro-batches are drawn, without the update, so the "
+            f"real step is longer ({figure(best.step_s)} s)"
+            f"{' and a smaller share of it is idle' if len(stages) > 1 else ''}."
+        )
+    if len(rows) < len(stages):
+        sentences.append(f"{len(rows)} of the {len(stages)} stages are drawn.")
+
+    kinds = {span.turn.do for span in stages[0]}
+    keys = [key for do, key in _TURNS.items() if do in kinds]
+    if len(plan.stages[0].chunks) > 1:
+        keys.append(Key("paler: every second chunk of layers", chart.paler(chart.BLUE)))
+    keys += [_END] * (step_s is not None)
+
+    def picture(name: str, width: int) -> Markup:
+        frame = Frame(width, len(rows) * max(18, min(44, 136 / len(rows))), left=66, top=2)
+        draw = partial(_draw, frame=frame, rows=rows, step_s=step_s)
+        return chart.chart(name, "Each stage's forward and backward passes in time", frame, draw)
+
+    wide, narrow = picture("timeline-wide", chart.WIDE), picture("timeline-narrow", chart.NARROW)
+    return Timeline(wide, narrow, keys, sentences)
+
+
+def _most_micro_batches(plan: Plan) -> int:
+    """Whole rounds of the pipeline, and at least two, so that its steady part shows."""
+    stages, kinds = len(plan.stages), 3 if plan.schedule == "zero-bubble" else 2
+    return stages * max(2, _ROW_TURNS // (stages * kinds * len(plan.stages[0].chunks)))
+
+
+def _turns_sentence(stages: list[list[Span]], count: int) -> str:
+    batches = "one micro-batch" if count == 1 else f"{count:,} micro-batches"
+    if len(stages) > 1:
+        return f"A step takes {batches} through {len(stages)} stages. In the gaps, a stage waits."
+    forward_ms, backward_ms = (
+        1000 * fmean(span.end_s - span.start_s for span in stages[0] if span.turn.do is do)
+        for do in (Do.FORWARD, Do.BACKWARD)
+    )
+    return (
+        f"There is one stage, so no pipeline to wait for. A step runs {batches}: "
+        f"{figure(forward_ms)} ms forward and {figure(backward_ms)} ms backward"
+        f"{' for each' if count > 1 else ''}."
+    )
+
+
+def _draw(axes: Axes, frame: Frame, rows: dict[int, list[Span]], step_s: float | None) -> None:
+    """`step_s` is None where the rows hold only some of the step's micro-batches."""
+    last_s = max(span.end_s for spans in rows.values() for span in spans)
+    end_s = step_s or last_s
+    unit_s, thickness = end_s / frame.plot_width, 0.8 * frame.plot_height / len(rows)
+    placed = [(row, span) for row, spans in enumerate(rows.values()) for span in spans]
+
+    bars: dict[str, list[Bar]] = defaultdict(list)
+    for row, (turn, start_s, stop_s) in placed:
+        gap_s = min(0.8 * unit_s, 0.15 * (stop_s - start_s))
+        bars[_colour(turn)].append(Bar(row, start_s, stop_s - gap_s))
+    if step_s is not None:
+        bars[_END.colour] = [Bar(row, last_s, step_s) for row in range(len(rows))]
+    for colour, each in bars.items():
+        chart.draw_bars(axes, each, colour, thickness)
+
+    digits = len(str(max(span.turn.micro_batch for _, span in placed) + 1))
+    if min(span.end_s - span.start_s for _, span in placed) > (digits * _DIGIT_WIDTH + 1) * unit_s:
+        for row, (turn, start_s, stop_s) in placed:
+            axes.text(
+                (start_s + stop_s) / 2,
+                row,
+                str(turn.micro_batch + 1),
+                color="white" if _colour(turn) == chart.BLUE else chart.INK,
+                size=chart.SMALL_TEXT,
+                ha="center",
+                va="center_baseline",
+            )
+
+    chart.label_rows(axes, [f"stage {index + 1}" for index in rows])
+    axes.set_xlim(0, end_s)
+    axes.locator_params(axis="x", nbins=int(frame.plot_width // 64))
+    axes.xaxis.set_major_formatter("{x:,g}")
+    axes.set_xlabel("seconds")
+
+
+def _colour(turn: Turn) -> str:
+    colour = _TURNS[turn.do].colour
+    return chart.paler(colour) if turn.chunk % 2 else colour
