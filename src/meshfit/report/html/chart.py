@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -76,7 +77,8 @@ def chart(name: str, description: str, frame: Frame, draw: Callable[[Axes], None
         frame.plot_height / height,
     )
     text = io.StringIO()
-    with matplotlib.style.context(["default", _STYLE]):
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts draw the text.
         figure = Figure(figsize=(width / _UNITS_PER_INCH, height / _UNITS_PER_INCH))
         draw(figure.add_axes(place))
         figure.savefig(text, format="svg", transparent=True)

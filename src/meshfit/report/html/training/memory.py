@@ -42,7 +42,7 @@ def memory_view(best: Prediction) -> MemoryView:
     ]
     keys.append(Key("usable limit", chart.INK, figure(fullest.usable_gib), "dashes"))
     where = f", in stage {stages.index(fullest) + 1}" if len(stages) > 1 else ""
-    sentences = [f"The legend gives the GiB of the fullest device drawn{where}."]
+    sentences = [f"The legend's figures are the GiB of the fullest device{where}."]
     if len(best.plan.cluster.device_types) > 1:
         sentences.append(f"Each stage shows its device with the least room: {_devices(stages)}.")
 

@@ -109,4 +109,6 @@ def _alternatives(study: Study, lacks: list[list[str]]) -> Table:
 
 
 def _usd(amount: float | None) -> str:
-    return "-" if amount is None else f"${figure(amount)}"
+    if amount is None:
+        return "-"
+    return f"${count(amount) if amount >= 1e6 else figure(amount)}"

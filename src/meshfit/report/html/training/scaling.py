@@ -68,7 +68,7 @@ def _draw_speed(axes: Axes, scaling: Scaling, size: int) -> None:
 
 def _draw_efficiency(axes: Axes, scaling: Scaling, size: int) -> None:
     found = [scaling.efficiency(point) for point in scaling.points]
-    title = "A device's speed, against its best"
+    title = "Efficiency of each device"
     _draw_curve(axes, title, scaling, size, found, [1.0] * len(scaling.feasible))
     axes.set_ylim(0, 1.08)
     axes.yaxis.set_major_formatter("{x:.0%}")
@@ -93,7 +93,7 @@ def _draw_curve(
     axes.plot(size, values[sizes.index(size)], "s", color=_CHOSEN.colour, markersize=10)
     axes.set_xscale("log")
     axes.set_xlim(sizes[0] / _HALF_STEP, sizes[-1] * _HALF_STEP)
-    crowded = len(sizes) * len(f"{sizes[-1]:,}") > 45
+    crowded = len(sizes) * len(f"{sizes[-1]:,}") > 40
     ticks = sizes[sizes.index(size) % 2 :: 2] if crowded else sizes
     axes.set_xticks(ticks, [f"{n:,}" for n in ticks])
     axes.minorticks_off()

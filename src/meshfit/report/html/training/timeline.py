@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -26,7 +26,9 @@ _TURNS = {
 _END = Key("gradient exchange and update", chart.MUTED)
 # More turns in a row are too thin to see, and more in all make the file large.
 _ROW_TURNS, _ALL_TURNS, _MOST_ROWS = 128, 3200, 16
-_DIGIT_WIDTH = 6.5
+_DIGIT_WIDTH, _LEAST_WIDTH = 6.5, 3.0
+
+_Placed = list[tuple[int, Span]]  # Each turn, after its row.
 
 
 class Timeline(NamedTuple):
@@ -97,21 +99,39 @@ def _draw(axes: Axes, frame: Frame, rows: dict[int, list[Span]], step_s: float |
     end_s = step_s or last_s
     unit_s, thickness = end_s / frame.plot_width, 0.8 * frame.plot_height / len(rows)
     placed = [(row, span) for row, spans in enumerate(rows.values()) for span in spans]
-
-    bars: dict[str, list[Bar]] = defaultdict(list)
-    for row, (turn, start_s, stop_s) in placed:
-        gap_s = min(0.8 * unit_s, 0.15 * (stop_s - start_s))
-        bars[_colour(turn)].append(Bar(row, start_s, stop_s - gap_s))
+    _draw_turns(axes, placed, unit_s, thickness)
+    _number_turns(axes, placed, unit_s)
     if step_s is not None:
-        bars[_END.colour] = [Bar(row, last_s, step_s) for row in range(len(rows))]
-    for colour, each in bars.items():
-        chart.draw_bars(axes, each, colour, thickness)
+        ends = (Bar(row, last_s, step_s) for row in range(len(rows)))
+        chart.draw_bars(axes, ends, _END.colour, thickness)
+    chart.label_rows(axes, [f"stage {index + 1}" for index in rows])
+    axes.set_xlim(0, end_s)
+    axes.locator_params(axis="x", nbins=int(frame.plot_width // 64))
+    axes.xaxis.set_major_formatter("{x:,g}")
+    axes.set_xlabel("seconds")
 
+
+def _draw_turns(axes: Axes, placed: _Placed, unit_s: float, thickness: float) -> None:
+    """Thin turns would blend into one colour, so forward and backward then get half a row each."""
+    thin = _forward_s(placed) < _LEAST_WIDTH * unit_s
+    bars: dict[str, list[Bar]] = defaultdict(list)
+    for row, (turn, start_s, end_s) in placed:
+        shift = thin * (-0.2 if turn.do is Do.FORWARD else 0.2)
+        gap_s = 0.0 if thin else min(0.8 * unit_s, 0.15 * (end_s - start_s))
+        bars[_colour(turn)].append(Bar(row + shift, start_s, end_s - gap_s))
+    for colour, each in bars.items():
+        chart.draw_bars(axes, each, colour, thickness / 2 if thin else thickness)
+
+
+def _number_turns(axes: Axes, placed: _Placed, unit_s: float) -> None:
     digits = len(str(max(span.turn.micro_batch for _, span in placed) + 1))
-    if min(span.end_s - span.start_s for _, span in placed) > (digits * _DIGIT_WIDTH + 1) * unit_s:
-        for row, (turn, start_s, stop_s) in placed:
+    label_s = (digits * _DIGIT_WIDTH + 1) * unit_s
+    if _forward_s(placed) < label_s:
+        return
+    for row, (turn, start_s, end_s) in placed:
+        if end_s - start_s >= label_s:
             axes.text(
-                (start_s + stop_s) / 2,
+                (start_s + end_s) / 2,
                 row,
                 str(turn.micro_batch + 1),
                 color="white" if _colour(turn) == chart.BLUE else chart.INK,
@@ -120,11 +140,9 @@ def _draw(axes: Axes, frame: Frame, rows: dict[int, list[Span]], step_s: float |
                 va="center_baseline",
             )
 
-    chart.label_rows(axes, [f"stage {index + 1}" for index in rows])
-    axes.set_xlim(0, end_s)
-    axes.locator_params(axis="x", nbins=int(frame.plot_width // 64))
-    axes.xaxis.set_major_formatter("{x:,g}")
-    axes.set_xlabel("seconds")
+
+def _forward_s(placed: _Placed) -> float:
+    return median(span.end_s - span.start_s for _, span in placed if span.turn.do is Do.FORWARD)
 
 
 def _colour(turn: Turn) -> str:
