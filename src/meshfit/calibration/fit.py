@@ -70,11 +70,14 @@ def _memory_targets(forecasts: Sequence[Forecast]) -> list[_Target]:
     return targets
 
 
+_AIMS = {"time": _time_targets, "memory": _memory_targets}
+
+
 class _Part:
     """The constants of time, or those of memory. Neither changes the other's prediction."""
 
     def __init__(self, priors: dict[str, Any], targets: list[_Target], start: Profile) -> None:
-        self._targets, self._start = targets, start
+        self.targets, self._start = targets, start
         groups = [self._groups(target.forecast) for target in targets]
         self._knobs = [
             _Knob(name, table, group, keys[key])
@@ -119,8 +122,8 @@ class _Part:
 
     def solve(self, uses: Callable[[Forecast], bool], rounds: int, slopes: bool) -> Array:
         """Gauss-Newton steps from the last fit. Without `slopes`, its derivatives are reused."""
-        rows = [index for index, target in enumerate(self._targets) if uses(target.forecast)]
-        targets, moves = [self._targets[row] for row in rows], self.fitted
+        rows = [index for index, target in enumerate(self.targets) if uses(target.forecast)]
+        targets, moves = [self.targets[row] for row in rows], self.fitted
         if not rows:
             return np.zeros_like(moves)
         for _ in range(rounds):
@@ -182,14 +185,15 @@ def _errors(targets: Sequence[_Target], profile: Profile) -> Array:
 class Fit:
     """A fit to all the runs, from which those to parts of them follow quickly."""
 
-    def __init__(self, forecasts: Sequence[Forecast], start: Profile, rounds: int = 5) -> None:
-        self._start, priors = start, _priors()
-        self._parts = [
-            _Part(priors["time"], _time_targets(forecasts), start),
-            _Part(priors["memory"], _memory_targets(forecasts), start),
-        ]
-        for part in self._parts:
-            part.fitted = part.solve(lambda _: True, rounds, slopes=True)
+    def __init__(self, forecasts: Sequence[Forecast], start: Profile) -> None:
+        self._start = start
+        self._parts = [_Part(_priors()[name], aim(forecasts), start) for name, aim in _AIMS.items()]
+
+    def improve(self, forecasts: Sequence[Forecast]) -> None:
+        """`forecasts` are of the same runs, in the same order, perhaps under other plans."""
+        for part, aim in zip(self._parts, _AIMS.values(), strict=True):
+            part.targets = aim(forecasts)
+            part.fitted = part.solve(lambda _: True, rounds=3, slopes=True)
 
     @property
     def profile(self) -> Profile:

@@ -9,10 +9,12 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from meshfit.cli.calibrate import calibrate
 from meshfit.cli.hardware import hardware
 from meshfit.cli.model import model
 from meshfit.cli.options import Debug
 from meshfit.cli.plan_train import plan_train
+from meshfit.cli.predict import predict
 from meshfit.cli.train import train
 from meshfit.errors import MeshfitError
 
@@ -28,6 +30,8 @@ app.command()(model)
 app.command()(hardware)
 app.add_typer(plan, name="plan")
 app.command()(train)
+app.command()(predict)
+app.command()(calibrate)
 
 
 def _show_version(asked: bool) -> None:

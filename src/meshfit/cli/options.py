@@ -23,6 +23,7 @@ Nproc = Annotated[int | None, typer.Option(min=1, metavar="N", help="Exactly N l
 NetworkGbps = Annotated[
     float | None, typer.Option(metavar="N", help="A whole node's network, in Gbit/s.")
 ]
+Runs = Annotated[list[Path], typer.Argument(metavar="RUNS.csv...", help="One run a row.")]
 Profile = Annotated[Path | None, typer.Option(help="A file from `meshfit calibrate -o`.")]
 
 Dp = Annotated[int | None, _pin("Data-parallel replicas.")]

@@ -11,6 +11,8 @@ from meshfit.units import GB
 # A hierarchical all-reduce pipelines its levels. The faster ones still cost this share of their
 # own time, going by the published bus bandwidths of 2 to 360 nodes.
 _UNHIDDEN_LEVELS = 0.5
+# There devices write to each other directly. On other links, an all-to-all has a ring's rate.
+_RDMA_LEVELS = ("fast_link", "rdma")
 
 
 class _Line(NamedTuple):
@@ -82,13 +84,15 @@ def _costs(size: int, route: Route, constants: Constants) -> _Costs:
         levels.append(2 * (leg.parts - 1) / leg.parts * hop.byte_s)
         # All of a set's members send over its link, to the members of the other sets.
         leaving = min(1.0, leg.members * (leg.parts - 1) / size)
-        spread_byte_s = max(spread_byte_s, leg.members * leaving * hop.byte_s)
+        efficiency = 1.0 if leg.link.measured else constants.all_to_all_efficiency
+        rate = leg.link.gb_per_s * GB * efficiency if leg.level in _RDMA_LEVELS else 1 / hop.byte_s
+        spread_byte_s = max(spread_byte_s, leg.members * leaving / rate)
         link = leg.link.kind if hop.byte_s > slowest.byte_s else link
         slowest = _Line(max(slowest.latency_s, hop.latency_s), max(slowest.byte_s, hop.byte_s))
     return _Costs(
         gather=_Line(ring_s, slowest.byte_s * (size - 1) / size),
         tree=_Line(tree_s, max(levels) + _UNHIDDEN_LEVELS * (sum(levels) - max(levels))),
-        all_to_all=_Line(tree_s, spread_byte_s / constants.all_to_all_efficiency),
+        all_to_all=_Line(tree_s, spread_byte_s),
         send=slowest,
         link=link,
     )

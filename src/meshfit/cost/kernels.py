@@ -46,6 +46,7 @@ class Kernels:
     value_bytes: int
     peak_flops_per_s: float
     flops_per_s: float
+    attention_flops_per_s: float
     fp8_flops_per_s: float | None
     weight_bytes_per_s: float
     memory_bytes_per_s: float
@@ -64,8 +65,11 @@ class Kernels:
             memory = timing.memory_gb_per_s
             if device.kind == "cpu":
                 weights, launch_s = timing.matmul_gb_per_s, timing.launch_s * _LAUNCHES_AN_OPERATOR
-        rate = best * constants.matmul_efficiency * TFLOP
-        fp8_rate = rate * peak / peak_tflops(device, wide) * constants.fp8_efficiency
+        ceiling = peak_tflops(device, wide)
+        rate = min(best * constants.matmul_efficiency, ceiling) * TFLOP
+        fp8_rate = min(rate * peak / ceiling * constants.fp8_factor, peak * TFLOP)
+        if precision == "tf32":
+            rate = min(rate * constants.tf32_factor, peak * TFLOP)
         return cls(
             constants=constants,
             on_cpu=device.kind == "cpu",
@@ -74,6 +78,7 @@ class Kernels:
             value_bytes=VALUE_BYTES[precision],
             peak_flops_per_s=peak * TFLOP,
             flops_per_s=rate,
+            attention_flops_per_s=min(best * constants.attention_efficiency, ceiling) * TFLOP,
             fp8_flops_per_s=fp8_rate if precision == "fp8" else None,
             weight_bytes_per_s=weights * GB,
             memory_bytes_per_s=memory * GB,
@@ -111,7 +116,7 @@ class Kernels:
     def attention_s(self, scores: float, dims: int) -> float:
         """Fused attention's forward pass, where `dims` is a key's and a value's together."""
         flops = 2 * scores * (dims + 2 * self.constants.softmax_dims)
-        return flops / (self.flops_per_s * self.constants.attention_efficiency)
+        return flops / self.attention_flops_per_s
 
     def memory_s(self, moved_bytes: float) -> float:
         """A pass over training state, which is too large for any cache."""

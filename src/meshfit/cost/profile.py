@@ -14,15 +14,17 @@ from meshfit.values import Count, NonNegative, Positive, Value, without_format
 
 FORMAT = 1
 _OLDEST_YEARS = 6
+_AGAINST_THE_BEST = ("matmul_efficiency", "attention_efficiency")
 
 
 class Constants(NamedTuple):
-    """A name that ends in `efficiency` or `share` is at most 1."""
+    """A name that ends in `efficiency` or `share` is a share of something, and so at most 1."""
 
     # A step's large matmuls against the device's best one: other shapes, and sustained clocks.
     matmul_efficiency: float
-    # The further loss of fp8 against its data sheet.
-    fp8_efficiency: float
+    # The share of the data sheet that fp8 and tf32 matmuls reach, against that of bf16.
+    fp8_factor: float
+    tf32_factor: float
     # Bytes moved to cast one of a matmul's inputs to fp8.
     fp8_cast_bytes: float
     # Experts' grouped matmuls against dense ones of their shape.
@@ -33,7 +35,7 @@ class Constants(NamedTuple):
     unaligned_slowdown: float
     # The share of a matmul's reads and writes that its arithmetic does not hide.
     operand_share: float
-    # Fused attention's matmuls against dense ones.
+    # Fused attention's matmuls against the device's best one.
     attention_efficiency: float
     # The further loss of attention kernels that predate the device's tensor cores.
     untuned_attention_efficiency: float
@@ -67,6 +69,8 @@ class Constants(NamedTuple):
     overlap_share: float
     # The same for the tensor ranks' transfers, which hide inside the matmuls that need them.
     tensor_overlap_share: float
+    # The same for a fused dispatch of tokens to experts.
+    expert_overlap_share: float
     # A ring's rate against each kind of link's data sheet, and the time of one hop.
     fast_link_efficiency: float
     node_link_efficiency: float
@@ -76,13 +80,11 @@ class Constants(NamedTuple):
     node_link_latency_s: float
     rdma_latency_s: float
     tcp_latency_s: float
-    # An all-to-all's rate against a ring's.
+    # An all-to-all's rate against the data sheet.
     all_to_all_efficiency: float
     # Collectives on single parameters, each waited for, against those on whole layers.
     unbucketed_efficiency: float
 
-    # Activations that an engine keeps, over those that its operators need.
-    activation_factor: float
     # Bytes of a logit at the peak of an unchunked loss, plain and fused.
     logit_bytes: float
     fused_logit_bytes: float
@@ -93,8 +95,9 @@ class Constants(NamedTuple):
     stream_slack: float
     # The share of those that it cannot give back when the device runs short.
     stuck_share: float
-    # Memory outside the allocator: the driver's context and the collectives' buffers.
+    # Memory outside the allocator: the driver's context, and each parallel axis's buffers.
     context_gib: float
+    communicator_gib: float
     # How full a plan may make the device. The rest is the margin for the prediction's error.
     usable_share: float
     # The fp32 logits of one chunk of meshfit's loss.
@@ -153,7 +156,9 @@ class Profile(Value):
         ):
             for name, factor in factors.items():
                 values[name] *= factor**power
-        return Constants(**{k: min(v, 1.0) if is_share(k) else v for k, v in values.items()})
+        # Those are against the best measured matmul, and the kernels cap them at the data sheet.
+        capped = (name for name in values if is_share(name) and name not in _AGAINST_THE_BEST)
+        return Constants(**values | {name: min(values[name], 1.0) for name in capped})
 
 
 def generation(device: Device) -> str:

@@ -26,6 +26,7 @@ class Engine(Value):
     borrows: str | None = None
     # transformers' modules, other eager ones, or fused kernels with merged projections.
     kernels: Literal["transformers", "eager", "fused"] = "eager"
+    fused_norm: bool = False  # Even where the other kernels are eager.
     chunks_loss: bool = False
     # Each tensor rank's share of the vocabulary is padded to a multiple of this.
     vocab_multiple: Count = 1

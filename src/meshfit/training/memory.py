@@ -175,7 +175,7 @@ class Footprint:
             0.0, self._logits(self._works[head]) - working * (not self._setting.engine.chunks_loss)
         )
         taken = (
-            constants.context_gib * GIB
+            self._context_bytes
             + churned * (buffers + working)
             + constants.stuck_share * self._stream_bytes
         )
@@ -193,9 +193,20 @@ class Footprint:
         )
 
     @property
+    def _context_bytes(self) -> float:
+        layout, constants = self._layout, self._constants
+        axes = sum(width > 1 for width in (layout.copies, layout.pp, *layout.split[:4]))
+        return (constants.context_gib + axes * constants.communicator_gib) * GIB
+
+    @property
+    def _hidden_bytes(self) -> float:
+        """A micro-batch's whole hidden state, where tensor ranks exchange it."""
+        size = self._tokens * self._setting.model.hidden * self._setting.value_bytes
+        return size * (self._layout.split.tp > 1)
+
+    @property
     def _stream_bytes(self) -> float:
-        hidden_bytes = self._tokens * self._setting.model.hidden * self._setting.value_bytes
-        return self._constants.stream_slack * hidden_bytes * (self._layout.split.tp > 1)
+        return self._constants.stream_slack * self._hidden_bytes
 
     def _kept_bytes(self, work: Work) -> tuple[float, float]:
         """A token's bytes in a unit: all that its backward needs, and what stays of that."""
@@ -203,7 +214,7 @@ class Footprint:
         saved = work.saved_bytes * (imbalance(setting, split) if work.routed else 1.0)
         if setting.engine.kernels == "transformers" and size != FP32_BYTES:
             saved += self._input_bytes  # The first norm keeps a cast of it.
-        saved, scores = saved * self._constants.activation_factor, 0.0
+        scores = 0.0
         if "unfused-attention" in setting.options:  # The softmax, and dropout's mask and result.
             each = size + setting.engine.dropout * (1 + size)
             scores = each * setting.job.longest * sum(a.heads for a in work.attentions)
@@ -228,13 +239,11 @@ class Footprint:
         wide = size if "pure-bf16" in setting.options else FP32_BYTES
         if level == 3:
             return owned * wide, owned * wide, owned * 2 * wide, 0.0
-        gradient_bytes, weight_bytes = setting.gradient_bytes, size
-        if setting.job.precision == "fp8" and setting.engine.kernels == "fused":
-            weight_bytes += 1
+        gradient_bytes = setting.gradient_bytes
         if setting.engine.keeps_narrow_gradients and gradient_bytes > size:
             gradient_bytes += size
         return (
-            whole * weight_bytes,
+            whole * size,
             (owned if level == 2 else whole) * gradient_bytes,
             owned * wide * (2 + (wide > size)),
             owned * wide * (wide > setting.gradient_bytes),
@@ -251,7 +260,7 @@ class Footprint:
             logits=self._logits(self._works[head]) if head else 0.0,
             buffers=self._buffers(counts),
             slack=self._stream_bytes,
-            context=self._constants.context_gib * GIB,
+            context=self._context_bytes,
         )
         return memory, max(self._kept[kind][0] for kind in counts if kind >= 0), update_bytes
 
@@ -287,6 +296,7 @@ class Footprint:
         # Autograd hands a block's gradients over whole, before they are added to the step's.
         eager = setting.engine.kernels != "fused"
         buffers = size * max(work.parameters + eager * work.expert_parameters for work in blocks)
+        buffers += 2 * self._hidden_bytes  # A gathered input, and an output before its sum.
         # One unit computes while its neighbour is on the wire. A tied embedding stays throughout.
         resident = sizes.pop(EMBEDDING_KIND) if TIED_HEAD_KIND in counts else 0
         block = max(sizes[kind] for kind in counts if kind >= 0)

@@ -104,6 +104,9 @@ class Replica:
         tensor = self._tensor_s(work, tokens, *passes)
         context = self._context_s(work.attentions, tokens, *passes)
         expert_s = sum(self._expert_s(*each, tokens) for each in work.routed) if tokens else 0.0
+        # Fused dispatch streams tokens in pieces, so that experts start on the first ones.
+        hidden = setting.constants.expert_overlap_share * ("fused-dispatch" in setting.options)
+        expert_s = overlapped_s(unit.forward.matmul, expert_s, hidden)
         causes = Times(
             arithmetic=sum(each.matmul + each.attention for each in passes),
             memory=unit.forward.memory + unit.backward.memory,
@@ -166,5 +169,7 @@ class Replica:
         if "fused-dispatch" in setting.options:  # One copy for each node, or each rank, it visits.
             stops = self._expert_nodes if self._expert_nodes > 1 else split.ep
             copies = stops * (1 - (1 - 1 / stops) ** active)
+            if setting.job.precision == "fp8":  # They go out in fp8, and come home in bf16.
+                copies *= 3 / 4
         gathered_s = self.expert_tensor.gather_s(size * active * split.expert_tp)
         return 2 * (self.expert.all_to_all_s(size * copies) + gathered_s)

@@ -13,9 +13,9 @@ from meshfit.training.prediction import Prediction, predict
 from meshfit.training.space import Space
 from meshfit.training.tree import Node, Tree
 
-# Up to this many devices, every choice is settled. Beyond, the usual ones are, and this many
-# further nodes are opened for the unusual ones.
-_SMALL_CLUSTER, _FURTHER_NODES = 32, 600
+# The usual choices are always settled. So many further nodes are opened for the unusual ones: on
+# a small cluster nearly always enough to settle those too.
+_SMALL_CLUSTER, _SMALL_FURTHER, _FURTHER = 16, 12_000, 600
 
 
 class Found(NamedTuple):
@@ -47,7 +47,9 @@ def search(spaces: Sequence[Space], top: int = 5, exhaustive: bool = False) -> F
 def fastest(spaces: Sequence[Space], top: int, exhaustive: bool = False) -> Found:
     """Without `search`'s errors: where nothing fits, there are no plans."""
     small = spaces[0].setting.cluster.size <= _SMALL_CLUSTER
-    return _Search(spaces, top).run(math.inf if exhaustive or small else _FURTHER_NODES)
+    return _Search(spaces, top).run(
+        math.inf if exhaustive else _SMALL_FURTHER if small else _FURTHER
+    )
 
 
 class _Search:

@@ -123,9 +123,13 @@ class Setting:
         key = split._replace(cp=1, cp_kind="ring")
         if key not in self._shapes:
             kernels, compiled = self.engine.kernels, "compiled" in self.options
+            fused = kernels == "fused" or compiled
             style = Style(
                 value_bytes=self.value_bytes,
-                fused=kernels == "fused" or compiled,
+                fused=fused,
+                fused_norm=fused or self.engine.fused_norm,
+                fused_routing=fused or "fused-dispatch" in self.options,
+                dropout=self.engine.dropout,
                 merged=kernels == "fused",
                 written_out_gelu=kernels == "transformers" and not compiled,
                 fp8=self.job.precision == "fp8",

@@ -33,6 +33,9 @@ class Style(NamedTuple):
     fused: bool = False  # Chains of element-wise operators are single kernels.
     merged: bool = False  # Projections of one input are a single matmul.
     written_out_gelu: bool = True
+    fused_norm: bool = False
+    fused_routing: bool = False  # Tokens are sorted by expert, and back, in single kernels.
+    dropout: bool = False
     fp8: bool = False
     vocab_multiple: int = 1
 
@@ -153,8 +156,10 @@ class _Rank:
                 inner = self._feed_forward(sub)
             case Experts():
                 inner = self._experts(sub)
-        # Fused GPT-2 blocks also have a bias and dropout on their way to the residual.
-        dropout = 0.5 if self.style.merged and self.model.norm == "layer" else 0.0
+        # GPT-2's blocks may drop values out on their way to the residual, and keep the mask.
+        dropout = (
+            1 / self.style.value_bytes if self.style.dropout and self.model.norm == "layer" else 0.0
+        )
         first_input = bool(sub.norms) * self._input_bytes / self.style.value_bytes
         around = Work(
             moved_bytes=(3 + dropout) * self._residual_bytes,
@@ -170,7 +175,9 @@ class _Rank:
 
     def _norm(self, values: float) -> Work:
         size = self.style.value_bytes
-        if self.model.norm == "layer" or self.style.fused:  # One kernel, which keeps its input.
+        if (
+            self.model.norm == "layer" or self.style.fused_norm
+        ):  # One kernel, which keeps its input.
             return Work(moved_bytes=2 * values * size, saved_bytes=values * size, operators=1)
         # Square, mean and two products in fp32, and casts in and out. The input and the
         # normalised values are kept.
@@ -250,9 +257,9 @@ class _Rank:
             operators=30,
         )
 
-    def _activation(self, gated: bool, values: float) -> Work:
+    def _activation(self, gated: bool, values: float, fused: bool) -> Work:
         """Between a feed-forward's matmuls."""
-        passes, kept, operators = (3, 2, 3) if self.style.fused else (5, 3, 5)
+        passes, kept, operators = (3, 2, 3) if fused else (5, 3, 5)
         if not gated:  # transformers writes GPT-2's activation out in eight operators.
             passes, kept, operators = (18, 4, 12) if self.style.written_out_gelu else (2, 1, 3)
         size = self.style.value_bytes
@@ -270,7 +277,7 @@ class _Rank:
             parameters=sub.parameters(hidden),
             matmuls=(*(Matmul(hidden, width) for width in widths), Matmul(sub.width, hidden)),
         )
-        return _sum(work, self._activation(sub.gated, sub.width))
+        return _sum(work, self._activation(sub.gated, sub.width, self.style.fused))
 
     def _experts(self, whole: Experts) -> Work:
         tp, expert_tp = self.split.tp, self.split.expert_tp
@@ -281,7 +288,7 @@ class _Rank:
         down_and_up = (Matmul(hidden, sent, uses=1 / tp), Matmul(sent, hidden, uses=1 / tp))
         # Each token is copied out to its experts, weighted, put back in order and summed. Fused,
         # the weighting is part of the activation, so the outputs are not kept.
-        passes, kept = (5, self._input_bytes) if self.style.fused else (8, 3 * size)
+        passes, kept = (5, self._input_bytes) if self.style.fused_routing else (8, 3 * size)
         work = Work(
             parameters=sub.parameters(hidden) - sub.count * each,
             expert_parameters=copies * each,
@@ -296,4 +303,4 @@ class _Rank:
             operators=25,
             routed=((sub.active, sent),),
         )
-        return _sum(work, self._activation(sub.gated, sub.width * uses))
+        return _sum(work, self._activation(sub.gated, sub.width * uses, self.style.fused_routing))

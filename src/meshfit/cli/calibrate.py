@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from meshfit.cli.options import Debug, Json, Runs, print_json
+
+
+def calibrate(
+    runs: Runs,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the profile to this TOML file.")
+    ] = None,
+    profile: Annotated[
+        Path | None, typer.Option(help="Start from this profile, and not from meshfit's own.")
+    ] = None,
+    from_priors: Annotated[
+        bool, typer.Option("--from-priors", help="Start from physics alone, with no earlier fit.")
+    ] = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Fit a profile to measured runs, and check it on runs that are left out."""
+    from meshfit.api import calibrate_profile
+    from meshfit.report.forecasts import calibration_json, show_calibration
+    from meshfit.report.text import make_console, say
+
+    with make_console(stderr=True).status("Reading the runs") as status:
+        calibration = calibrate_profile(runs, output, profile, from_priors, status.update)
+    if as_json:
+        print_json(calibration_json(calibration))
+        return
+    console = make_console()
+    show_calibration(console, calibration)
+    if output:
+        say(console, f"The profile is in {output}. Use it with --profile.")
+    else:
+        say(console, "Nothing was written. Add -o FILE to keep the profile.")
