@@ -3,46 +3,29 @@
 import pytest
 import torch
 from support import tiny
-from support.plans import make_plan
+from support.plans import architecture, make_plan
 from torch.utils.flop_counter import FlopCounterMode
 
-from meshfit.cost.collectives import ring
-from meshfit.cost.profile import profile_for
+from meshfit.cost import tiles
+from meshfit.cost.profile import shipped_profile
 from meshfit.hardware.shorthand import parse_shorthand
-from meshfit.model.source import load_model
+from meshfit.model.source import catalogue, load_model
 from meshfit.runtime.model import UnitModel
-from meshfit.training.job import Sample
-from meshfit.training.prediction import predict
-from meshfit.training.step_time import StagePricer, step_times
-from meshfit.training.unit_time import useful_flops
-from meshfit.training.work import unit_works
+from meshfit.training.job import Load, Sample
+from meshfit.training.layout import Split
+from meshfit.training.price.prediction import predict
+from meshfit.training.price.step_time import price_step
+from meshfit.training.price.unit_time import useful_flops
+from meshfit.training.price.work import EMBEDDING_KIND, HEAD_KIND, TIED_HEAD_KIND, Style, unit_works
 
 LLAMA_8B = 8_030_261_248
 
 
-def ring_of(cluster, devices):
-    cluster = parse_shorthand(cluster)
-    return ring(cluster, profile_for(cluster.device_types[0]), devices)
-
-
-@pytest.mark.parametrize(
-    ("cluster", "size", "published_gb_per_s"),
-    # Bus bandwidths of an 8 GiB all-reduce, from stas00/ml-engineering and Oracle's samples.
-    [("4xh200", 4, 363.3), ("4xb200", 4, 673.2), ("64xh100", 64, 386.6), ("16xa100", 16, 189.6)],
-)
-def test_all_reduce_against_published_rates(cluster, size, published_gb_per_s):
-    took_s = ring_of(cluster, range(size)).all_reduce_s(2**33)
-    bus_gb_per_s = 2**33 * 2 * (size - 1) / size / took_s / 1e9
-    assert bus_gb_per_s == pytest.approx(published_gb_per_s, rel=0.15)
-
-
-def test_a_group_is_priced_on_the_links_that_it_crosses():
-    inside, one_a_node = ring_of("16xh100", [0, 1]), ring_of("16xh100", [0, 8])
-    assert (inside.link, one_a_node.link) == ("nvlink", "infiniband")
-    assert one_a_node.bytes_per_s == pytest.approx(400e9 / 8 * 0.85)  # One card of the eight.
-    assert ring_of("1xp5.48xlarge+8xh100", [0, 8]).link == "ethernet"
-    pair, all_eight = (ring_of("8xmi300x", range(size)).bytes_per_s for size in (2, 8))
-    assert all_eight == pytest.approx(7 * pair)
+def frictionless():
+    """No host time, no stragglers, and sends that take no time."""
+    profile = shipped_profile("accelerator")
+    nothing = dict.fromkeys(["turn_s", "step_s", "speed_spread", "fast_link_latency_s"], 0.0)
+    return profile.replace(shared=profile.shared | nothing)
 
 
 @pytest.mark.parametrize(
@@ -74,20 +57,128 @@ def test_mfu_by_hand():
     assert 0.2 < prediction.mfu < 0.7
 
 
-def test_a_pipeline_takes_its_fill_and_its_slowest_stage():
-    """With the slowest stage last, 1F1B takes one trip through the others plus all its work."""
-    plan = make_plan(layers=[8, 8, 8, 8], global_batch=12)
-    stage_s = [
-        StagePricer(plan, i).compute_s("h100-sxm", plan.job.typical_sample) for i in range(4)
-    ]
-    times = step_times(plan)
-    assert sum(times) - times.update == pytest.approx(sum(stage_s[:3]) + 12 * stage_s[3], rel=2e-3)
+@pytest.mark.parametrize(
+    ("schedule", "chunks", "bubble"),
+    # As a share of the work: (p - 1) / m, and v times less (Narayanan et al., 2021). Deferring the
+    # weights' gradients leaves about a third (Qi et al., 2024), and somewhat more with attention.
+    [
+        ("gpipe", 1, 3 / 16),
+        ("1f1b", 1, 3 / 16),
+        ("interleaved", 4, 3 / 64),
+        ("zero-bubble", 1, 0.08),
+    ],
+)
+def test_bubbles_are_the_published_ones(schedule, chunks, bubble):
+    model = architecture(hidden_size=8192, num_hidden_layers=64, vocab_size=64)
+    layers, profile = [16 // chunks] * (4 * chunks), frictionless()
+    times = predict(
+        make_plan(model, layers=layers, chunks=chunks, schedule=schedule, profile=profile)
+    ).times
+    assert times.pipeline / sum(times[:3]) == pytest.approx(bubble, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "chunks"), [("1f1b", 1), ("interleaved", 2), ("zero-bubble", 1)]
+)
+def test_a_long_table_is_priced_as_running_all_of_it_would(schedule, chunks):
+    layers = [4] * 8 if chunks == 2 else [7, 9, 9, 7]
+    prediction = predict(
+        make_plan(layers=layers, chunks=chunks, schedule=schedule, global_batch=803)
+    )
+    last_s = max(span.end_s for stage in prediction.step.timeline(803) for span in stage)
+    assert prediction.step_s - prediction.times.update == pytest.approx(last_s, rel=1e-3)
+
+
+def test_one_more_row_of_tiles_costs_a_whole_wave():
+    full = tiles.waste(128 * 108, 256, 1024, 1, 108)
+    assert full == 1 < 1.3 < tiles.waste(128 * 108 + 1, 256, 1024, 1, 108)
+
+
+def test_the_host_bounds_a_small_run():
+    def step_s(seq_len):
+        return predict(make_plan("HuggingFaceTB/SmolLM2-135M", seq_len=seq_len)).step_s
+
+    assert step_s(64) == pytest.approx(step_s(256), rel=0.02)
+    assert "launch" in predict(make_plan("HuggingFaceTB/SmolLM2-135M", seq_len=64)).limit
+
+
+def test_narrower_formats_are_faster():
+    plans = (make_plan(micro_batch=8, precision=p) for p in ("fp8", "bf16", "tf32", "fp32"))
+    step_s = [predict(plan).step_s for plan in plans]
+    assert step_s == sorted(set(step_s))
+
+
+@pytest.mark.parametrize(
+    ("tp", "by_token", "each"), [(1, True, 34), (8, False, 13), (8, True, 34 / 8)]
+)
+def test_megatron_activations_are_those_of_korthikanti(tp, by_token, each):
+    """Each layer keeps s b h (10 + 24 / t + 5 a s / (h t)) bytes, and less split by token."""
+
+    def kept(layers):
+        gpt = architecture(
+            "gpt2", hidden_size=6144, num_attention_heads=64, num_hidden_layers=layers
+        )
+        engine = {"engine": "megatron", "year": 2022, "options": ["unfused-attention"]}
+        plan = make_plan(gpt, tp=tp, sequence_parallel=by_token, precision="fp16", **engine)
+        return predict(plan).fullest.memory.activations
+
+    assert kept(3) - kept(2) == pytest.approx(2048 * 6144 * (each + 5 * 64 * 2048 / (6144 * tp)))
+
+
+def test_logits_are_counted_whole_unless_the_engine_chunks_them():
+    model = architecture(vocab_size=248320)
+    whole, chunked = (
+        predict(make_plan(model, seq_len=11600, engine=engine)).fullest.memory.logits / 2**30
+        for engine in ("torchtitan", "meshfit")
+    )
+    assert whole > 2 * 10.7 > 3 > chunked
+
+
+def test_experts_are_spread_by_their_own_widths():
+    def weights(**widths):
+        plan = make_plan("Qwen/Qwen3-30B-A3B", dp=8, engine="megatron", **widths)
+        return predict(plan).fullest.memory.weights
+
+    experts = 2 * 48 * 128 * 3 * 2048 * 768
+    assert weights() - weights(ep=8) == pytest.approx(experts * 7 / 8)
+    assert weights(ep=4, expert_tp=2) == weights(ep=8)
+
+
+def test_context_ranks_share_the_activations_and_the_state():
+    alone, shared = (
+        predict(make_plan(cp=cp, zero=3, seq_len=32768)).fullest.memory for cp in (1, 4)
+    )
+    assert shared.activations == pytest.approx(alone.activations / 4)
+    assert sum(shared[:3]) == pytest.approx(16 * LLAMA_8B / 4)
+
+
+def test_sharding_inside_a_node_spares_a_slow_network():
+    slow = parse_shorthand("32xh100", network_gbps=25)
+    job = {"cluster": slow, "dp": 32, "zero": 3, "global_batch": 512}
+    across, inside = (predict(make_plan(**job, shard_width=width)) for width in (None, 8))
+    assert inside.step_s < across.step_s / 4
+    assert inside.fullest.memory.optimizer == 4 * across.fullest.memory.optimizer
+
+
+def test_more_nodes_can_be_slower():
+    jobs = ((f"{nodes}xg5.12xlarge", 4 * nodes) for nodes in (1, 2))
+    plans = (make_plan("Qwen/Qwen3-0.6B", name, dp=dp, zero=3, seq_len=256) for name, dp in jobs)
+    slow = [plan.replace(cluster=parse_shorthand(plan.cluster.name, 10)) for plan in plans]
+    assert predict(slow[1]).step_s > predict(slow[0]).step_s
+
+
+@pytest.mark.parametrize("name", [n for n, k in catalogue().items() if n not in k.get("also", [])])
+def test_the_units_hold_every_parameter(name):
+    model = load_model(name)
+    works = unit_works(model, Split(), Style(2))
+    kinds = [EMBEDDING_KIND, *model.pattern, TIED_HEAD_KIND if model.tied_head else HEAD_KIND]
+    assert sum(works[k].parameters + works[k].expert_parameters for k in kinds) == model.parameters
 
 
 def test_the_slowest_card_sets_the_pace_of_an_even_split():
     def step_s(cluster):
         plan = make_plan("Qwen/Qwen3-0.6B", cluster, dp=2, global_batch=64)
-        return sum(step_times(plan)._replace(data=0))
+        return sum(predict(plan).times._replace(data=0, stragglers=0))
 
     assert step_s("1xrtx-3090+1xrtx-4090") == pytest.approx(step_s("2xrtx-3090"))
 
@@ -100,7 +191,10 @@ def test_a_slow_network_is_named_as_the_limit():
 def test_a_step_is_priced_by_its_own_lengths():
     plan = make_plan(global_batch=2)
     full, short, unlabelled = Sample((2048,), 2048), Sample((256,), 256), Sample((2048,), 1)
-    step_s = [sum(step_times(plan, [full, other])) for other in (short, unlabelled, full)]
+    step_s = [
+        price_step(plan, predict(plan).setting, [full, other]).total_s
+        for other in (short, unlabelled, full)
+    ]
     assert step_s == sorted(set(step_s))
 
 
@@ -132,13 +226,13 @@ def real_block(family, dtype, tokens):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_saved_activations_are_those_that_autograd_keeps(tiny_model, family, dtype):
-    work = unit_works(load_model(tiny_model(family)), 1, dtype.itemsize, False)[1]
+    work = unit_works(load_model(tiny_model(family)), Split(), Style(dtype.itemsize))[0]
     _, saved_bytes = real_block(family, dtype, 200)
     assert 200 * work.saved_bytes == pytest.approx(saved_bytes, rel=0.1)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gpt2"])
 def test_matmul_flops_are_those_that_torch_counts(tiny_model, family):
-    work = unit_works(load_model(tiny_model(family)), 1, 4, False)[1]
+    work = unit_works(load_model(tiny_model(family)), Split(), Style(4))[0]
     flops, _ = real_block(family, torch.float32, 200)
-    assert useful_flops(work, Sample((), 0), 200) == 3 * flops
+    assert useful_flops(work, Load((), 0, 0), 200) == 3 * flops

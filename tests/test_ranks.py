@@ -15,7 +15,7 @@ from meshfit.runtime import session
 from meshfit.runtime.checkpoint import boxes
 from meshfit.runtime.launch import launch
 from meshfit.runtime.loss import Gradients, cross_entropy_sum
-from meshfit.training.prediction import predict
+from meshfit.training.price.prediction import predict
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

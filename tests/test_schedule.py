@@ -1,5 +1,6 @@
 """The pure functions that every rank and the cost model must agree on."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -10,7 +11,10 @@ from hypothesis import strategies as st
 from support.plans import make_plan
 
 from meshfit.training import schedule
-from meshfit.training.assignment import assign
+from meshfit.training.assignment import assign, even_counts
+from meshfit.training.job import Lengths
+from meshfit.training.layout import Layout
+from meshfit.training.price.pipeline import StageClock, run_table
 from meshfit.training.recipe import Recipe, step_samples
 from meshfit.training.schedule import Do
 
@@ -42,12 +46,61 @@ def test_batch_shares():
     assert Counter(piece.replica for piece in pieces) == {0: 6, 2: 2}
 
 
+def spell(layout, index, count):
+    turns = schedule.turns(layout, index, count)
+    return " ".join(f"{t.do.name[0]}{t.micro_batch}" + "'" * t.chunk for t in turns)
+
+
+def test_the_other_schedules_by_hand():
+    assert spell(Layout(pp=2, schedule="gpipe"), 1, 2) == "F0 F1 B0 B1"
+    assert spell(Layout(pp=2, schedule="zero-bubble"), 1, 3) == "F0 B0 F1 B1 W0 F2 B2 W1 W2"
+    interleaved = Layout(pp=2, schedule="interleaved", chunks=2)
+    assert spell(interleaved, 1, 4) == "F0 F1 F0' B0' F1' B1' F2 B0 F3 B1 F2' B2' F3' B3' B2 B3"
+
+
+@quick
+@given(
+    st.sampled_from(
+        [
+            ("gpipe", 1),
+            ("1f1b", 1),
+            ("interleaved", 2),
+            ("interleaved", 5),
+            ("zero-bubble", 1),
+            ("zero-bubble", 3),
+        ]
+    ),
+    st.integers(2, 7),
+    st.integers(1, 23),
+)
+def test_no_table_deadlocks_or_holds_more_than_is_counted(kind, stages, count):
+    layout = Layout(pp=stages, schedule=kind[0], chunks=kind[1])
+    passes, last = kind[1] * count, Do.WEIGHTS if kind[0] == "zero-bubble" else Do.BACKWARD
+    ends = run_table(layout, [StageClock([1.0] * 3 * passes, 0, 0, 0)] * stages, count)
+    for index in range(stages):
+        turns = schedule.turns(layout, index, count)
+        assert (
+            len(set(turns))
+            == len(turns)
+            == sum(map(bool, ends[index]))
+            == passes * (2 + (last is Do.WEIGHTS))
+        )
+        most = max(itertools.accumulate((t.do is Do.FORWARD) - (t.do is last) for t in turns))
+        counted = sum(schedule.in_flight(layout, index, count))
+        assert most == counted or (most < counted and count % stages)
+
+
+@quick
+@given(st.integers(1, 90), st.integers(1, 7), st.integers(1, 9), st.integers(30, 100))
+def test_the_closed_form_for_equal_samples_is_what_is_assigned(batch, dp, micro_batch, mean):
+    plan = make_plan(dp=dp, seq_len=100, global_batch=batch, micro_batch=micro_batch)
+    lengths = Lengths(longest=100, mean=mean, mean_document=mean, labelled_share=1)
+    rows = Counter(sum(p.replica == 0 for p in micro) for micro in assign(plan, [mean] * batch))
+    assert rows == dict(even_counts(plan.job.replace(lengths=lengths), dp, micro_batch))
+
+
 def test_1f1b_by_hand():
-    plan = make_plan(layers=[10, 11, 11])
-    spelt = [
-        " ".join(f"{'FB'[turn.backward]}{turn.micro_batch}" for turn in schedule.turns(plan, i, 4))
-        for i in range(3)
-    ]
+    spelt = [spell(Layout(pp=3), i, 4) for i in range(3)]
     assert spelt == [
         "F0 F1 F2 B0 F3 B1 B2 B3",
         "F0 F1 B0 F2 B1 F3 B2 B3",
@@ -85,7 +138,7 @@ def test_tables_run_every_unit_once_on_weights_that_are_there(layers, zero, coun
             assert zero < 3 or len(present) <= 3
         assert not unreduced
         assert zero < 3 or not present
-        assert most_flying == schedule.in_flight(plan, index, count)
+        assert most_flying == sum(schedule.in_flight(plan.layout(stage), index, count))
     assert len(done) == 2 * count * 18
     assert set(done.values()) == {1}
 

@@ -1,18 +1,12 @@
 import json
-import random
 import re
 
 import pytest
-from meshfit.training.layouts import Space
 from support import cli
 
 import meshfit
-from meshfit.hardware.shorthand import parse_shorthand
-from meshfit.model.source import load_model
-from meshfit.training.job import Job, Lengths, Pins
 from meshfit.training.plan_file import load_plan
-from meshfit.training.prediction import predict
-from meshfit.training.search import least_step_s, search
+from meshfit.training.price.prediction import predict
 
 LLAMA = "meta-llama/Llama-3.1-8B"
 
@@ -22,31 +16,46 @@ def plan_train(model, cluster, *flags, seq_len=2048, global_batch=32):
     return cli.meshfit("plan", "train", model, "--cluster", cluster, *job, *flags)
 
 
-def random_space(seed):
-    rng = random.Random(seed)
-    model = rng.choice(["Qwen/Qwen3-0.6B", "google/gemma-2-2b", "meta-llama/Llama-3.2-3B"])
-    cluster = rng.choice(["3xh100", "6xl40s", "4xrtx-4090", "2xa100+2xh100", "12xa100-40gb"])
-    lengths = Lengths(longest=900, mean=310.5, mean_document=200, labelled_share=0.4)
-    job = Job(
-        seq_len=rng.choice([1024, 4096]),
-        global_batch=rng.randint(1, 40),
-        precision="bf16",
-        lengths=rng.choice([None, lengths]),
+@pytest.mark.parametrize("devices", [3, 6, 7])
+@pytest.mark.parametrize("engine", ["meshfit", "megatron", "torchtitan", "deepspeed"])
+def test_odd_numbers_of_devices(engine, devices):
+    found = plan_train(
+        "HuggingFaceTB/SmolLM2-135M", f"{devices}xa100", "--engine", engine, "--json"
     )
-    return Space(load_model(model), parse_shorthand(cluster), job, Pins(), "price")
+    for plan in found.json["plans"]:
+        assert [rank for stage in plan["stages"] for rank in stage["ranks"]] == list(range(devices))
+        layers = (range(*chunk) for stage in plan["stages"] for chunk in stage["chunks"])
+        assert sorted(layer for chunk in layers for layer in chunk) == list(range(30))
+        assert engine == "meshfit" or 32 % (plan["stages"][0]["dp"] * plan["micro_batch"]) == 0
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_pruning_loses_nothing_against_pricing_every_candidate(seed):
-    space = random_space(seed)
-    every = [predict(found.plan) for found in space.candidates() if found.fits]
-    assert all(least_step_s(found.plan) <= found.step_s for found in every)
-    assert all(found.mfu < 1 for found in every)
-    best = {}
-    for found in sorted(every, key=lambda found: found.step_s):
-        stage = found.plan.stages[0]
-        best.setdefault((stage.dp, stage.tp, stage.zero), found.step_s)
-    assert [found.step_s for found in search([space])] == list(best.values())[:5]
+def test_alternatives_differ_in_their_widths():
+    plans = plan_train("Qwen/Qwen3-30B-A3B", "32xh100", "--top", 8, "--json").json["plans"]
+    widths = {(len(p["stages"]), *map(p["stages"][0].get, ("dp", "tp", "cp", "ep"))) for p in plans}
+    assert len(widths) == 8
+
+
+def test_an_engine_limits_the_search():
+    def stages(engine):
+        plans = plan_train(LLAMA, "32xa100-40gb", "--engine", engine, "--top", 9, "--json").json
+        return [stage | {"pp": len(p["stages"])} for p in plans["plans"] for stage in p["stages"]]
+
+    assert {(s["tp"], s["pp"], s["cp"]) for s in stages("fsdp")} == {(1, 1, 1)}
+    assert {s["zero"] for s in stages("Megatron")} <= {0, 1}
+    assert all(s["zero"] < 2 or s["pp"] == 1 for s in stages("deepspeed"))
+
+
+def test_a_large_search_says_whether_it_ruled_everything_out():
+    job = {"seq_len": 1024, "global_batch": 96, "engine": "megatron"}
+    quick, whole = (
+        meshfit.plan_training(LLAMA, "32xa100", exhaustive=e, **job) for e in (False, True)
+    )
+    assert whole["proven"]
+    assert (
+        whole["plans"][0]["step_s"]
+        <= quick["plans"][0]["step_s"]
+        < 1.02 * whole["plans"][0]["step_s"]
+    )
 
 
 def test_70b_on_256_gpus():
@@ -78,7 +87,15 @@ def test_no_more_layers_are_recomputed_than_must_be():
         )
         return found["plans"][0]
 
-    count = best()["stages"][0]["recomputed_layers"]
+    count = next(
+        n
+        for n in range(33)
+        if plan_train(
+            LLAMA, "8xa100-40gb", "--dp", 8, "--recompute", n, seq_len=8192, global_batch=8
+        ).status
+        == 0
+    )
+    assert best()["step_s"] <= best(recompute=count)["step_s"]
     assert 0 < count < 32
     assert best(recompute="full")["step_s"] > best()["step_s"]
     with pytest.raises(meshfit.MeshfitError, match=f"drop --recompute {count - 1}"):
@@ -87,6 +104,7 @@ def test_no_more_layers_are_recomputed_than_must_be():
 
 def test_pins_hold_and_no_layer_is_lost():
     pins = ("--pp", 4, "--tp", 3, "--zero", 1, "--micro-batch", 2, "--recompute", "full")
+    pins += ("--cp", 1, "--schedule", "1f1b")
     (plan,) = plan_train("HuggingFaceTB/SmolLM2-135M", "24xh100", *pins, "--json").json["plans"]
     assert [(s["dp"], s["tp"], s["zero"]) for s in plan["stages"]] == [(2, 3, 1)] * 4
     layers = [layer for s in plan["stages"] for layer in range(*s["chunks"][0])]
@@ -96,7 +114,9 @@ def test_pins_hold_and_no_layer_is_lost():
 
 
 def test_a_faster_stage_gets_more_layers():
-    plans = meshfit.plan_training(LLAMA, "8xa100+8xh100", seq_len=2048, global_batch=64, pp=2)
+    plans = meshfit.plan_training(
+        LLAMA, "8xa100+8xh100", seq_len=2048, global_batch=64, pp=2, schedule="1f1b"
+    )
     slow, fast = (stop - start for s in plans["plans"][0]["stages"] for start, stop in s["chunks"])
     assert fast > 1.5 * slow
 
@@ -110,8 +130,16 @@ def test_a_faster_stage_gets_more_layers():
         (["--zero", 4], ["--zero", "3"]),
         (["--dp", 0], ["--dp"]),
         (["--micro-batch", 64], ["--micro-batch 64", "--global-batch 32"]),
-        (["--recompute", "ful"], ["--recompute", "none, full"]),
-        (["--cp", 2], ["--cp 2", "context parallelism"]),
+        (["--recompute", "ful"], ["--recompute", "none, selective, full"]),
+        (["--ep", 2], ["--ep 2", "no experts"]),
+        (["--tp", 2, "--engine", "fsdp"], ["--tp 2", "tensor parallelism", "fsdp"]),
+        (["--engine", "megatorn"], ["Did you mean megatron"]),
+        (["--options", "async"], ["Did you mean async-tp"]),
+        (["--precision", "fp8", "--engine", "nanotron"], ["--precision fp8", "nanotron"]),
+        (["--schedule", "1f1b", "--virtual-stages", 2], ["contradicts"]),
+        (["--pp", 1, "--schedule", "interleaved"], ["contradicts"]),
+        (["--layers-per-stage", "10/10"], ["32 layers"]),
+        (["--shard-width", 3], ["--shard-width 3"]),
         (["--offload", "disk"], ["--offload disk"]),
         (["--nproc", 2], ["--nproc 2", "8 devices"]),
         (["--precision", "fp64"], ["--precision", "'bf16'"]),

@@ -16,14 +16,14 @@ from meshfit.runtime import find_prober, find_reader
 from meshfit.training.engine import MESHFIT, Engine, Option, engine_names, find_engine
 from meshfit.training.features import RUNTIME
 from meshfit.training.job import Job, Pins, default_precision
-from meshfit.training.outlook import Budget
 from meshfit.training.plan_file import save_plan
-from meshfit.training.scaling import sweep
-from meshfit.training.search import search
-from meshfit.training.setting import Setting
-from meshfit.training.space import Space
+from meshfit.training.price.outlook import Budget
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.waste import wasteful_dimensions
+from meshfit.training.search.fastest import search
+from meshfit.training.search.scaling import sweep
+from meshfit.training.search.space import Space
 from meshfit.training.study import Study
-from meshfit.training.waste import wasteful_dimensions
 
 if TYPE_CHECKING:  # Planning has to start quickly, and needs none of these.
     from meshfit.calibration.calibrate import Calibration

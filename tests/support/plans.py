@@ -3,9 +3,26 @@
 import itertools
 
 from meshfit.hardware.shorthand import parse_shorthand
+from meshfit.model.config import Config
+from meshfit.model.families import read_architecture
 from meshfit.model.source import load_model
 from meshfit.training.job import Job
 from meshfit.training.plan import Plan, Stage
+
+_OF_THE_PLAN = ("engine", "year", "options", "schedule", "profile")
+
+
+def architecture(model_type="llama", **keys):
+    """A model of real widths and few layers."""
+    usual = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "vocab_size": 32000,
+    }
+    return read_architecture(Config(usual | keys | {"model_type": model_type}, "test"), "test")
 
 
 def make_plan(
@@ -14,26 +31,31 @@ def make_plan(
     *,
     dp=1,
     tp=1,
+    cp=1,
     layers=None,
+    chunks=1,
     seq_len=2048,
     global_batch=16,
     micro_batch=1,
     precision="bf16",
-    **stage,
+    **fields,
 ):
-    """`layers` gives each stage's count; `stage` holds further fields of every stage."""
-    model = load_model(model)
-    edges = [0, *itertools.accumulate(layers or [model.layers])]
-    width = dp * tp
+    """`layers` gives each chunk's count, in order. `fields` are the plan's or every stage's."""
+    model = load_model(model) if isinstance(model, str) else model
+    edges = list(itertools.pairwise([0, *itertools.accumulate(layers or [model.layers])]))
+    own = {name: fields.pop(name) for name in _OF_THE_PLAN if name in fields}
+    width, count = dp * tp * cp, len(edges) // chunks
+    widths = {"dp": dp, "tp": tp, "cp": cp}
     stages = [
-        Stage(chunks=[chunk], ranks=range(i * width, (i + 1) * width), dp=dp, tp=tp, **stage)
-        for i, chunk in enumerate(itertools.pairwise(edges))
+        Stage(chunks=edges[i::count], ranks=range(i * width, (i + 1) * width), **widths, **fields)
+        for i in range(count)
     ]
-    cluster = cluster or f"{width * len(stages)}xh100-sxm"
+    cluster = cluster or f"{width * count}xh100-sxm"
     return Plan(
         job=Job(seq_len=seq_len, global_batch=global_batch, precision=precision),
         micro_batch=micro_batch,
         stages=stages,
         model=model,
         cluster=parse_shorthand(cluster) if isinstance(cluster, str) else cluster,
+        **own,
     )

@@ -21,6 +21,7 @@ _NOISE = 0.03
 # Runs of one source share their quirks, so together they weigh at most as this many.
 _INDEPENDENT_RUNS = 8
 _NUDGE, _LONGEST_STEP, _SETTLED = 1e-4, 0.7, 0.01
+_FEW_RUNS = 100
 _NEWEST_YEAR = 2026
 
 
@@ -201,7 +202,9 @@ class Fit:
 
     def only(self, uses: Callable[[Forecast], bool]) -> Profile:
         """The profile that the runs which `uses` accepts would give alone."""
-        return self._applied([part.solve(uses, rounds=3, slopes=False) for part in self._parts])
+        # With many runs, the whole fit's derivatives serve a part of them as well, and save hours.
+        few = max(len(part.targets) for part in self._parts) <= _FEW_RUNS
+        return self._applied([part.solve(uses, 8 if few else 3, few) for part in self._parts])
 
     def _applied(self, moves: Sequence[Array]) -> Profile:
         profile = self._start

@@ -7,7 +7,7 @@ from meshfit.calibration.resolve import Resolver
 from meshfit.calibration.runs import BadRow, Run
 from meshfit.cost.profile import Profile
 from meshfit.errors import MeshfitError
-from meshfit.training.prediction import Prediction, predict
+from meshfit.training.price.prediction import Prediction, predict
 
 
 class Forecast(NamedTuple):

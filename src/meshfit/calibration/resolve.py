@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,12 +16,13 @@ from meshfit.hardware.description import NodeSpec, build_cluster
 from meshfit.model.architecture import Architecture
 from meshfit.training.engine import Engine, Option, find_engine
 from meshfit.training.job import Job, Pins, default_precision
-from meshfit.training.leanest import leanest
-from meshfit.training.placement import as_plan
-from meshfit.training.prediction import Prediction, predict
-from meshfit.training.search import fastest
-from meshfit.training.setting import Setting
-from meshfit.training.space import Space
+from meshfit.training.price.prediction import Prediction, predict
+from meshfit.training.price.setting import Setting
+from meshfit.training.search.fastest import fastest
+from meshfit.training.search.leanest import leanest
+from meshfit.training.search.pin_checks import check_pins
+from meshfit.training.search.placement import as_plan
+from meshfit.training.search.space import Space
 
 # Fused attention became the usual choice in this year.
 _FLASH_YEAR = 2023
@@ -44,7 +45,7 @@ class Resolver:
         setting = Setting(model, cluster, job, engine, row.year, _options(row, engine), profile)
         space = Space(setting, _pins(row, setting), observed=True)
         try:
-            space.check()
+            check_pins(space)
         except MeshfitError as error:
             raise MeshfitError(_as_columns(str(error))) from error
         if ranked := fastest([space], 1, exhaustive=True).ranked:
@@ -96,34 +97,43 @@ def _options(row: Settings, engine: Engine) -> list[Option]:
 
 
 def _pins(row: Settings, setting: Setting) -> Pins:
-    given = row.model_dump(include=set(Pins.model_fields), exclude_none=True)
-    widths = {name: given.get(name, 1) for name in ("tp", "pp", "cp", "ep")}
-    if row.layers_per_stage:
-        widths["pp"] = row.pp or len(
-            Pins.parse({"layers_per_stage": row.layers_per_stage}).layers_per_stage or ()
-        )
-    given |= widths
-    given.setdefault(
-        "dp", max(1, setting.cluster.size // (widths["tp"] * widths["pp"] * widths["cp"]))
-    )
-    if not setting.model.fewest_experts:
+    """A blank width is 1, except that dp takes the devices that are left."""
+    model, given = setting.model, row.model_dump(include=set(Pins.model_fields), exclude_none=True)
+    tp, cp, counts = row.tp or 1, row.cp or 1, row.layers_per_stage
+    pp = row.pp or (len(counts) if counts else 1)
+    dp = row.dp or max(1, setting.cluster.size // (tp * pp * cp))
+    given |= {"dp": dp, "tp": tp, "pp": pp, "cp": cp, "ep": row.ep or 1}
+    if not model.fewest_experts:
         given.pop("expert_tp", None)
-    if widths["pp"] == 1:
-        for name in ("virtual_stages", "schedule"):
-            given.pop(name, None)
+    if not (row.cp_kind or setting.engine.name == "deepspeed"):
+        given["cp_kind"] = "ring"
+    if counts:
+        given["layers_per_stage"] = _by_stage(counts, pp)
+    elif setting.engine.cuts_by_parameters and 1 < pp <= model.layers:
+        given["layers_per_stage"] = _cut_by_parameters(model, pp)
+    if pp == 1:
+        given |= {"virtual_stages": None, "schedule": None}
     elif row.virtual_stages:
         # Engines give the embedding and the head chunks of their own, which a plan does not.
-        chunks = given["virtual_stages"] = max(
-            1, min(row.virtual_stages, setting.model.layers // widths["pp"])
-        )
+        most = min(given.get("layers_per_stage") or [model.layers // pp])
+        chunks = given["virtual_stages"] = max(1, min(row.virtual_stages, most))
         if row.schedule in ("1f1b", "interleaved"):
             given["schedule"] = "interleaved" if chunks > 1 else "1f1b"
-    if setting.engine.name == "nanotron" and 1 < widths["pp"] <= setting.model.layers:
-        given.setdefault("layers_per_stage", _cut_by_parameters(setting.model, widths["pp"]))
-    if "shard-in-node" in (row.options or ()):
-        copies, node = given["dp"] * widths["cp"], len(setting.cluster.groups[0].devices)
-        given["shard_width"] = math.gcd(copies, max(1, node // widths["tp"]))
+    if "shard-in-node" in (row.options or ()) and row.zero != 0:
+        node = len(setting.cluster.groups[0].devices)
+        given["shard_width"] = math.gcd(dp * cp, max(1, node // tp))
     return Pins.parse(given)
+
+
+def _by_stage(counts: Sequence[int], stages: int) -> list[int]:
+    """Counts by chunk are added up. A stage with no layer takes one, since a plan needs that."""
+    if len(counts) % stages == 0:
+        counts = [sum(counts[index::stages]) for index in range(stages)]
+    found = list(counts)
+    while 0 in found and max(found) > 1:
+        found[found.index(max(found))] -= 1
+        found[found.index(0)] += 1
+    return found
 
 
 def _cut_by_parameters(model: Architecture, stages: int) -> list[int]:

@@ -13,7 +13,7 @@ from meshfit.hardware.cluster import MAX_DEVICES, NetworkKind
 from meshfit.training.engine import Option
 from meshfit.training.job import Zero
 from meshfit.training.layout import ContextKind, Schedule
-from meshfit.values import Count, Positive, Precision, Value
+from meshfit.values import Count, Index, Positive, Precision, Value
 
 REQUIRED = ("model", "device", "seq_len", "global_batch")
 _TEXT = ("id", "source", "sweep", "model", "note", "layers_per_stage", "device")
@@ -22,12 +22,24 @@ _WHOLE = (
     *("year", "devices", "devices_per_node", "seq_len", "global_batch", "micro_batch", "zero"),
     *("dp", "tp", "pp", "cp", "ep", "expert_tp", "virtual_stages"),
 )
+_OTHER_NAMES = {
+    "framework": {
+        "megatron-lm": "megatron",
+        "megatron-core": "megatron",
+        "nemo": "megatron",
+        "fsdp2": "fsdp",
+    },
+    "network": {"ib": "infiniband", "tcp": "ethernet", "omnipath": "omni-path"},
+    "precision": {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "mxfp8": "fp8"},
+    "schedule": {"afab": "gpipe", "zb": "zero-bubble", "zbv": "zero-bubble"},
+    "attention": {"fused": "flash", "sdpa": "flash", "eager": "unfused"},
+}
 _BLANKS = ("-", "n/a", "na", "nan", "null", "#n/a")
 _GROUPED = r"[1-9]\d{0,2}(?:[%s]\d{3})+"
 
 
-def _tags(value: object) -> object:
-    return re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
+def _words(value: object) -> object:
+    return re.findall(r"[^\s,;/]+", value) if isinstance(value, str) else value
 
 
 class Settings(Value):
@@ -53,7 +65,7 @@ class Settings(Value):
     ep: Count | None = None
     expert_tp: Count | None = None
     virtual_stages: Count | None = None
-    layers_per_stage: str | None = None
+    layers_per_stage: Annotated[tuple[Index, ...] | None, BeforeValidator(_words)] = None
     schedule: Schedule | None = None
     zero: Zero | None = None
     sequence_parallel: bool | None = None
@@ -62,7 +74,7 @@ class Settings(Value):
     compiled: bool | None = None
     offload: str | None = None
     options: Annotated[
-        tuple[Option | Literal["shard-in-node"], ...] | None, BeforeValidator(_tags)
+        tuple[Option | Literal["shard-in-node"], ...] | None, BeforeValidator(_words)
     ] = None
     memory_kind: Literal["allocated", "reserved", "device"] = "allocated"
 
@@ -163,5 +175,5 @@ def _plain(column: str, cell: str, decimal_comma: bool) -> str:
         if re.fullmatch(_GROUPED % rf"{group}'\s", whole):
             whole = re.sub(r"\D", "", whole)
         return f"{whole}.{fraction}" if mark else whole
-    cell = cell.lower()
-    return cell.replace("_", "-") if column in ("options", "schedule", "cp_kind") else cell
+    cell = cell.lower().replace("_", "-")
+    return _OTHER_NAMES.get(column, {}).get(cell, cell)

@@ -25,9 +25,7 @@ def plan_train(
     ] = None,
     engine: Annotated[
         str,
-        typer.Option(
-            help="Who will run it: meshfit, megatron, torchtitan, deepspeed, fsdp, nanotron or other."
-        ),
+        typer.Option(help="meshfit, megatron, torchtitan, deepspeed, fsdp, nanotron or other."),
     ] = "meshfit",
     options: Annotated[
         str | None, typer.Option(help="The engine's switches, such as async-tp,no-compiled.")

@@ -47,6 +47,8 @@ class Constants(NamedTuple):
     uncached_share: float
     # Reads and writes of an unfused attention score in a forward pass, beside its matmuls'.
     score_passes: float
+    # The further ones in fp32, for which engines have no kernel that also scales and masks.
+    fp32_score_passes: float
     # Reads and writes, in fp32, of a logit in the loss and its gradient.
     logit_passes: float
     # Reads and writes, in fp32, of a parameter in the update.

@@ -1,5 +1,6 @@
 """What `meshfit plan train` shows."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,15 @@ from meshfit.report.hardware import show_assumptions, summary
 from meshfit.report.text import count, figure, say, table
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT
-from meshfit.training.outlook import Budget, outlook
 from meshfit.training.plan import Plan
-from meshfit.training.prediction import Prediction
-from meshfit.training.scaling import PAYING_SPEEDUP, Scaling
+from meshfit.training.price.outlook import Budget, outlook
+from meshfit.training.price.prediction import Prediction
+from meshfit.training.search.scaling import PAYING_SPEEDUP, Scaling
 from meshfit.training.study import Study
 from meshfit.units import GIB, plural
+
+# About the median error of predicted memory.
+_TIGHT = 0.05
 
 
 def study_json(study: Study) -> dict[str, Any]:
@@ -86,7 +90,8 @@ def details(plan: Plan) -> list[str]:
     stage, notes = plan.stages[0], []
     if len(plan.stages) > 1:
         chunks = f", {len(stage.chunks)} chunks a stage" if len(stage.chunks) > 1 else ""
-        layers = "/".join(str(each.layer_count) for each in plan.stages)
+        runs = itertools.groupby(each.layer_count for each in plan.stages)
+        layers = "/".join(_repeated(count, len(list(run))) for count, run in runs)
         notes.append(f"The schedule is {plan.schedule}{chunks}, with {layers} layers by stage.")
     if stage.tp > 1:
         notes.append(f"Sequence parallelism is {'on' if stage.sequence_parallel else 'off'}.")
@@ -100,6 +105,25 @@ def details(plan: Plan) -> list[str]:
         notes.append("Layers that are not redone whole recompute selectively.")
     if plan.options:
         notes.append(f"Options: {', '.join(plan.options)}.")
+    return notes
+
+
+def _repeated(layers: int, stages: int) -> str:
+    return f"{layers} ({stages} times)" if stages > 4 else "/".join([str(layers)] * stages)
+
+
+def warnings(study: Study) -> list[str]:
+    """Of the best plan."""
+    best, notes = study.ranked[0], [waste.sentence for waste in study.waste]
+    job, model, rank = best.plan.job, best.plan.model, best.tightest
+    if job.seq_len > model.context:
+        notes.append(f"The model was made for at most {model.context:,} tokens.")
+    if (idle := best.plan.stages[0].dp - job.global_batch) > 0:
+        notes.append(f"The batch leaves {plural(idle, 'replica')} with no sample.")
+    if rank.excess_gib > -_TIGHT * rank.usable_gib and not best.plan.cluster.on_cpu:
+        notes.append(
+            "Memory is tight. If the run overflows, lower --micro-batch or raise --recompute."
+        )
     return notes
 
 
@@ -128,9 +152,7 @@ def show_study(console: Console, study: Study) -> None:
         f"Expect {figure(low_s)} to {figure(high_s)} s a step. Memory is that of the fullest "
         f"device, which has {figure(best.fullest.device.memory_gib)} GiB.",
     )
-    notes = [" ".join(details(plan)), *(waste.sentence for waste in study.waste)]
-    if job.seq_len > plan.model.context:
-        notes.append(f"The model was made for at most {plan.model.context:,} tokens.")
+    notes = [" ".join(details(plan)), *warnings(study)]
     if names := dict.fromkeys(name for each in lacks for name in each):
         notes.append(f"* Predicted only: `meshfit train` cannot run {' or '.join(names)}.")
     for note in filter(None, notes):
@@ -170,7 +192,7 @@ def scaling_table(scaling: Scaling, budget: Budget | None) -> tuple[list[str], l
     ]
     rows: list[list[object]] = []
     for point in scaling.points:
-        cells: list[object] = ["no layout fits", *[None] * 4]
+        cells: list[object] = ["no layout", *[None] * 4]
         if best := point.best:
             last = outlook(best, budget).days if budget else best.usd_per_billion_tokens
             speed = (figure(best.step_s), count(best.tokens_per_s))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from meshfit.training.unit_time import QUERY_BLOCK
+from meshfit.training.price.unit_time import QUERY_BLOCK
 
 
 def packed_attention(

@@ -12,9 +12,9 @@ from meshfit.runtime.model import BlockCall, UnitModel
 from meshfit.runtime.parallel.data import Wait, nothing_to_wait_for
 from meshfit.runtime.store import StateStore
 from meshfit.training.plan import EMBEDDING, Plan
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.unit_time import loss_chunk_tokens
 from meshfit.training.schedule import Do, Op
-from meshfit.training.setting import Setting
-from meshfit.training.unit_time import loss_chunk_tokens
 
 
 @dataclass

@@ -12,10 +12,10 @@ from meshfit.training.engine import MESHFIT
 from meshfit.training.job import Job, Lengths, default_precision
 from meshfit.training.plan import Plan
 from meshfit.training.plan_file import load_plan
-from meshfit.training.prediction import Prediction, predict
-from meshfit.training.search import search
-from meshfit.training.setting import Setting
-from meshfit.training.space import Space
+from meshfit.training.price.prediction import Prediction, predict
+from meshfit.training.price.setting import Setting
+from meshfit.training.search.fastest import search
+from meshfit.training.search.space import Space
 from meshfit.units import plural
 
 _SEQ_LEN, _GLOBAL_BATCH = 1024, 8

@@ -21,7 +21,7 @@ from meshfit.runtime.adamw import AdamState, adamw_step
 from meshfit.runtime.launch import Emit, launch
 from meshfit.runtime.parallel.data import Replicas
 from meshfit.runtime.world import World
-from meshfit.training.state_time import ADD_PASSES
+from meshfit.training.price.state_time import ADD_PASSES
 from meshfit.units import GB, MIB, TFLOP
 
 _VERSION = f"1 torch {torch.__version__}"

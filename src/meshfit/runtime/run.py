@@ -7,7 +7,7 @@ from pydantic import Field
 
 from meshfit.training.job import MAX_GLOBAL_BATCH, MAX_SEQ_LEN, Pins
 from meshfit.training.plan import Plan
-from meshfit.training.prediction import Prediction
+from meshfit.training.price.prediction import Prediction
 from meshfit.training.recipe import Recipe
 from meshfit.values import Count, Dtype, Precision, Value
 

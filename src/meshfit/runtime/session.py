@@ -19,7 +19,7 @@ from meshfit.runtime.trainer import train_rank
 from meshfit.runtime.world import World, join, started_by_torchrun
 from meshfit.training.job import Lengths
 from meshfit.training.plan_file import save_plan
-from meshfit.training.prediction import Prediction
+from meshfit.training.price.prediction import Prediction
 from meshfit.units import ceil_div
 
 Emit = Callable[[Event], None]

@@ -24,9 +24,9 @@ from meshfit.runtime.world import World
 from meshfit.training import schedule
 from meshfit.training.assignment import assign
 from meshfit.training.job import Sample
-from meshfit.training.prediction import predict
+from meshfit.training.price.prediction import predict
+from meshfit.training.price.step_time import price_step
 from meshfit.training.recipe import step_samples
-from meshfit.training.step_time import price_step
 
 # Without --save-every, about this much work lies between checkpoints.
 _SAVE_INTERVAL_S = 900

@@ -42,7 +42,7 @@ def assign(plan: Plan, lengths: Sequence[int]) -> list[MicroBatch]:
 
 
 def even_counts(job: Job, dp: int, micro_batch: int) -> list[tuple[int, int]]:
-    """What `assign` gives the fullest replica of typical samples: (rows, how many micro-batches)."""
+    """What `assign` gives the fullest replica of typical samples: (rows, micro-batches)."""
     rows = ceil_div(job.global_batch, dp)
     count = ceil_div(rows, max(1, micro_batch * job.longest // job.typical_load.tokens))
     each, larger = divmod(rows, count)

@@ -7,6 +7,7 @@ from meshfit.files import read_packaged
 from meshfit.values import Count, Value
 
 MESHFIT, OTHER = "meshfit", "other"
+_FSDP_YEAR = 2022  # When PyTorch got it.
 
 Option = Literal[
     "async-tp",  # The tensor ranks' transfers overlap their matmuls.
@@ -44,6 +45,8 @@ class Engine(Value):
     keeps_narrow_gradients: bool = False
     # Whether it cuts stages by their cost, unasked, or else into equal numbers of layers.
     balances_stages: bool = False
+    # Whether that cost is the parameters, and early stages get the odd layers.
+    cuts_by_parameters: bool = False
     sequence_parallel: bool = True
     # Whether ZeRO 3 gathers a layer's weights together, or each with a collective of its own.
     buckets_parameters: bool = True
@@ -69,7 +72,10 @@ def engine_names() -> tuple[str, ...]:
 @cache
 def find_engine(name: str, year: int | None = None, sharded: bool = False) -> Engine:
     """An unknown engine does as the usual one of its year does, for a `sharded` model or not."""
-    keys = dict(_table().get(name) or _table()["fsdp" if sharded else "megatron"])
+    usual = (
+        "megatron" if not sharded else "fsdp" if (year or _FSDP_YEAR) >= _FSDP_YEAR else "deepspeed"
+    )
+    keys = dict(_table().get(name) or _table()[usual])
     for last, changes in sorted(keys.pop("until", {}).items(), reverse=True):
         if year is not None and year <= int(last):
             keys |= changes

@@ -9,7 +9,7 @@ from meshfit.training.engine import MESHFIT, OTHER
 from meshfit.training.job import Pins
 from meshfit.training.layout import Layout
 from meshfit.training.plan import Plan, Tiers
-from meshfit.training.setting import Setting
+from meshfit.training.price.setting import Setting
 
 # Stands for `meshfit train`, where an engine's name would. Plans for the engine `meshfit` may use
 # every feature, and are marked where they need one that the runtime lacks.

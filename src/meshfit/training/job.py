@@ -127,7 +127,8 @@ class Pins(Value):
     @property
     def flags(self) -> dict[str, str]:
         """The pins that are set, each as it is typed."""
-        return {name: _typed(name, value) for name, value in self if value is not None}
+        given = self.model_dump(exclude_none=True)
+        return {name: _typed(name, value) for name, value in given.items()}
 
     @property
     def stages(self) -> int | None:

@@ -8,7 +8,7 @@ from meshfit.errors import MeshfitError
 from meshfit.files import read_json, write_text
 from meshfit.training import features
 from meshfit.training.plan import Plan
-from meshfit.training.prediction import Prediction
+from meshfit.training.price.prediction import Prediction
 from meshfit.values import without_format
 
 FORMAT = 1

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from meshfit.training.outlook import Budget
-from meshfit.training.prediction import Prediction
-from meshfit.training.scaling import Scaling
-from meshfit.training.waste import Waste
+from meshfit.training.price.outlook import Budget
+from meshfit.training.price.prediction import Prediction
+from meshfit.training.price.waste import Waste
+from meshfit.training.search.scaling import Scaling
 
 
 class Study(NamedTuple):

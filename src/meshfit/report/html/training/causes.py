@@ -7,7 +7,7 @@ from meshfit.report.html import chart
 from meshfit.report.html.chart import Bar, Frame
 from meshfit.report.html.page import Key
 from meshfit.report.text import figure
-from meshfit.training.prediction import Prediction
+from meshfit.training.price.prediction import Prediction
 
 KEYS = _COMPUTING, _TRANSFERRING, _WAITING = (
     Key("computing", chart.BLUE),

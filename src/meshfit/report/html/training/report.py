@@ -10,8 +10,8 @@ from meshfit.report.html.training.timeline import timeline
 from meshfit.report.text import count, figure
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT
-from meshfit.training.outlook import Budget, outlook
-from meshfit.training.prediction import Prediction
+from meshfit.training.price.outlook import Budget, outlook
+from meshfit.training.price.prediction import Prediction
 from meshfit.training.study import Study
 from meshfit.units import plural
 
@@ -87,9 +87,7 @@ def _job_headlines(best: Prediction, budget: Budget) -> list[Headline]:
 
 
 def _warnings(study: Study, lacking: list[str]) -> list[str]:
-    plan, notes = study.ranked[0].plan, [waste.sentence for waste in study.waste]
-    if plan.job.seq_len > plan.model.context:
-        notes.append(f"The model was made for at most {plan.model.context:,} tokens.")
+    notes = plans.warnings(study)
     if lacking:
         notes.append(f"Predicted only: {features.RUNTIME} cannot run {' or '.join(lacking)}.")
     return notes

@@ -12,11 +12,10 @@ from meshfit.report.html import chart
 from meshfit.report.html.chart import Bar, Frame
 from meshfit.report.html.page import Key
 from meshfit.report.text import figure
-from meshfit.training.assignment import assign
 from meshfit.training.plan import Plan
-from meshfit.training.prediction import Prediction
+from meshfit.training.price.prediction import Prediction
+from meshfit.training.price.step_time import Span
 from meshfit.training.schedule import Do, Turn
-from meshfit.training.step_time import Span
 
 _TURNS = {
     Do.FORWARD: Key("forward", chart.BLUE),
@@ -39,8 +38,7 @@ class Timeline(NamedTuple):
 
 
 def timeline(best: Prediction) -> Timeline:
-    plan, job = best.plan, best.plan.job
-    count = len(assign(plan, [job.typical_load.tokens] * job.global_batch))
+    plan, count = best.plan, best.step.micro_batches
     drawn = min(count, _most_micro_batches(plan))
     stages = best.step.timeline(drawn)
     most_rows = min(_MOST_ROWS, max(2, _ALL_TURNS // len(stages[0])))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from meshfit.cost.collectives import Group
 from meshfit.training.layout import Layout
-from meshfit.training.replica_time import Turns, overlapped_s
-from meshfit.training.setting import Content, Setting
-from meshfit.training.work import FP32_BYTES
+from meshfit.training.price.replica_time import Turns, overlapped_s
+from meshfit.training.price.setting import Content, Setting
+from meshfit.training.price.work import FP32_BYTES
 
 # A sum in place is two reads and a write.
 ADD_PASSES = 3

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from meshfit.cost.kernels import Kernels, Linear
 from meshfit.training.job import Load
 from meshfit.training.layout import Split
-from meshfit.training.setting import Setting
-from meshfit.training.work import (
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.work import (
     EMBEDDING_KIND,
     FP32_BYTES,
     HEAD_KIND,
@@ -31,8 +31,6 @@ _CAPPED_SCORE_PASSES = 14
 _UNFUSED_OPERATORS, _LOSS_OPERATORS, _CALL_OPERATORS = 6, 16, 6
 # A fused loss reads a logit twice and writes its gradient, all in the compute's precision.
 _FUSED_LOGIT_PASSES = 3
-# The fused softmax takes only 16-bit values. In fp32, the scale and the mask are passes too.
-_WIDE_SOFTMAX_PASSES = 4
 _EXCHANGE_OPERATORS = 2
 
 
@@ -197,7 +195,7 @@ def _attention_s(
         scores = kernels.linear_s(length, attention.qk_dim, length, batch)
         values = kernels.linear_s(length, length, max(attention.v_dim, 1), batch)
         passes = kernels.constants.score_passes
-        passes += _WIDE_SOFTMAX_PASSES * (setting.value_bytes == FP32_BYTES)
+        passes += kernels.constants.fp32_score_passes * (setting.value_bytes == FP32_BYTES)
         softmax_s = kernels.memory_s(batch * length**2 * passes * setting.value_bytes)
         forward_s = scores.forward + values.forward + softmax_s
         return forward_s, sum(scores) + sum(values) + 2 * softmax_s - forward_s

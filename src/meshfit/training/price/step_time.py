@@ -10,14 +10,14 @@ from meshfit.hardware.topology import as_range
 from meshfit.training.assignment import assign, even_counts
 from meshfit.training.job import Load, Sample
 from meshfit.training.layout import Layout
-from meshfit.training.pipeline import StageClock, earliest_ends, run_table
 from meshfit.training.plan import Chunk, Plan
-from meshfit.training.replica_time import Times
+from meshfit.training.price.pipeline import StageClock, earliest_ends, run_table
+from meshfit.training.price.replica_time import Times
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.stage_time import StageTime, replica_of, sends_of, state_of, wires_s
+from meshfit.training.price.state_time import Ends
+from meshfit.training.price.work import EMBEDDING_KIND
 from meshfit.training.schedule import Turn, turn_numbers, turns
-from meshfit.training.setting import Setting
-from meshfit.training.stage_time import StageTime, replica_of, sends_of, state_of, wires_s
-from meshfit.training.state_time import Ends
-from meshfit.training.work import EMBEDDING_KIND
 
 # A longer table than this is run to a few times its depth, and its steady pace gives the rest.
 _MOST_TURNS, _DEPTHS = 2000, 2

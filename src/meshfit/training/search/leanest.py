@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 from meshfit.training.layout import Layout
-from meshfit.training.memory import Footprint, Room
-from meshfit.training.placement import Candidate, place_to_fit
-from meshfit.training.sketch import Sketch
-from meshfit.training.space import Space
+from meshfit.training.price.memory import Footprint, Room
+from meshfit.training.search.placement import Candidate, place_to_fit
+from meshfit.training.search.sketch import Sketch
+from meshfit.training.search.space import Space
 from meshfit.units import GIB
 
 

@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 from meshfit.training.assignment import even_counts
 from meshfit.training.layout import Layout
-from meshfit.training.memory import Footprint, Room
-from meshfit.training.pipeline import Pace, earliest_ends
-from meshfit.training.replica_time import Turns
+from meshfit.training.price.memory import Footprint, Room
+from meshfit.training.price.pipeline import Pace, earliest_ends
+from meshfit.training.price.replica_time import Turns
+from meshfit.training.price.setting import Content, Setting
+from meshfit.training.price.stage_time import replica_of, sends_of, state_of, wires_s
+from meshfit.training.price.state_time import Ends, State
+from meshfit.training.price.step_time import once_s, straggling, updated_s
 from meshfit.training.schedule import turns_in_flight
-from meshfit.training.setting import Content, Setting
-from meshfit.training.space import Space
-from meshfit.training.stage_time import replica_of, sends_of, state_of, wires_s
-from meshfit.training.state_time import Ends, State
-from meshfit.training.step_time import once_s, straggling, updated_s
+from meshfit.training.search.space import Space
 from meshfit.units import ceil_div
 
 Counts = tuple[int, ...]  # Each stage's layers.
@@ -93,7 +93,7 @@ class Sketch:
         self._outer_s[-1] += sum(self._lines[-1].head)
         # Where layers differ, a stage may hold cheaper ones than the mean.
         doubt = max(line.spread for line in lines.values()) * (layout.pp - 1) / self._layers
-        self._scale = straggling(self._setting) / (1 + doubt)
+        self._scale = straggling(self._setting) / (1 + doubt * len(lines))
 
     def _line(self, ranks: Sequence[int], content: Content) -> _Line:
         setting, layout, blocks = self._setting, self._layout, self._blocks

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from meshfit.model.architecture import Architecture, Attention, Experts, FeedForward, Sublayer
-from meshfit.training.prediction import Prediction, predict
+from meshfit.training.price.prediction import Prediction, predict
 from meshfit.units import ceil_div
 
 # Smaller gains are within the cost model's error.

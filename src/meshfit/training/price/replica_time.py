@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from meshfit.training.job import Load
 from meshfit.training.layout import Split
-from meshfit.training.setting import Content, Setting
-from meshfit.training.unit_time import Pass, imbalance, price_unit
-from meshfit.training.work import Heads, Work
+from meshfit.training.price.setting import Content, Setting
+from meshfit.training.price.unit_time import Pass, imbalance, price_unit
+from meshfit.training.price.work import Heads, Work
 
 
 class Times(NamedTuple):
@@ -106,7 +106,7 @@ class Replica:
         expert_s = sum(self._expert_s(*each, tokens) for each in work.routed) if tokens else 0.0
         # Fused dispatch streams tokens in pieces, so that experts start on the first ones.
         hidden = setting.constants.expert_overlap_share * ("fused-dispatch" in setting.options)
-        expert_s = overlapped_s(unit.forward.matmul, expert_s, hidden)
+        expert_s = overlapped_s(unit.forward.matmul + unit.forward.launch, expert_s, hidden)
         causes = Times(
             arithmetic=sum(each.matmul + each.attention for each in passes),
             memory=unit.forward.memory + unit.backward.memory,
@@ -135,8 +135,10 @@ class Replica:
             mode = "all"
         share = setting.constants.tensor_overlap_share
         return (
-            overlapped_s(forward.matmul, wire_s, share * (mode == "all" and by_token)),
-            overlapped_s(backward.matmul, wire_s, share * (mode != "none")),
+            overlapped_s(
+                forward.matmul + forward.launch, wire_s, share * (mode == "all" and by_token)
+            ),
+            overlapped_s(backward.matmul + backward.launch, wire_s, share * (mode != "none")),
         )
 
     def _context_s(
@@ -156,8 +158,8 @@ class Replica:
         wire_s, share = (cp - 1) * self.context.send_s(keys), self._setting.constants.overlap_share
         # On the way back, the keys' gradients travel with them.
         return (
-            overlapped_s(forward.attention, wire_s, share),
-            overlapped_s(backward.attention, 2 * wire_s, share),
+            overlapped_s(forward.attention + forward.launch, wire_s, share),
+            overlapped_s(backward.attention + backward.launch, 2 * wire_s, share),
         )
 
     def _expert_s(self, active: int, width: int, tokens: float) -> float:

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from meshfit.training.prediction import Prediction
+from meshfit.training.price.prediction import Prediction
 from meshfit.units import GB, SECONDS_PER_HOUR
 from meshfit.values import NonNegative, Positive, Value
 
@@ -83,7 +83,7 @@ def outlook(prediction: Prediction, budget: Budget) -> Outlook:
 
 
 def stretch_s(work_s: float, between_s: float, restart_s: float) -> float:
-    """The expected time to get through `work_s` unbroken, if failures come at random (Daly, 2006)."""
+    """The expected time to get through `work_s` unbroken, under random failures (Daly, 2006)."""
     most = 200.0  # Beyond this many failures a try, the job never ends, and the figure overflows.
     return (
         between_s

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from meshfit.training.bounds import Bounds
 from meshfit.training.layout import Layout
-from meshfit.training.leanest import could_fit
-from meshfit.training.placement import Candidate, nearby, place, place_to_fit
-from meshfit.training.sketch import Counts, Sketch
-from meshfit.training.space import Space
-from meshfit.training.step_time import Step, even_lanes
+from meshfit.training.price.step_time import Step, even_lanes
+from meshfit.training.search import unusual
+from meshfit.training.search.bounds import Bounds
+from meshfit.training.search.leanest import could_fit
+from meshfit.training.search.placement import Candidate, nearby, place, place_to_fit
+from meshfit.training.search.sketch import Counts, Sketch
+from meshfit.training.search.space import Space
 
 
 class Node(NamedTuple):
@@ -37,18 +38,18 @@ class Tree:
         dense = not self._setting.model.fewest_experts
         for layout in self._space.widths:
             yield from self._put_off(
-                self._space.odd_widths(layout), layout, partial(self._root, layout), dense
+                unusual.widths(self._space, layout), layout, partial(self._root, layout), dense
             )
 
     def _put_off(
         self,
-        unusual: bool,
+        odd: bool,
         layout: Layout,
         bounded: Callable[[], Iterable[Node]],
         has_widths: bool = True,
     ) -> Iterable[Node]:
         """An unusual choice does not even get its bound until its turn comes."""
-        return [Node(0.0, layout, bounded, True, has_widths)] if unusual else bounded()
+        return [Node(0.0, layout, bounded, True, has_widths)] if odd else bounded()
 
     def _root(self, layout: Layout) -> Iterator[Node]:
         below, dense = partial(self._experts, layout), not self._setting.model.fewest_experts
@@ -57,7 +58,7 @@ class Tree:
     def _experts(self, parent: Layout) -> Iterator[Node]:
         for layout in self._space.with_experts(parent):
             yield from self._put_off(
-                self._space.odd_experts(layout), layout, partial(self._widths, layout)
+                unusual.experts(self._space, layout), layout, partial(self._widths, layout)
             )
 
     def _widths(self, layout: Layout) -> Iterator[Node]:
@@ -65,11 +66,9 @@ class Tree:
 
     def _sizes(self, parent: Layout) -> Iterator[Node]:
         sizes = list(self._space.with_micro_batch(parent))
-        for unusual in (False, True):
-            chosen = [layout for layout in sizes if self._space.odd_micro_batch(layout) == unusual]
-            yield from (
-                self._put_off(unusual, parent, partial(self._larger, chosen)) if chosen else ()
-            )
+        for odd in (False, True):
+            chosen = [layout for layout in sizes if unusual.micro_batch(self._space, layout) == odd]
+            yield from (self._put_off(odd, parent, partial(self._larger, chosen)) if chosen else ())
 
     def _larger(self, sizes: list[Layout]) -> Iterator[Node]:
         """The smallest size of micro-batch stands for all the rest."""
@@ -91,8 +90,8 @@ class Tree:
                 layout
             )
         for first, *leaner in families.values():
-            unusual = not first.zero and len(families) > 1
-            yield from self._put_off(unusual, first, partial(self._sharding, first, leaner))
+            odd = not first.zero and len(families) > 1
+            yield from self._put_off(odd, first, partial(self._sharding, first, leaner))
 
     def _sharding(self, layout: Layout, leaner: list[Layout]) -> Iterator[Node]:
         yield Node(
@@ -103,13 +102,15 @@ class Tree:
         sketch = Sketch(self._space, layout)
         yield Node(sketch.bottleneck_s, layout, partial(self._schedules, sketch, layout))
         for other in leaner if self._every_zero or sketch.crowded else ():
-            unusual = other.pp > 1 and other.zero > max(layout.zero, 1)
-            yield from self._put_off(unusual, other, partial(self._sharding, other, []))
+            odd = other.pp > 1 and other.zero > max(layout.zero, 1)
+            yield from self._put_off(odd, other, partial(self._sharding, other, []))
 
     def _schedules(self, sketch: Sketch, parent: Layout) -> Iterator[Node]:
         for layout in self._space.with_schedule(parent):
             below = partial(self._splits, sketch, layout)
-            yield Node(sketch.scheduled_s(layout), layout, below, self._space.odd_schedule(layout))
+            yield Node(
+                sketch.scheduled_s(layout), layout, below, unusual.schedule(self._space, layout)
+            )
 
     def _splits(self, sketch: Sketch, layout: Layout) -> Iterator[Node]:
         balanced = sketch.splits(layout)

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from meshfit.errors import MeshfitError, NoFitError
 from meshfit.hardware.cluster import MAX_DEVICES
-from meshfit.training.leanest import fits, leanest
-from meshfit.training.space import Space
+from meshfit.training.search.leanest import fits, leanest
+from meshfit.training.search.pin_checks import check_pins
+from meshfit.training.search.space import Space
 from meshfit.units import GIB, plural
 
 _SHORTEST_USEFUL = 16
@@ -40,7 +41,7 @@ def _fits(spaces: Sequence[Space], change: Change) -> bool:
     try:
         changed = [change(space) for space in spaces]
         for space in changed:
-            space.check()
+            check_pins(space)
     except MeshfitError:  # The change contradicts a pin.
         return False
     return any(map(fits, changed))

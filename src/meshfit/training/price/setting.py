@@ -16,7 +16,7 @@ from meshfit.training.engine import MESHFIT, Engine, Option, find_engine
 from meshfit.training.job import Job
 from meshfit.training.layout import Layout, Split
 from meshfit.training.plan import Chunk, Plan, redone_by_chunk
-from meshfit.training.work import (
+from meshfit.training.price.work import (
     EMBEDDING_KIND,
     FP32_BYTES,
     HEAD_KIND,

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from meshfit.errors import MeshfitError
 from meshfit.hardware.cluster import Cluster
-from meshfit.training.leanest import fits
-from meshfit.training.prediction import Prediction
-from meshfit.training.search import fastest
-from meshfit.training.space import Space
+from meshfit.training.price.prediction import Prediction
+from meshfit.training.search.fastest import fastest
+from meshfit.training.search.leanest import fits
+from meshfit.training.search.pin_checks import check_pins
+from meshfit.training.search.space import Space
 
 _FACTORS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8, 16)
 # Twice the devices pay while they are at least this much faster: each new one adds half its share.
@@ -58,7 +59,7 @@ def sweep(space: Space, resize: Callable[[float], Cluster | None], best: Predict
 
 def _best(spaces: Sequence[Space]) -> Prediction | None:
     try:
-        spaces[0].check()
+        check_pins(spaces[0])
     except MeshfitError:
         return None
     return next(iter(fastest(spaces, 1).ranked), None) if fits(spaces[0]) else None

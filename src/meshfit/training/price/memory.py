@@ -7,10 +7,9 @@ from typing import NamedTuple
 from meshfit.hardware.device import Device
 from meshfit.training.layout import Layout
 from meshfit.training.plan import Chunk, Plan
-from meshfit.training.schedule import in_flight
-from meshfit.training.setting import Setting
-from meshfit.training.unit_time import QUERY_BLOCK, imbalance, loss_chunk_tokens
-from meshfit.training.work import (
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.unit_time import QUERY_BLOCK, imbalance, loss_chunk_tokens
+from meshfit.training.price.work import (
     EMBEDDING_KIND,
     FP32_BYTES,
     HEAD_KIND,
@@ -18,6 +17,7 @@ from meshfit.training.work import (
     Work,
     residual_bytes,
 )
+from meshfit.training.schedule import in_flight
 from meshfit.units import GIB, ceil_div
 
 _BRIM = 1 - 1e-9  # Keeps rounding from tipping a full device over.
@@ -295,7 +295,9 @@ class Footprint:
         blocks = [self._works[kind] for kind in counts if kind >= 0]
         # Autograd hands a block's gradients over whole, before they are added to the step's.
         eager = setting.engine.kernels != "fused"
-        buffers = size * max(work.parameters + eager * work.expert_parameters for work in blocks)
+        buffers: float = size * max(
+            work.parameters + eager * work.expert_parameters for work in blocks
+        )
         buffers += 2 * self._hidden_bytes  # A gathered input, and an output before its sum.
         # One unit computes while its neighbour is on the wire. A tied embedding stays throughout.
         resident = sizes.pop(EMBEDDING_KIND) if TIED_HEAD_KIND in counts else 0

@@ -6,12 +6,13 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from meshfit.training.advice import explain_no_fit
 from meshfit.training.layout import Layout
-from meshfit.training.placement import Candidate, as_plan
-from meshfit.training.prediction import Prediction, predict
-from meshfit.training.space import Space
-from meshfit.training.tree import Node, Tree
+from meshfit.training.price.prediction import Prediction, predict
+from meshfit.training.search.advice import explain_no_fit
+from meshfit.training.search.pin_checks import check_pins
+from meshfit.training.search.placement import Candidate, as_plan
+from meshfit.training.search.space import Space
+from meshfit.training.search.tree import Node, Tree
 
 # The usual choices are always settled. So many further nodes are opened for the unusual ones: on
 # a small cluster nearly always enough to settle those too.
@@ -37,7 +38,7 @@ def search(spaces: Sequence[Space], top: int = 5, exhaustive: bool = False) -> F
     Where there are few widths to choose from, plans may instead differ in their ZeRO level.
     """
     for space in spaces:
-        space.check()
+        check_pins(space)
     found = fastest(spaces, top, exhaustive)
     if not found.ranked:
         raise explain_no_fit(spaces)
@@ -71,7 +72,8 @@ class _Search:
         # The unusual choices: first under the widths that are ahead, where they help the most.
         left = []
         for kind in [*map(self._kind, (entry.node.layout for entry in self._ranked())), None]:
-            now, later = [], []
+            now: list[_Entry] = []
+            later: list[_Entry] = []
             for entry in self._put_off:
                 mine = kind is None or (
                     entry.node.has_widths and self._kind(entry.node.layout) == kind

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from meshfit.training.job import Load
 from meshfit.training.layout import Layout
-from meshfit.training.pipeline import Pace, StageClock
-from meshfit.training.replica_time import Replica, Times, Turns
-from meshfit.training.setting import Content, Setting
-from meshfit.training.state_time import State
+from meshfit.training.price.pipeline import Pace, StageClock
+from meshfit.training.price.replica_time import Replica, Times, Turns
+from meshfit.training.price.setting import Content, Setting
+from meshfit.training.price.state_time import State
 
 # What each of some replicas, which wait for each other in every turn, has in one micro-batch.
 Loads = tuple[Load, ...]

@@ -7,14 +7,14 @@ from typing import Any
 
 from meshfit.cost.profile import generation
 from meshfit.training.layout import Split
-from meshfit.training.memory import RankMemory, stage_memory
 from meshfit.training.plan import Plan
-from meshfit.training.replica_time import Times
-from meshfit.training.setting import Setting
-from meshfit.training.stage_time import replica_of, state_of
-from meshfit.training.step_time import Step, placed_stages, price_step
-from meshfit.training.unit_time import useful_flops
-from meshfit.training.work import EMBEDDING_KIND, HEAD_KIND
+from meshfit.training.price.memory import RankMemory, stage_memory
+from meshfit.training.price.replica_time import Times
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.stage_time import replica_of, state_of
+from meshfit.training.price.step_time import Step, placed_stages, price_step
+from meshfit.training.price.unit_time import useful_flops
+from meshfit.training.price.work import EMBEDDING_KIND, HEAD_KIND
 from meshfit.units import GIB, SECONDS_PER_HOUR
 
 
@@ -41,7 +41,7 @@ class Prediction:
 
     @property
     def unmeasured(self) -> list[str]:
-        """What the profile's fit never saw: the engine, a generation of device, or the two together."""
+        """What the profile's fit never saw: the engine, a generation of device, or the pair."""
         engine, measured = self.setting.engine.name, self.setting.profile.measured
         known = {name for names in measured.values() for name in names}
         devices = self.plan.cluster.device_types
@@ -116,13 +116,14 @@ class Prediction:
             state_of(self.setting, layout, ranks),
         )
         data_link = next((group.link for group in reversed(state.dense) if group.link), "")
+        expert_link = replica.expert.link or replica.expert_tensor.link
         return {
             "memory": "the memory traffic of element-wise operators",
             "launch": "the host's time to launch small operators",
             "recompute": "recomputing layers to save memory",
             "tensor": f"tensor-parallel transfers over {replica.tensor.link}",
             "context": f"context-parallel transfers over {replica.context.link}",
-            "expert": f"sending tokens to experts over {replica.expert.link or replica.expert_tensor.link}",
+            "expert": f"sending tokens to experts over {expert_link}",
             "data": f"exchanging gradients and weights over {data_link}",
             "pipeline": "the pipeline's stages waiting for each other",
             "update": "the optimizer's update",

@@ -6,12 +6,12 @@ from functools import cached_property
 from meshfit.model.architecture import Block, Experts
 from meshfit.training.assignment import even_counts
 from meshfit.training.layout import Layout
-from meshfit.training.leanest import leanest_room
-from meshfit.training.setting import Setting
-from meshfit.training.sketch import places, waiting
-from meshfit.training.space import Space
-from meshfit.training.stage_time import replica_of, state_of
-from meshfit.training.step_time import straggling
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.stage_time import replica_of, state_of
+from meshfit.training.price.step_time import straggling
+from meshfit.training.search.leanest import leanest_room
+from meshfit.training.search.sketch import places, waiting
+from meshfit.training.search.space import Space
 from meshfit.units import ceil_div
 
 # Costs that a larger micro-batch spreads thinner, or that its size changes by chance.
@@ -159,7 +159,9 @@ class Bounds:
     ) -> float:
         """Micro-batches of so many rows, so many times each, and `most` of them at most."""
         (content,), load = setting.contents(self._whole), setting.job.typical_load
-        blocks_s, redoing_s, head_s, forward_share = [], [], [], 1.0
+        blocks_s: list[float] = []
+        head_s: list[float] = []
+        redoing_s, forward_share = [], 1.0
         for ranks in self._setting.kept(places, layout.pp, layout.stage_size).kinds:
             replica = replica_of(setting, layout, ranks)
             for units, found in ((content[-1:], head_s), (content[1:-1], blocks_s)):

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshfit.training.layout import Layout
-from meshfit.training.memory import Footprint, RankMemory
 from meshfit.training.plan import Chunk, Plan, Stage
-from meshfit.training.sketch import Counts, places
-from meshfit.training.space import Space
-from meshfit.training.step_time import Placed
+from meshfit.training.price.memory import Footprint, RankMemory
+from meshfit.training.price.step_time import Placed
+from meshfit.training.search.sketch import Counts, places
+from meshfit.training.search.space import Space
 from meshfit.units import ceil_div
 
 # By the number of stages: how far from the balanced split the others that are tried may be.

@@ -1,0 +1,1 @@
+"""Finds the fastest plans that fit."""

@@ -1,0 +1,102 @@
+"""Refuses pins that no layout can meet, and names what is in the way."""
+
+import itertools
+
+from meshfit.errors import MeshfitError
+from meshfit.training.engine import MESHFIT
+from meshfit.training.search.space import Space
+from meshfit.units import ceil_div, plural
+
+_WIDTHS = ("dp", "tp", "pp", "cp", "layers_per_stage")
+_MOST_EXAMINED = 5000
+
+
+def check_pins(space: Space) -> None:
+    _check_sizes(space)
+    _check_choices(space)
+    if next(space.layouts(), None):
+        return
+    setting, pins, size = space.setting, space.pins, space.setting.cluster.size
+    free, flags = Space(setting, pins, MESHFIT), " ".join(pins.flags.values())
+    examined = itertools.islice(free.layouts(), _MOST_EXAMINED)
+    needs = (
+        [feature for feature in space.forbidden if feature.used(at, setting)] for at in examined
+    )
+    if fewest := min(needs, key=len, default=None):
+        asked, fix = flags, "Change or drop a pin"
+        if fewest[0].pin == "precision":
+            asked, fix = f"--precision {setting.job.precision}", "Choose another"
+        elif not flags:
+            asked, fix = f"--global-batch {setting.job.global_batch}", "Change that or the cluster"
+        raise MeshfitError(
+            f"{asked} on {plural(size, 'device')} needs {' and '.join(f.name for f in fewest)}, "
+            f"which {space.runner or setting.engine.name} cannot run. {fix}."
+        )
+    rules = (
+        "ep x expert-tp must divide dp x tp x cp, shard-width must divide dp x cp, and each of a "
+        f"stage's chunks needs one of the {setting.model.layers} layers"
+    )
+    if not free.widths:
+        rules = f"dp x tp x pp x cp must equal {size}"
+        if pins.cp_kind == "all-to-all":
+            rules += ", and cp must divide a tensor rank's heads"
+        if pins.layout.chunks > 1 or pins.schedule not in (None, "1f1b"):
+            rules += ", with 2 stages or more and a layer for each chunk"
+        else:
+            flags = " ".join(pins.flags[name] for name in _WIDTHS if name in pins.flags)
+    raise MeshfitError(
+        f"{flags} cannot be met on {plural(size, 'device')}: {rules}. Change or drop a pin."
+    )
+
+
+def _check_sizes(space: Space) -> None:
+    pins, model, job = space.pins, space.setting.model, space.setting.job
+    for name in () if model.fewest_experts else ("ep", "expert_tp"):
+        if (getattr(pins, name) or 1) > 1:
+            raise MeshfitError(f"{pins.flags[name]}: {model.name} has no experts. Drop the pin.")
+    for name, most, noun in (
+        ("pp", model.layers, "layers"),
+        ("tp", model.fewest_heads, "heads"),
+        ("cp", job.seq_len, "tokens"),
+        ("ep", max(model.fewest_experts, 1), "experts"),
+        ("recompute", model.layers, "layers"),
+    ):
+        if isinstance(value := getattr(pins, name), int) and value > most:
+            raise MeshfitError(f"{pins.flags[name]} exceeds the {most} {noun}. Lower it.")
+    if pins.micro_batch and pins.micro_batch > job.global_batch:
+        raise MeshfitError(
+            f"--micro-batch {pins.micro_batch} exceeds --global-batch {job.global_batch}. "
+            f"Use {ceil_div(job.global_batch, pins.dp or 1)} or less."
+        )
+    counts = pins.layers_per_stage
+    if counts and (sum(counts), len(counts)) != (model.layers, pins.stages):
+        raise MeshfitError(
+            f"{pins.flags['layers_per_stage']} must give {pins.stages} stages the {model.layers} "
+            f"layers, not {len(counts)} stages {sum(counts)}."
+        )
+
+
+def _check_choices(space: Space) -> None:
+    pins, engine = space.pins, space.setting.engine
+    if pins.offload not in (None, "none"):
+        raise MeshfitError(
+            f"{pins.flags['offload']}: meshfit cannot price offloading. Drop the pin."
+        )
+    chunked = (pins.virtual_stages or 1) > 1
+    chunks_fixed = pins.virtual_stages and pins.schedule not in (None, "zero-bubble")
+    if chunks_fixed and chunked != (pins.schedule == "interleaved"):
+        clash = ("schedule", "virtual_stages")
+    elif pins.pp == 1 and (chunked or pins.schedule == "interleaved"):
+        clash = ("pp", "virtual_stages" if chunked else "schedule")
+    elif pins.zero == 0 and pins.shard_width:
+        clash = ("zero", "shard_width")
+    else:
+        clash = None
+    if clash:
+        first, second = (pins.flags[name] for name in clash)
+        raise MeshfitError(f"{first} contradicts {second}. Drop one of the two.")
+    some = isinstance(pins.recompute, int) and pins.recompute
+    if some and engine.recomputes == "all" and not space.observed:
+        raise MeshfitError(
+            f"{pins.flags['recompute']}: {engine.name} recomputes all layers or none. Use full."
+        )

@@ -1,0 +1,177 @@
+"""The layouts that the pins and the engine allow, one choice at a time."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar, get_args
+
+from meshfit.training import features
+from meshfit.training.assignment import even_counts
+from meshfit.training.job import Pins
+from meshfit.training.layout import ContextKind, Layout, Schedule, Split
+from meshfit.training.price.setting import Setting
+from meshfit.units import ceil_div
+
+T = TypeVar("T")
+# Unless pinned, a context rank has at least this many tokens of a sample, and an interleaved
+# stage one of these numbers of chunks.
+_FEWEST_TOKENS = 256
+_CHUNKS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20)
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [n for n in range(1, min(number, most) + 1) if number % n == 0]
+
+
+def _or_pinned(pinned: T | None, choices: Iterable[T]) -> Iterable[T]:
+    return choices if pinned is None else [pinned]
+
+
+@dataclass(frozen=True)
+class Space:
+    setting: Setting
+    pins: Pins
+    # Whose limits hold, where not those of the setting's engine.
+    runner: str | None = None
+    # The pins describe a run that took place, so no limit applies to them, and what they leave
+    # open is filled in as that engine's users would.
+    observed: bool = False
+
+    @cached_property
+    def forbidden(self) -> list[features.Feature]:
+        missing = features.missing_from(self.runner or self.setting.engine.name)
+        if not self.observed:
+            return missing
+        return [feature for feature in missing if not feature.used(self.pins.layout, self.setting)]
+
+    def allows(self, layout: Layout) -> bool:
+        return not any(feature.used(layout, self.setting) for feature in self.forbidden)
+
+    def _allowed(self, layouts: Iterable[Layout]) -> Iterator[Layout]:
+        return filter(self.allows, layouts) if self.forbidden else iter(layouts)
+
+    def layouts(self) -> Iterator[Layout]:
+        """Every one, with all its choices made."""
+        found: Iterable[Layout] = self.widths
+        for choose in self.with_experts, self.with_micro_batch, self.with_sharding:
+            found = itertools.chain.from_iterable(map(choose, found))
+        return itertools.chain.from_iterable(map(self.with_schedule, found))
+
+    @cached_property
+    def widths(self) -> list[Layout]:
+        """The ways to use every device."""
+        pins, model, size = self.pins, self.setting.model, self.setting.cluster.size
+        most_cp = max(1, self.setting.job.longest // _FEWEST_TOKENS)
+        deepest = model.layers // (pins.virtual_stages or 1 + (pins.schedule == "interleaved"))
+        pipelined = pins.layout.chunks > 1 or pins.schedule not in (None, "1f1b")
+        return list(
+            self._allowed(
+                Layout(size // (tp * cp * pp), pp, split)
+                for tp in _or_pinned(pins.tp, _divisors(size, model.fewest_heads))
+                for cp in _or_pinned(pins.cp, _divisors(size // tp, most_cp))
+                for split in self._splits(tp, cp)
+                for pp in _or_pinned(pins.stages, _divisors(size // (tp * cp), deepest)[pipelined:])
+                if size % (tp * cp * pp) == 0 and pins.dp in (None, size // (tp * cp * pp))
+            )
+        )
+
+    def _splits(self, tp: int, cp: int) -> Iterator[Split]:
+        """Sequence parallelism is used wherever the engine has it, and the length divides."""
+        pins, setting = self.pins, self.setting
+        by_token = pins.sequence_parallel
+        if by_token is None:
+            by_token = setting.engine.sequence_parallel and setting.job.seq_len % (tp * cp) == 0
+        kinds: Iterable[ContextKind] = _or_pinned(pins.cp_kind, get_args(ContextKind))
+        for kind in kinds if cp > 1 else [Split().cp_kind]:
+            if kind == "ring" or ceil_div(setting.model.fewest_heads, tp) % cp == 0:
+                yield Split(tp, cp, sequence_parallel=by_token or tp == 1, cp_kind=kind)
+
+    def with_experts(self, layout: Layout) -> Iterator[Layout]:
+        pins, experts, split = self.pins, self.setting.model.fewest_experts, layout.split
+        if not experts:
+            return iter([layout])
+        size, node = layout.stage_size, max(len(g.devices) for g in self.setting.cluster.groups)
+        expert_tps = _divisors(size, max(node, split.tp))
+        if self.observed:
+            expert_tps = [1 if (pins.ep or 1) > 1 else split.tp]
+        return self._allowed(
+            layout._replace(split=split._replace(ep=ep, expert_tp=expert_tp))
+            for expert_tp in _or_pinned(pins.expert_tp, expert_tps)
+            for ep in _or_pinned(pins.ep, _divisors(size // expert_tp, experts))
+            if size % (ep * expert_tp) == 0
+        )
+
+    def with_micro_batch(self, layout: Layout) -> Iterator[Layout]:
+        """For each number of micro-batches, the smallest size that gives it; smallest first."""
+        job = self.setting.job
+        rows = ceil_div(job.global_batch, layout.dp)
+        small = range(1, (rows if job.lengths else math.isqrt(rows)) + 1)
+        sizes = sorted({*small, *(ceil_div(rows, count) for count in range(1, len(small) + 2))})
+        least = {tuple(even_counts(job, layout.dp, size)): size for size in reversed(sizes)}
+        chosen = _or_pinned(self.pins.micro_batch, sorted(least.values()))
+        return self._allowed(layout._replace(micro_batch=size) for size in chosen)
+
+    def with_sharding(self, layout: Layout) -> Iterator[Layout]:
+        """Among all the replicas, or those of a node or fast domain; and how to recompute."""
+        pins, group, split = self.pins, self.setting.cluster.groups[0], layout.split
+        near = {size // split.tp for size in (len(group.devices), group.fast_domain)}
+        some = [n for n in sorted(near) if 1 < n < layout.copies and not self.observed]
+
+        def divides(width: int | None) -> bool:
+            spread, run = split.ep * split.expert_tp, (width or layout.copies) * split.tp
+            return layout.stage_size % run == 0 and (run % spread == 0 or spread % run == 0)
+
+        return self._allowed(
+            layout._replace(zero=zero, shard_width=width, selective=selective)
+            for selective in ([False, True] if pins.recompute is None else [pins.layout.selective])
+            for zero in _or_pinned(
+                pins.zero, range(bool(pins.shard_width), 1 + 3 * (layout.copies > 1))
+            )
+            for width in filter(divides, _or_pinned(pins.shard_width, [None, *some * bool(zero)]))
+        )
+
+    def with_schedule(self, layout: Layout) -> Iterator[Layout]:
+        if layout.pp == 1:
+            return iter([layout])
+        most = min(self.pins.layers_per_stage or [self.setting.model.layers // layout.pp])
+        each = (
+            layout._replace(schedule=name, chunks=n) for name, n in self._schedules if n <= most
+        )
+        return self._allowed(each)
+
+    @cached_property
+    def _schedules(self) -> list[tuple[Schedule, int]]:
+        pins, names = self.pins, ("1f1b", "interleaved") if self.observed else get_args(Schedule)
+        return [
+            (name, chunks)
+            for name in _or_pinned(pins.schedule, names)
+            for chunks in _or_pinned(pins.virtual_stages, _CHUNKS if name == "interleaved" else [1])
+            if name == "zero-bubble" or (chunks > 1) == (name == "interleaved")
+        ]
+
+    @cached_property
+    def _engine_schedules(self) -> list[tuple[Schedule, int]]:
+        """Those that the engine runs at all, whatever the batch."""
+        barred = [f for f in self.forbidden if f.pin == "schedule"]
+        return [
+            (name, chunks)
+            for name, chunks in self._schedules
+            if not any(f.used(Layout(schedule=name, chunks=chunks), self.setting) for f in barred)
+        ]
+
+    def most_chunks(self, layout: Layout) -> int:
+        """That `with_schedule` could give."""
+        most = self.setting.model.layers // layout.pp if layout.pp > 1 else 1
+        return min(most, max((chunks for _, chunks in self._engine_schedules), default=1))
+
+    @property
+    def defers(self) -> bool:
+        """Whether `with_schedule` could give the zero-bubble schedule."""
+        return any(name == "zero-bubble" for name, _ in self._engine_schedules)
+
+    def highest_zero(self, layout: Layout) -> int:
+        """That `with_sharding` could give."""
+        levels = (zero for zero in (3, 2, 1) if self.allows(layout._replace(zero=zero)))
+        return next(levels, 0) if self.pins.zero is None else self.pins.zero

@@ -1,0 +1,82 @@
+"""The search against enumeration of every layout, every split and every amount of recomputation."""
+
+import itertools
+import random
+
+import pytest
+from support.plans import architecture
+
+from meshfit.hardware.shorthand import parse_shorthand
+from meshfit.training.engine import find_engine
+from meshfit.training.job import Job, Lengths, Pins
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.step_time import Step, even_lanes
+from meshfit.training.search.fastest import fastest
+from meshfit.training.search.placement import place
+from meshfit.training.search.space import Space
+
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 1024}
+MODELS = [
+    architecture(),
+    architecture(num_hidden_layers=7, vocab_size=128000, tie_word_embeddings=True),
+    architecture(hidden_size=4096, intermediate_size=14336, num_hidden_layers=5),
+    architecture("gemma2", sliding_window=512, head_dim=128, num_hidden_layers=4),
+    architecture("qwen3_moe", mlp_only_layers=[0], num_hidden_layers=4, **EXPERTS),
+]
+CLUSTERS = ["2xh100", "3xa100", "4xrtx-4090", "6xl4", "7xrtx-3090", "2xl4+2xl40s", "4xrtx-4070"]
+
+
+def random_space(seed):
+    rng = random.Random(seed)
+    lengths = Lengths(longest=900, mean=310.5, mean_document=200, labelled_share=0.4)
+    engine = find_engine(rng.choice(["meshfit", "meshfit", "megatron", "torchtitan", "deepspeed"]))
+    job = Job(
+        seq_len=rng.choice([512, 2048, 16384]),
+        global_batch=rng.choice([1, 3, 4, 6, 7, 12]),
+        precision="bf16",
+        lengths=lengths if rng.random() < 0.15 else None,
+    )
+    cluster = parse_shorthand(rng.choice(CLUSTERS))
+    setting = Setting(rng.choice(MODELS), cluster, job, engine, options=engine.options)
+    return Space(setting, Pins())
+
+
+def splits(layers, stages, least):
+    for cuts in itertools.combinations(range(1, layers), stages - 1):
+        counts = tuple(b - a for a, b in itertools.pairwise((0, *cuts, layers)))
+        if min(counts) >= least:
+            yield counts
+
+
+def best_by_widths(space):
+    best, setting = {}, space.setting
+    for layout in space.layouts():
+        for counts in splits(setting.model.layers, layout.pp, layout.chunks):
+            found = place(space, layout, counts)
+            if found.fits:
+                step = Step(setting, found.stages, even_lanes(setting, layout))
+                assert step.least_s <= step.total_s
+                widths = (layout.dp, layout.pp, *layout.split[:3])
+                best[widths] = min(step.total_s, best.get(widths, step.total_s))
+    return best
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_search_finds_what_enumeration_does(seed):
+    space = random_space(seed)
+    best, found = best_by_widths(space), fastest([space], 3)
+    assert found.proven
+    assert [p.step_s for p in found.ranked[:1]] == pytest.approx(sorted(best.values())[:1])
+    assert all(p.tightest.excess_gib <= 0 for p in found.ranked)
+    if len({widths[:3] for widths in best}) >= 3:
+        assert [p.step_s for p in found.ranked] == pytest.approx(sorted(best.values())[:3])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_amount_of_recomputation_beats_the_one_chosen(seed):
+    job = Job(seq_len=4096 * (1 + seed), global_batch=8, precision="bf16")
+    setting = Setting(MODELS[0], parse_shorthand("2xrtx-4070"), job)
+    choices = ["none", "selective", "full", *range(MODELS[0].layers + 1)]
+    pinned = (fastest([Space(setting, Pins(recompute=each))], 1).ranked for each in choices)
+    (best,) = fastest([Space(setting, Pins())], 1).ranked
+    assert best.step_s <= min(p.step_s for found in pinned for p in found) * (1 + 1e-9)
