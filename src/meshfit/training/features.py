@@ -1,19 +1,21 @@
 """The one table of what a plan may use, and which engines can run it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from meshfit.errors import MeshfitError
-from meshfit.model.architecture import Attention, Experts
+from meshfit.model.architecture import Attention, Experts, FeedForward, LatentAttention, Recurrent
 from meshfit.training.engine import MESHFIT, OTHER
 from meshfit.training.job import Pins
-from meshfit.training.layout import Layout
+from meshfit.training.layout import ContextKind, Layout
 from meshfit.training.plan import Plan, Tiers
 from meshfit.training.setting import Setting
 
 # Stands for `meshfit train`, where an engine's name would. Plans for the engine `meshfit` may use
 # every feature, and are marked where they need one that the runtime lacks.
 RUNTIME = "meshfit train"
+
+T = TypeVar("T")
 
 
 class Feature(NamedTuple):
@@ -41,11 +43,49 @@ def _micro_batches(layout: Layout, setting: Setting) -> float:
     return setting.job.global_batch / (layout.dp * layout.micro_batch)
 
 
+def _sublayers(setting: Setting, kind: type[T]) -> list[T]:
+    return [
+        sub for block in setting.model.kinds for sub in block.sublayers if isinstance(sub, kind)
+    ]
+
+
+def _key_heads_straddle(width: int, setting: Setting) -> bool:
+    counts = (sub.kv_heads for sub in _sublayers(setting, Attention))
+    return any(count % width and width % count for count in counts)
+
+
+def _delta_heads_split_unevenly(width: int, setting: Setting) -> bool:
+    """A delta net convolves its queries, keys and values. Each key is as wide as the state."""
+    subs = _sublayers(setting, Recurrent)
+    return any((sub.conv_width - sub.inner) // (2 * sub.state) % width for sub in subs)
+
+
+def _travels(layout: Layout, kind: ContextKind) -> bool:
+    return layout.split.cp > 1 and layout.split.cp_kind == kind
+
+
+def _spans_copies(layout: Layout) -> bool:
+    """Whether a context or expert group reaches beyond the ranks of one copy of the state."""
+    split = layout.split
+    return bool(layout.shards % split.cp or layout.shards * split.tp % split.ep)
+
+
+def _has_sinks(setting: Setting) -> bool:
+    return any(sub.extra == sub.heads for sub in _sublayers(setting, Attention))
+
+
+def _limit(name: str, pin: str, lacking: str, used: Callable[[Layout, Setting], bool]) -> Feature:
+    """A case of a wider feature that only the engines in `lacking` cannot run."""
+    engines = [engine for engine in f"{_PARALLEL} fsdp".split() if engine not in lacking.split()]
+    return Feature(name, pin, " ".join(engines), used, runs=True)
+
+
 _PARALLEL = "megatron torchtitan deepspeed nanotron"
 # One replica with ZeRO 0, micro-batches, and recomputing all layers or none work everywhere.
 FEATURES = (
     Feature("fp16", "precision", "megatron deepspeed fsdp", lambda _, s: s.job.precision == "fp16"),
-    Feature("fp8", "precision", "megatron torchtitan fsdp", lambda _, s: s.job.precision == "fp8"),
+    # TorchTitan has only block-scaled 8-bit formats, which are not those that are priced.
+    Feature("fp8", "precision", "megatron fsdp", lambda _, s: s.job.precision == "fp8"),
     Feature("tf32", "precision", f"{_PARALLEL} fsdp", lambda _, s: s.job.precision == "tf32"),
     Feature("tensor parallelism", "tp", _PARALLEL, lambda at, _: at.split.tp > 1),
     Feature("heads that do not divide", "tp", "", lambda at, s: _splits_unevenly(at.split.tp, s)),
@@ -71,7 +111,7 @@ FEATURES = (
     Feature(
         "context parallelism by all-to-all",
         "cp",
-        "megatron deepspeed",
+        "megatron torchtitan deepspeed",
         lambda at, _: at.split.cp > 1 and at.split.cp_kind == "all-to-all",
     ),
     Feature(
@@ -115,8 +155,20 @@ FEATURES = (
     ),
     Feature("the zero-bubble schedule", "schedule", "", lambda at, _: at.schedule == "zero-bubble"),
     Feature("ZeRO 1", "zero", "megatron deepspeed nanotron", lambda at, _: at.zero == 1, runs=True),
-    Feature("ZeRO 2", "zero", "deepspeed fsdp torchtitan", lambda at, _: at.zero == 2, runs=True),
-    Feature("ZeRO 3", "zero", "deepspeed fsdp torchtitan", lambda at, _: at.zero == 3, runs=True),
+    Feature(
+        "ZeRO 2",
+        "zero",
+        "megatron deepspeed fsdp torchtitan",
+        lambda at, _: at.zero == 2,
+        runs=True,
+    ),
+    Feature(
+        "ZeRO 3",
+        "zero",
+        "megatron deepspeed fsdp torchtitan",
+        lambda at, _: at.zero == 3,
+        runs=True,
+    ),
     Feature(
         "ZeRO 2 or 3 in a pipeline", "zero", "torchtitan", lambda at, _: at.zero >= 2 and at.pp > 1
     ),
@@ -128,6 +180,187 @@ FEATURES = (
     ),
     Feature(
         "selective recomputation", "recompute", "megatron torchtitan", lambda at, _: at.selective
+    ),
+    _limit(
+        "key heads that neither divide the tensor ranks nor are divided by them",
+        "tp",
+        "megatron",
+        lambda at, s: _key_heads_straddle(at.split.tp, s),
+    ),
+    _limit(
+        "feed-forward widths that do not divide",
+        "tp",
+        "megatron",
+        lambda at, s: any(sub.width % at.split.tp for sub in _sublayers(s, FeedForward)),
+    ),
+    _limit(
+        "recurrent heads that do not divide among the tensor and context ranks",
+        "cp",
+        "megatron",
+        lambda at, s: _delta_heads_split_unevenly(at.split.tp * at.split.cp, s),
+    ),
+    _limit(
+        "experts beside tensor ranks without sequence parallelism",
+        "sequence_parallel",
+        "megatron",
+        lambda at, s: (
+            at.split.tp > 1 and not at.split.sequence_parallel and s.model.fewest_experts > 0
+        ),
+    ),
+    _limit(
+        "all-to-all with key heads that do not divide",
+        "cp",
+        "megatron torchtitan",
+        lambda at, s: (
+            _travels(at, "all-to-all")
+            and _splits_unevenly(at.split.tp * at.split.cp, s, key_heads=True)
+        ),
+    ),
+    _limit(
+        "all-to-all with key heads that neither divide the context ranks nor are divided by them",
+        "cp",
+        "deepspeed",
+        lambda at, s: _travels(at, "all-to-all") and _key_heads_straddle(at.split.cp, s),
+    ),
+    _limit(
+        "all-to-all with sparse attention",
+        "cp",
+        "megatron",
+        lambda at, s: (
+            _travels(at, "all-to-all")
+            and any(sub.attended for sub in _sublayers(s, LatentAttention))
+        ),
+    ),
+    _limit(
+        "all-to-all with attention sinks",
+        "cp",
+        "torchtitan",
+        lambda at, s: _travels(at, "all-to-all") and _has_sinks(s),
+    ),
+    _limit(
+        "a ring with attention sinks",
+        "cp",
+        "megatron",
+        lambda at, s: _travels(at, "ring") and _has_sinks(s),
+    ),
+    _limit(
+        "context ranks beside tensor ranks or stages",
+        "cp",
+        "deepspeed",
+        lambda at, _: at.split.cp > 1 and at.split.tp * at.pp > 1,
+    ),
+    _limit(
+        "experts that are split among tensor ranks",
+        "expert_tp",
+        "torchtitan deepspeed",
+        lambda at, _: at.split.expert_tp > 1,
+    ),
+    _limit(
+        "experts with biases that are split among tensor ranks",
+        "expert_tp",
+        "megatron",
+        lambda at, s: at.split.expert_tp > 1 and any(sub.bias for sub in _sublayers(s, Experts)),
+    ),
+    _limit(
+        "experts beside both tensor ranks and stages",
+        "pp",
+        "deepspeed",
+        lambda at, s: at.split.tp > 1 and at.pp > 1 and s.model.fewest_experts > 0,
+    ),
+    _limit(
+        "a tied head in a pipeline",
+        "pp",
+        "torchtitan",
+        lambda at, s: at.pp > 1 and s.model.tied_head,
+    ),
+    _limit(
+        "fewer micro-batches than stages",
+        "micro_batch",
+        "torchtitan",
+        lambda at, s: at.pp > 1 and _micro_batches(at, s) < at.pp,
+    ),
+    _limit(
+        "ZeRO 2 or 3 in a release from before 2025",
+        "zero",
+        "megatron",
+        lambda at, s: at.zero >= 2 and s.year is not None and s.year < 2025,
+    ),
+    _limit(
+        "context or expert ranks that span copies of the sharded state",
+        "shard_width",
+        "torchtitan",
+        lambda at, _: at.zero > 0 and _spans_copies(at),
+    ),
+    _limit(
+        "one copy of the experts that spans copies of the sharded state",
+        "shard_width",
+        "megatron",
+        lambda at, _: at.zero > 0 and bool(at.expert_copies % (at.copies // at.shards)),
+    ),
+    _limit(
+        "the option async-tp without sequence parallelism",
+        "options",
+        "torchtitan",
+        lambda at, s: (
+            "async-tp" in s.options and at.split.tp > 1 and not at.split.sequence_parallel
+        ),
+    ),
+    _limit(
+        "the option balanced-routing",
+        "options",
+        "deepspeed",
+        lambda _, s: "balanced-routing" in s.options and s.model.fewest_experts > 0,
+    ),
+    _limit("the option pure-bf16", "options", "megatron", lambda _, s: "pure-bf16" in s.options),
+    _limit(
+        "the option pure-bf16 with fp32-gradients or another precision",
+        "options",
+        "torchtitan deepspeed",
+        lambda _, s: (
+            "pure-bf16" in s.options
+            and ("fp32-gradients" in s.options or s.job.precision != "bf16")
+        ),
+    ),
+    _limit(
+        "the option unfused-attention",
+        "options",
+        "torchtitan",
+        lambda _, s: "unfused-attention" in s.options,
+    ),
+    _limit(
+        "the option unfused-attention with context parallelism",
+        "options",
+        "megatron deepspeed",
+        lambda at, s: "unfused-attention" in s.options and at.split.cp > 1,
+    ),
+)
+
+# These also hold of the neutral choices that stand in while a layout is half made, so they can be
+# asked only of a finished one.
+FINISHED_FEATURES = (
+    _limit(
+        "fewer expert ranks than tensor ranks",
+        "ep",
+        "torchtitan",
+        lambda at, s: at.split.ep < at.split.tp and s.model.fewest_experts > 0,
+    ),
+    _limit(
+        "experts beside tensor ranks without expert parallelism",
+        "ep",
+        "deepspeed",
+        lambda at, s: at.split.ep == 1 < at.split.tp and s.model.fewest_experts > 0,
+    ),
+    _limit(
+        "context or expert ranks that span the replicas of ZeRO 0",
+        "zero",
+        "torchtitan",
+        lambda at, _: at.zero == 0 and _spans_copies(at),
+    ),
+    _limit(
+        "the option pure-bf16 with ZeRO 0",
+        "zero",
+        "deepspeed",
+        lambda at, s: at.zero == 0 and "pure-bf16" in s.options,
     ),
 )
 
