@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from meshfit.cli.export import export
 from meshfit.cli.hardware import hardware
 from meshfit.cli.model import model
 from meshfit.cli.options import Debug
@@ -27,6 +28,7 @@ plan.command("train")(plan_train)
 app.command()(model)
 app.command()(hardware)
 app.add_typer(plan, name="plan")
+app.command()(export)
 app.command()(train)
 
 

@@ -1,0 +1,147 @@
+"""A plan as a DeepSpeed config, with the values that only the training script can apply."""
+
+import json
+
+from meshfit.export.exported import Exported
+from meshfit.export.uniform import Uniform, uniform
+from meshfit.training.plan import Plan
+
+NAME, VERSION = "deepspeed", "0.20.3"
+# DeepSpeed passes over this key. It keeps the rest of the plan in the file, for the script to read.
+IN_CODE = "set_in_code"
+
+
+def export(plan: Plan, source: str) -> Exported:
+    run = uniform(plan, NAME, source)
+    layout, duties = run.layout, _duties(run)
+    config = {
+        **_batch(run),
+        "zero_optimization": {"stage": layout.zero, "overlap_comm": layout.zero == 3},
+        **_precision(run),
+        **_widths(run),
+        IN_CODE: {key: value for values, _ in duties for key, value in values.items()},
+    }
+    notes = [*run.notes]
+    if "torch_autocast" in config:
+        notes.append(
+            "With ZeRO 0, DeepSpeed has fp32 gradients only under autocast. Load the model in "
+            "fp32. Its residuals then stay in fp32, and take more memory than predicted."
+        )
+    notes += [f"The script must {duty}." for _, duty in duties]
+    notes.append(f'DeepSpeed applies none of that itself. The values are under "{IN_CODE}".')
+    content = json.dumps(config, indent=2) + "\n"
+    return Exported(NAME, content, f"deepspeed {VERSION}", tuple(notes))
+
+
+def _splits_automatically(run: Uniform) -> bool:
+    return run.layout.split.tp > 1 and run.layout.pp == 1
+
+
+def _batch(run: Uniform) -> dict[str, object]:
+    # DeepSpeed checks the whole batch before it forms its own tensor groups, and would count
+    # each of their ranks as a replica.
+    whole = {} if _splits_automatically(run) else {"train_batch_size": run.plan.job.global_batch}
+    return {
+        **whole,
+        "train_micro_batch_size_per_gpu": run.layout.micro_batch,
+        "gradient_accumulation_steps": run.micro_batches,
+    }
+
+
+def _precision(run: Uniform) -> dict[str, object]:
+    precision, options = run.plan.job.precision, run.plan.options
+    if precision not in ("bf16", "fp16"):
+        return {}
+    if "pure-bf16" in options:
+        keys = ("enabled", "bf16_master_weights_and_grads", "bf16_optimizer_states")
+        return {"bf16": dict.fromkeys(keys, True)}
+    if precision == "fp16" and "fp32-gradients" not in options:
+        return {"fp16": {"enabled": True}}
+    if run.layout.zero == 0:
+        dtype = "bfloat16" if precision == "bf16" else "float16"
+        return {"torch_autocast": {"enabled": True, "dtype": dtype}}
+    return {precision: {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+
+
+def _widths(run: Uniform) -> dict[str, object]:
+    split, options = run.layout.split, run.plan.options
+    keys: dict[str, object] = {}
+    if _splits_automatically(run):
+        keys["tensor_parallel"] = {
+            "autotp_size": split.tp,
+            "tp_overlap_comm": "async-tp" in options,
+        }
+    if split.cp > 1:
+        keys["sequence_parallel_size"] = split.cp
+    if split.ep > 1 and run.layout.pp == 1:
+        experts: dict[str, object] = {"enabled": True, "autoep_size": split.ep}
+        if "fused-dispatch" in options:
+            tokens = run.layout.micro_batch * run.plan.job.seq_len // split.cp
+            experts |= {"comm_backend": "deepep", "comm_max_tokens_per_rank": tokens}
+        keys["expert_parallel"] = experts
+    if run.layout.pp > 1:
+        keys["pipeline"] = {"activation_checkpoint_interval": int(run.recomputes_all)}
+    return keys
+
+
+def _duties(run: Uniform) -> list[tuple[dict[str, object], str]]:
+    """What a config cannot say: the values, and what the script does with them."""
+    plan, layout, split = run.plan, run.layout, run.layout.split
+    job = {"model": plan.model.name, "seq_len": plan.job.seq_len, "world_size": plan.world_size}
+    duties: list[tuple[dict[str, object], str]] = [
+        (job, f"build the model and AdamW, and feed samples of {plan.job.seq_len} tokens")
+    ]
+    if layout.pp > 1:
+        grid = {"num_pp": layout.pp, "num_mp": split.tp, "num_dp": layout.dp}
+        sizes = [stop - start for start, stop in run.chunks]
+        arguments = ", ".join(f"{name}={count}" for name, count in grid.items())
+        duties.append(
+            (
+                {"topology": grid, "layers_per_stage": sizes},
+                f"build a PipelineModule on PipeModelDataParallelTopology({arguments}), with "
+                f"{'/'.join(map(str, sizes))} layers in its stages, the embedding in the first and "
+                "the head in the last",
+            )
+        )
+    if layout.pp > 1 and split.tp > 1:
+        overlaps = "async-tp" in plan.options
+        duties.append(
+            (
+                {"tensor_parallel_layers": split.tp, "overlap_tensor_transfers": overlaps},
+                f"split each layer among {split.tp} tensor ranks"
+                f"{', overlapping their transfers' if overlaps else ''}",
+            )
+        )
+    if layout.pp > 1 and split.ep > 1:
+        fuses = "fused-dispatch" in plan.options
+        duties.append(
+            (
+                {"ep_size": split.ep, "fused_dispatch": fuses},
+                f"build the expert layers with ep_size={split.ep}{' and DeepEP' if fuses else ''}",
+            )
+        )
+    if split.cp > 1:
+        duties.append(
+            (
+                {"sequence_parallel_size": split.cp},
+                "pass deepspeed.initialize the mpu that UlyssesSPAttentionHF."
+                f"register_with_transformers gives for sequence_parallel_size={split.cp}, and "
+                "wrap its loader in UlyssesSPDataLoaderAdapter",
+            )
+        )
+    if run.recomputed and layout.pp == 1:
+        duties.append(
+            (
+                {"gradient_checkpointing": True},
+                "recompute every layer, as model.gradient_checkpointing_enable() does",
+            )
+        )
+    if "compiled" in plan.options:
+        duties.append(({"compile": True}, "call engine.compile()"))
+    if "fused-loss" in plan.options:
+        duties.append(({"fused_loss": True}, "use a fused cross-entropy"))
+    if "unfused-attention" in plan.options:
+        duties.append(({"attn_implementation": "eager"}, "use eager attention"))
+    if plan.job.precision == "tf32":
+        duties.append(({"allow_tf32": True}, "set torch.backends.cuda.matmul.allow_tf32"))
+    return duties

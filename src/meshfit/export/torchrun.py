@@ -1,0 +1,59 @@
+"""A bash script that starts one node's ranks."""
+
+from meshfit.export.command import Command
+from meshfit.export.exported import Exported
+from meshfit.export.uniform import heading
+from meshfit.hardware.cluster import Cluster
+from meshfit.training.plan import Plan
+
+VERSION = "2.13.0"  # Of torch.
+SHEBANG, STRICT = "#!/usr/bin/env bash", "set -euo pipefail"
+PORT = 29500
+
+
+def export(plan: Plan, command: Command) -> Exported:
+    cluster, notes = plan.cluster, list(command.notes)
+    lines = [SHEBANG, heading(plan), STRICT, ""]
+    if cluster.nodes > 1:
+        lines += [
+            f': "${{NODE_RANK:?Set it to this node, from 0 to {cluster.nodes - 1}.}}"',
+            ': "${MASTER_ADDR:?Set it to the address of node 0.}"',
+        ]
+        notes.append(
+            f"Start the script on each of the {cluster.nodes} nodes, with NODE_RANK set to its "
+            f"place in the plan and MASTER_ADDR to node 0's address. MASTER_PORT defaults "
+            f"to {PORT}."
+        )
+    content = "\n".join([*lines, *node_lines(cluster, command), ""])
+    return Exported("torchrun", content, checked_against(command), tuple(notes))
+
+
+def checked_against(command: Command) -> str:
+    return " and ".join((f"torch {VERSION}", *command.checked_against))
+
+
+def node_lines(cluster: Cluster, command: Command) -> list[str]:
+    """With several nodes they read NODE_RANK and MASTER_ADDR."""
+    if cluster.nodes == 1:
+        before = []
+        flags = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {cluster.size}"
+    else:
+        # Fixed node ranks keep the devices in the plan's order, which a rendezvous would not.
+        before = _ranks_of_node(cluster)
+        flags = (
+            f'--nnodes {cluster.nodes} --nproc-per-node "$ranks" --node-rank "$NODE_RANK" \\\n'
+            f'  --master-addr="$MASTER_ADDR" --master-port="${{MASTER_PORT:-{PORT}}}"'
+        )
+    return [*before, *command.setup, f"exec torchrun {flags} \\\n  {command.words}"]
+
+
+def _ranks_of_node(cluster: Cluster) -> list[str]:
+    lines = [
+        "ranks=",
+        "if [[ $NODE_RANK =~ ^(0|[1-9][0-9]{0,8})$ ]]; then",
+    ]
+    stop = 0
+    for group in cluster.groups:
+        test, stop = "elif" if stop else "if", stop + group.count
+        lines.append(f"  {test} ((NODE_RANK < {stop})); then ranks={len(group.devices)}")
+    return [*lines, "  fi", "fi", f': "${{ranks:?NODE_RANK must be from 0 to {stop - 1}.}}"']

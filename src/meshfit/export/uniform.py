@@ -1,0 +1,108 @@
+"""A plan as the other engines take it: one layout for every stage."""
+
+from typing import NamedTuple
+
+from meshfit.errors import MeshfitError
+from meshfit.export.shell import one_line
+from meshfit.training import features
+from meshfit.training.engine import find_engine
+from meshfit.training.layout import Layout
+from meshfit.training.plan import Chunk, Plan, redone_by_chunk
+from meshfit.training.setting import Setting
+from meshfit.units import plural
+
+# torch's own switch, for engines that have none.
+_TF32 = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
+
+
+class Uniform(NamedTuple):
+    plan: Plan
+    engine: str
+    layout: Layout
+    chunks: tuple[Chunk, ...]  # Of all the stages, in the model's order.
+    recomputed: int  # So many layers of each chunk, or all of a shorter one.
+
+    @property
+    def micro_batches(self) -> int:
+        return self.plan.job.global_batch // (self.layout.dp * self.layout.micro_batch)
+
+    @property
+    def recomputes_all(self) -> bool:
+        return all(stop - start <= self.recomputed for start, stop in self.chunks)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {_TF32: "1"} if self.plan.job.precision == "tf32" else {}
+
+    @property
+    def notes(self) -> list[str]:
+        """Where the plan's prediction does not describe the exported run."""
+        plan, notes = self.plan, []
+        if plan.engine != self.engine:
+            notes.append(
+                f"The plan's time and memory were predicted for {one_line(plan.engine)}, not for "
+                f"{self.engine}. Plan again with --engine {self.engine} to see whether it fits."
+            )
+        elif plan.year is not None:
+            notes.append(f"The prediction was for a release of {plan.year}, not for this one.")
+        if plan.job.longest < plan.job.seq_len:
+            notes.append(
+                f"Memory was planned for samples of at most {plan.job.longest:,} tokens, but the "
+                f"engine may fill them to {plan.job.seq_len:,}."
+            )
+        has_tf32 = any(device.tf32_tflops for device in plan.cluster.device_types)
+        if plan.job.precision == "fp32" and has_tf32 and find_engine(plan.engine).uses_tf32:
+            notes.append(f"The predicted time assumes matmuls in tf32. For those, set {_TF32}=1.")
+        return notes
+
+
+def uniform(plan: Plan, engine: str, source: str) -> Uniform:
+    """Refuses all that `engine` cannot run of the plan's layout."""
+    layouts, setting = list(map(plan.layout, plan.stages)), Setting.of(plan)
+    layout = layouts[0]
+    finished = [
+        feature
+        for feature in features.FINISHED_FEATURES
+        if engine not in feature.engines.split() and feature.used(layout, setting)
+    ]
+    names = features.lacking(plan, engine) + [feature.name for feature in finished]
+    pins = [f"--{feature.pin}" for feature in finished]
+    if len(set(layouts)) > 1:
+        names.append("stages whose layouts differ")
+    if layout.pp == 1 and layout.chunks > 1:
+        names.append("several chunks on a single stage")
+
+    redone = [
+        (count, stop - start)
+        for stage in plan.stages
+        for (start, stop), count in zip(
+            stage.chunks, redone_by_chunk(stage.chunks, stage.recomputed_layers), strict=True
+        )
+    ]
+    most = max(count for count, _ in redone)
+    if most and any(count < size for count, size in redone):
+        if find_engine(engine).recomputes == "all":
+            names.append("recomputation of only some layers")
+        elif any(count != min(most, size) for count, size in redone):
+            names.append("chunks that recompute different numbers of layers")
+            pins.append("--recompute")
+        elif layout.selective:
+            names.append("selective and full recomputation together")
+    if names:
+        raise MeshfitError(
+            f"{source} uses {' and '.join(names)}, which {engine} cannot run. Plan again with "
+            f"--engine {engine}{' and another ' + ' and '.join(pins) if pins else ''}."
+        )
+    chunks = tuple(sorted(chunk for stage in plan.stages for chunk in stage.chunks))
+    return Uniform(
+        plan, engine, layout._replace(selective=layout.selective and not most), chunks, most
+    )
+
+
+def heading(plan: Plan) -> str:
+    """A comment in bash and in Python alike."""
+    cluster = plan.cluster
+    return (
+        f"# From meshfit: {one_line(plan.model.name)} on {plural(cluster.size, 'device')} in "
+        f"{plural(cluster.nodes, 'node')}."
+    )
