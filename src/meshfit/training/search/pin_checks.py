@@ -18,10 +18,9 @@ def check_pins(space: Space) -> None:
         return
     setting, pins, size = space.setting, space.pins, space.setting.cluster.size
     free, flags = Space(setting, pins, MESHFIT), " ".join(pins.flags.values())
+    barred = [*space.forbidden, *space.forbidden_when_finished]
     examined = itertools.islice(free.layouts(), _MOST_EXAMINED)
-    needs = (
-        [feature for feature in space.forbidden if feature.used(at, setting)] for at in examined
-    )
+    needs = ([feature for feature in barred if feature.used(at, setting)] for at in examined)
     if fewest := min(needs, key=len, default=None):
         asked, fix = flags, "Change or drop a pin"
         if fewest[0].pin == "precision":

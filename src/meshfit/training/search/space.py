@@ -9,6 +9,7 @@ from typing import TypeVar, get_args
 
 from meshfit.training import features
 from meshfit.training.assignment import even_counts
+from meshfit.training.feature_table import Feature
 from meshfit.training.job import Pins
 from meshfit.training.layout import ContextKind, Layout, Schedule, Split
 from meshfit.training.price.setting import Setting
@@ -40,8 +41,18 @@ class Space:
     observed: bool = False
 
     @cached_property
-    def forbidden(self) -> list[features.Feature]:
-        missing = features.missing_from(self.runner or self.setting.engine.name)
+    def forbidden(self) -> list[Feature]:
+        """What a layout may not use, even while it is half made."""
+        return self._missing(finished=False)
+
+    @cached_property
+    def forbidden_when_finished(self) -> list[Feature]:
+        return [
+            feature for feature in self._missing(finished=True) if feature not in self.forbidden
+        ]
+
+    def _missing(self, finished: bool) -> list[Feature]:
+        missing = features.missing_from(self.runner or self.setting.engine.name, finished)
         if not self.observed:
             return missing
         return [feature for feature in missing if not feature.used(self.pins.layout, self.setting)]
@@ -123,7 +134,7 @@ class Space:
             spread, run = split.ep * split.expert_tp, (width or layout.copies) * split.tp
             return layout.stage_size % run == 0 and (run % spread == 0 or spread % run == 0)
 
-        return self._allowed(
+        found = self._allowed(
             layout._replace(zero=zero, shard_width=width, selective=selective)
             for selective in ([False, True] if pins.recompute is None else [pins.layout.selective])
             for zero in _or_pinned(
@@ -131,6 +142,8 @@ class Space:
             )
             for width in filter(divides, _or_pinned(pins.shard_width, [None, *some * bool(zero)]))
         )
+        barred = self.forbidden_when_finished
+        return (at for at in found if not any(f.used(at, self.setting) for f in barred))
 
     def with_schedule(self, layout: Layout) -> Iterator[Layout]:
         if layout.pp == 1:
@@ -144,11 +157,15 @@ class Space:
     @cached_property
     def _schedules(self) -> list[tuple[Schedule, int]]:
         pins, names = self.pins, ("1f1b", "interleaved") if self.observed else get_args(Schedule)
+        # Such an engine recomputes equally many layers in each chunk.
+        alike = self.setting.engine.recomputes == "same" and not self.observed
+        redone = pins.recompute if alike and isinstance(pins.recompute, int) else 0
         return [
             (name, chunks)
             for name in _or_pinned(pins.schedule, names)
             for chunks in _or_pinned(pins.virtual_stages, _CHUNKS if name == "interleaved" else [1])
             if name == "zero-bubble" or (chunks > 1) == (name == "interleaved")
+            if redone % chunks == 0
         ]
 
     @cached_property
