@@ -129,7 +129,7 @@ def test_logits_are_counted_whole_unless_the_engine_chunks_them():
     model = architecture(vocab_size=248320)
     whole, chunked = (
         predict(make_plan(model, seq_len=11600, engine=engine)).fullest.memory.logits / 2**30
-        for engine in ("torchtitan", "meshfit")
+        for engine in ("nanotron", "meshfit")
     )
     assert whole > 2 * 10.7 > 3 > chunked
 

@@ -17,7 +17,7 @@ def plan_train(model, cluster, *flags, seq_len=2048, global_batch=32):
 
 
 @pytest.mark.parametrize("devices", [3, 6, 7])
-@pytest.mark.parametrize("engine", ["meshfit", "megatron", "torchtitan", "deepspeed"])
+@pytest.mark.parametrize("engine", ["meshfit", "megatron", "nanotron", "deepspeed"])
 def test_odd_numbers_of_devices(engine, devices):
     found = plan_train(
         "HuggingFaceTB/SmolLM2-135M", f"{devices}xa100", "--engine", engine, "--json"
@@ -41,7 +41,7 @@ def test_an_engine_limits_the_search():
         return [stage | {"pp": len(p["stages"])} for p in plans["plans"] for stage in p["stages"]]
 
     assert {(s["tp"], s["pp"], s["cp"]) for s in stages("fsdp")} == {(1, 1, 1)}
-    assert {s["zero"] for s in stages("Megatron")} <= {0, 1}
+    assert {s["zero"] for s in stages("Nanotron")} <= {0, 1}
     assert all(s["zero"] < 2 or s["pp"] == 1 for s in stages("deepspeed"))
 
 

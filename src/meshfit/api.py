@@ -18,7 +18,7 @@ from meshfit.training.features import RUNTIME
 from meshfit.training.job import Job, Pins, default_precision
 from meshfit.training.plan_file import save_plan
 from meshfit.training.price.outlook import Budget
-from meshfit.training.price.setting import Setting
+from meshfit.training.price.setting import Setting, usual_margin
 from meshfit.training.price.waste import wasteful_dimensions
 from meshfit.training.search.fastest import search
 from meshfit.training.search.scaling import sweep
@@ -68,6 +68,7 @@ def study_training(
     engine: str = MESHFIT,
     options: str | None = None,
     profile: str | Path | None = None,
+    memory_margin: float | None = None,
     nproc: int | None = None,
     network_gbps: float | None = None,
     top: int = 5,
@@ -79,6 +80,8 @@ def study_training(
 ) -> Study:
     if top < 1:
         raise MeshfitError(f"--top must be at least 1, not {top}.")
+    if memory_margin is not None and not 0 <= memory_margin < 1:
+        raise MeshfitError(f"--memory-margin must be a share from 0 to 1, not {memory_margin:g}.")
     budgeted = {name: flags.pop(name, None) for name in Budget.model_fields}
     budget = Budget.from_flags(**budgeted) if set(budgeted.values()) != {None} else None
     pins, runner = Pins.from_flags(**flags), _engine(engine)
@@ -101,7 +104,10 @@ def study_training(
     tags, fitted = _options(options, runner), load_profile(profile) if profile else None
     if fitted and clusters[0].on_cpu:
         raise MeshfitError("--profile is for accelerators: a CPU is timed instead. Drop it.")
-    settings = (Setting(architecture, each, job, runner, None, tags, fitted) for each in clusters)
+    margin = usual_margin(clusters[0]) if memory_margin is None else memory_margin
+    settings = (
+        Setting(architecture, each, job, runner, None, tags, fitted, margin) for each in clusters
+    )
     spaces = [Space(setting, pins, RUNTIME if runs else None) for setting in settings]
     ranked, proven = search(spaces, top, exhaustive)
     study = Study(ranked, proven, wasteful_dimensions(ranked[0]), budget)

@@ -60,7 +60,7 @@ def _time_targets(forecasts: Sequence[Forecast]) -> list[_Target]:
 def _memory_targets(forecasts: Sequence[Forecast]) -> list[_Target]:
     def overflow(forecast: Forecast) -> float:
         rank = forecast.prediction.tightest
-        return math.log(rank.memory.total_gib / rank.usable_gib)
+        return math.log(rank.needed_gib / rank.usable_gib)
 
     targets = []
     for f in forecasts:

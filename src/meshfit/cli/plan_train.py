@@ -31,6 +31,10 @@ def plan_train(
         str | None, typer.Option(help="The engine's switches, such as async-tp,no-compiled.")
     ] = None,
     profile: shared.Profile = None,
+    memory_margin: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Memory to leave free.", show_default="0.04"),
+    ] = None,
     top: Annotated[int, typer.Option(metavar="N", help="How many layouts to show.")] = 5,
     exhaustive: Annotated[
         bool,

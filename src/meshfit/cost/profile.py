@@ -100,7 +100,7 @@ class Constants(NamedTuple):
     # Memory outside the allocator: the driver's context, and each parallel axis's buffers.
     context_gib: float
     communicator_gib: float
-    # How full a plan may make the device. The rest is the margin for the prediction's error.
+    # The share of the device's memory that a run can have.
     usable_share: float
     # The fp32 logits of one chunk of meshfit's loss.
     loss_chunk_mib: float

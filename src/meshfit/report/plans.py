@@ -17,9 +17,6 @@ from meshfit.training.search.scaling import PAYING_SPEEDUP, Scaling
 from meshfit.training.study import Study
 from meshfit.units import GIB, plural
 
-# About the median error of predicted memory.
-_TIGHT = 0.05
-
 
 def study_json(study: Study) -> dict[str, Any]:
     best = study.ranked[0]
@@ -115,15 +112,11 @@ def _repeated(layers: int, stages: int) -> str:
 def warnings(study: Study) -> list[str]:
     """Of the best plan."""
     best, notes = study.ranked[0], [waste.sentence for waste in study.waste]
-    job, model, rank = best.plan.job, best.plan.model, best.tightest
+    job, model = best.plan.job, best.plan.model
     if job.seq_len > model.context:
         notes.append(f"The model was made for at most {model.context:,} tokens.")
     if (idle := best.plan.stages[0].dp - job.global_batch) > 0:
         notes.append(f"The batch leaves {plural(idle, 'replica')} with no sample.")
-    if rank.excess_gib > -_TIGHT * rank.usable_gib and not best.plan.cluster.on_cpu:
-        notes.append(
-            "Memory is tight. If the run overflows, lower --micro-batch or raise --recompute."
-        )
     return notes
 
 

@@ -13,7 +13,7 @@ from meshfit.training.job import Job, Lengths, default_precision
 from meshfit.training.plan import Plan
 from meshfit.training.plan_file import load_plan
 from meshfit.training.price.prediction import Prediction, predict
-from meshfit.training.price.setting import Setting
+from meshfit.training.price.setting import Setting, usual_margin
 from meshfit.training.search.fastest import search
 from meshfit.training.search.space import Space
 from meshfit.units import plural
@@ -71,7 +71,7 @@ class Layout:
             lengths=lengths,
         )
         clusters = [self._wanted] if self._wanted else here
-        settings = (Setting(self._model, cluster, job) for cluster in clusters)
+        settings = (Setting(self._model, c, job, memory_margin=usual_margin(c)) for c in clusters)
         return search(
             [Space(each, request.pins, features.RUNTIME) for each in settings], top=1
         ).ranked[0]

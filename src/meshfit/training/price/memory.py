@@ -20,8 +20,6 @@ from meshfit.training.price.work import (
 from meshfit.training.schedule import in_flight
 from meshfit.units import GIB, ceil_div
 
-_BRIM = 1 - 1e-9  # Keeps rounding from tipping a full device over.
-
 
 class Memory(NamedTuple):
     """Bytes by kind."""
@@ -52,19 +50,22 @@ class RankMemory(NamedTuple):
     memory: Memory
     device: Device
     usable_gib: float
+    # What it needs once the allocator has given back all that it can, and what a plan may need.
+    needed_gib: float
+    allowed_gib: float
 
     @property
     def shortfall(self) -> str:
         return (
-            f"{self.memory.total_gib:,.2f} GiB on each {self.device.id}, where "
-            f"{self.usable_gib:,.2f} of {self.device.memory_gib:,.2f} can be used: "
+            f"{self.needed_gib:,.2f} GiB on each {self.device.id}, where "
+            f"{self.allowed_gib:,.2f} of {self.device.memory_gib:,.2f} can be used: "
             f"{self.excess_gib:,.2f} GiB too much"
         )
 
     @property
     def excess_gib(self) -> float:
         """How far over its device the rank is; 0 or less when it fits."""
-        return self.memory.total_gib - self.usable_gib
+        return self.needed_gib - self.allowed_gib
 
 
 class Room(NamedTuple):
@@ -103,7 +104,8 @@ class Footprint:
             setting.device(device_id),
             setting.kernels(device_id).constants,
         )
-        self.usable_gib = self._device.memory_gib * self._constants.usable_share
+        self._usable_gib = self._device.memory_gib * self._constants.usable_share
+        self._allowed_gib = self._usable_gib * (1 - setting.memory_margin)
         self._works = setting.works(split)
         self._shares = (1 / layout.shards, 1 / layout.expert_shards)
         if state_share is not None and self._level:
@@ -149,12 +151,11 @@ class Footprint:
         slack += self._constants.state_slack * sum(fixed[:3]) + fixed.slack
         memory = Memory._make((*fixed[:3], activations, logits, buffers, slack, fixed.context))
         # A full device makes the allocator give back what it can.
-        over = min(
-            sum(memory) - self.usable_gib * GIB * _BRIM, slack * (1 - self._constants.stuck_share)
-        )
+        loose = slack * (1 - self._constants.stuck_share)
+        needed_gib, over = (sum(memory) - loose) / GIB, sum(memory) - self._usable_gib * GIB
         if over > 0:
-            memory = memory._replace(slack=slack - over)
-        return RankMemory(memory, self._device, self.usable_gib)
+            memory = memory._replace(slack=slack - min(over, loose))
+        return RankMemory(memory, self._device, self._usable_gib, needed_gib, self._allowed_gib)
 
     @cached_property
     def room(self) -> Room:
@@ -180,7 +181,7 @@ class Footprint:
             + constants.stuck_share * self._stream_bytes
         )
         return Room(
-            spare=self.usable_gib * GIB - taken,
+            spare=self._allowed_gib * GIB - taken,
             state=lasting * sum(self._state(blocks)[:3]) / layers,
             kept=churned
             * self._tokens

@@ -70,6 +70,8 @@ class Replica:
             ),
             default=1,
         )
+        # A fused dispatch streams tokens to whole experts, and cannot serve those that are split.
+        self._streams = "fused-dispatch" in setting.options and split.expert_tp == 1
         self._priced: dict[tuple[int, Load], _Priced] = {}
 
     def turns(self, content: Content, load: Load, selective: bool) -> Turns:
@@ -100,67 +102,62 @@ class Replica:
     def _price(self, device: str, kind: int, load: Load) -> _Priced:
         setting, work = self._setting, self.works[kind]
         unit = setting.kept(price_unit, device, self._split, kind, load)
-        tokens, passes = load.tokens / self._split.cp, (unit.forward, unit.backward)
-        tensor = self._tensor_s(work, tokens, *passes)
-        context = self._context_s(work.attentions, tokens, *passes)
+        tokens, split = load.tokens / self._split.cp, self._split
+        tensor_s, context_s = self._tensor_s(work, tokens), self._context_s(work.attentions, tokens)
         expert_s = sum(self._expert_s(*each, tokens) for each in work.routed) if tokens else 0.0
-        # Fused dispatch streams tokens in pieces, so that experts start on the first ones.
-        hidden = setting.constants.expert_overlap_share * ("fused-dispatch" in setting.options)
-        expert_s = overlapped_s(unit.forward.matmul + unit.forward.launch, expert_s, hidden)
+        constants, ring = setting.constants, split.cp_kind == "ring"
+        mode = "all" if "async-tp" in setting.options else setting.engine.overlaps_tensor
+
+        def waits(each: Pass, backward: bool) -> tuple[float, float, float]:
+            """A transfer hides behind the work that it feeds, and behind the host's delays."""
+            hides = mode != "none" if backward else mode == "all" and split.sequence_parallel
+            matmul_s, attention_s = each.matmul + each.launch, each.attention + each.launch
+            # Back around a ring, the keys' gradients travel with them.
+            keys_s = context_s * (1 + (backward and ring))
+            return (
+                overlapped_s(matmul_s, tensor_s, hides * constants.tensor_overlap_share),
+                overlapped_s(attention_s, keys_s, ring * constants.overlap_share),
+                overlapped_s(matmul_s, expert_s, self._streams * constants.expert_overlap_share),
+            )
+
+        there, back = waits(unit.forward, False), waits(unit.backward, True)
         causes = Times(
-            arithmetic=sum(each.matmul + each.attention for each in passes),
+            arithmetic=sum(each.matmul + each.attention for each in unit[:2]),
             memory=unit.forward.memory + unit.backward.memory,
             launch=unit.forward.launch + unit.backward.launch,
-            tensor=sum(tensor),
-            context=sum(context),
-            expert=2 * expert_s,
+            tensor=there[0] + back[0],
+            context=there[1] + back[1],
+            expert=there[2] + back[2],
         )
-        forward_s = sum(unit.forward) + tensor[0] + context[0] + expert_s
-        turns = Turns(forward_s, sum(causes) - forward_s - unit.deferrable_s, unit.deferrable_s)
+        forward_s = sum(unit.forward) + sum(there)
+        backward_s = sum(causes) - forward_s
+        urgent_s = min(backward_s, sum(unit.urgent) + sum(waits(unit.urgent, True)))
         # Recomputing operators repeats the gathers before them, and attention's own transfers.
-        gathers = setting.engine.selective == "operators" and self._split.sequence_parallel
-        again_s = gathers * tensor[0] / 2 + context[0] if unit.selective_s else 0.0
+        gathers = setting.engine.selective == "operators" and split.sequence_parallel
+        again_s = gathers * tensor_s / 2 + context_s * (not ring) if unit.selective_s else 0.0
+        turns = Turns(forward_s, urgent_s, backward_s - urgent_s)
         return _Priced(causes, turns, unit.selective_s + again_s)
 
-    def _tensor_s(
-        self, work: Work, tokens: float, forward: Pass, backward: Pass
-    ) -> tuple[float, float]:
-        setting, by_token = self._setting, self._split.sequence_parallel
+    def _tensor_s(self, work: Work, tokens: float) -> float:
+        """A pass's time on the wire, as for the next two."""
         if self._split.tp == 1 or not tokens:
-            return 0.0, 0.0
-        size = tokens * setting.model.hidden * setting.value_bytes
-        each_s = self.tensor.gather_s(size) if by_token else self.tensor.all_reduce_s(size) / 2
-        wire_s, mode = work.exchanges * each_s, setting.engine.overlaps_tensor
-        if "async-tp" in setting.options:
-            mode = "all"
-        share = setting.constants.tensor_overlap_share
-        return (
-            overlapped_s(
-                forward.matmul + forward.launch, wire_s, share * (mode == "all" and by_token)
-            ),
-            overlapped_s(backward.matmul + backward.launch, wire_s, share * (mode != "none")),
-        )
+            return 0.0
+        size = tokens * self._setting.model.hidden * self._setting.value_bytes
+        if self._split.sequence_parallel:
+            return work.exchanges * self.tensor.gather_s(size)
+        return work.exchanges * self.tensor.all_reduce_s(size) / 2
 
-    def _context_s(
-        self, attentions: Sequence[Heads], tokens: float, forward: Pass, backward: Pass
-    ) -> tuple[float, float]:
+    def _context_s(self, attentions: Sequence[Heads], tokens: float) -> float:
         cp, size = self._split.cp, tokens * self._setting.value_bytes
         if cp == 1 or not attentions or not tokens:
-            return 0.0, 0.0
+            return 0.0
+        if self._split.cp_kind == "ring":
+            keys = size * sum(a.kv_heads * (a.qk_dim + a.v_dim) for a in attentions)
+            return (cp - 1) * self.context.send_s(keys)
+        # Queries and outputs, keys and values. With too few key heads, they are repeated.
         queries = size * sum(a.heads * (a.qk_dim + a.v_dim) for a in attentions)
-        if self._split.cp_kind == "all-to-all":  # With too few key heads, they are repeated.
-            keys = size * sum(max(a.kv_heads, cp) * (a.qk_dim + a.v_dim) for a in attentions)
-            wire_s = 2 * (
-                self.context.all_to_all_s(queries / 2) + self.context.all_to_all_s(keys / 2)
-            )
-            return wire_s, wire_s
-        keys = size * sum(a.kv_heads * (a.qk_dim + a.v_dim) for a in attentions)
-        wire_s, share = (cp - 1) * self.context.send_s(keys), self._setting.constants.overlap_share
-        # On the way back, the keys' gradients travel with them.
-        return (
-            overlapped_s(forward.attention + forward.launch, wire_s, share),
-            overlapped_s(backward.attention + backward.launch, 2 * wire_s, share),
-        )
+        keys = size * sum(max(a.kv_heads, cp) * (a.qk_dim + a.v_dim) for a in attentions)
+        return 2 * (self.context.all_to_all_s(queries / 2) + self.context.all_to_all_s(keys / 2))
 
     def _expert_s(self, active: int, width: int, tokens: float) -> float:
         """Tokens go to their experts and come home, once in each direction."""
@@ -168,7 +165,7 @@ class Replica:
         size = tokens / split.tp * width * setting.value_bytes
         size *= imbalance(setting, split)
         copies: float = active
-        if "fused-dispatch" in setting.options:  # One copy for each node, or each rank, it visits.
+        if self._streams:  # One copy for each node, or each rank, it visits.
             stops = self._expert_nodes if self._expert_nodes > 1 else split.ep
             copies = stops * (1 - (1 - 1 / stops) ** active)
             if setting.job.precision == "fp8":  # They go out in fp8, and come home in bf16.

@@ -31,6 +31,11 @@ T = TypeVar("T")
 Content = tuple[tuple[int, int, int], ...]
 
 
+def usual_margin(cluster: Cluster) -> float:
+    """For the prediction's error. A CPU's profile already leaves room for the system."""
+    return 0.0 if cluster.on_cpu else 0.04
+
+
 class Setting:
     def __init__(
         self,
@@ -41,7 +46,10 @@ class Setting:
         year: int | None = None,
         options: Sequence[Option] = (),
         profile: Profile | None = None,
+        memory_margin: float = 0.0,
     ) -> None:
+        """`memory_margin` is the share of each device's memory that a plan must leave free."""
+        self.memory_margin = memory_margin
         self.model, self.cluster, self.job, self.year = model, cluster, job, year
         self.engine = engine or find_engine(MESHFIT)
         self.options, self.own_profile = tuple(sorted(set(options))), profile
@@ -61,7 +69,16 @@ class Setting:
     def changed(self, **changes: Any) -> "Setting":
         """With another `own_profile`, `model`, or `job` of the same precision."""
         other = Setting.__new__(Setting)
-        names = ("model", "cluster", "job", "year", "engine", "options", "own_profile")
+        names = (
+            "model",
+            "cluster",
+            "job",
+            "year",
+            "engine",
+            "options",
+            "own_profile",
+            "memory_margin",
+        )
         kept = {name: getattr(self, name) for name in (*names, "value_bytes", "topology")}
         shapes = {} if "model" in changes else self._shapes
         vars(other).update(kept | changes, _shapes=shapes, _prices={})

@@ -67,10 +67,11 @@ class State:
         wire_s = whole.reduce + gathers * (whole.gather - kept_s) - edge_s
         if not (self._setting.engine.overlaps_data or gathers):
             share = 0.0
-        backward_s = edge_s + overlapped_s(compute.backward + compute.weights, wire_s, share)
-        return compute._replace(
-            forward=compute.forward + forward_s,
-            backward=compute.backward + backward_s + whole.local,
+        urgent_s = compute.backward + overlapped_s(compute.backward, wire_s, share)
+        both_s = compute.backward + compute.weights
+        both_s += overlapped_s(both_s, wire_s, share)
+        return Turns(
+            compute.forward + forward_s, urgent_s + edge_s + whole.local, both_s - urgent_s
         )
 
     def ends(

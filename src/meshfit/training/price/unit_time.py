@@ -1,5 +1,6 @@
 """The time that one device computes for, on one micro-batch in one unit."""
 
+from functools import partial
 from typing import NamedTuple
 
 from meshfit.cost.kernels import Kernels, Linear
@@ -46,8 +47,8 @@ class Pass(NamedTuple):
 class Unit(NamedTuple):
     forward: Pass
     backward: Pass
-    # The part of the backward pass that makes the weights' gradients, and so can wait.
-    deferrable_s: float = 0.0
+    # The backward pass without the weights' gradients, which can wait.
+    urgent: Pass
     # What selective recomputation adds to the backward pass.
     selective_s: float = 0.0
 
@@ -55,7 +56,7 @@ class Unit(NamedTuple):
 def price_unit(setting: Setting, device: str, split: Split, kind: int, load: Load) -> Unit:
     kernels, work = setting.kernels(device), setting.works(split)[kind]
     if not load.tokens:
-        return Unit(Pass(), Pass())
+        return Unit(Pass(), Pass(), Pass())
     if kind in (HEAD_KIND, TIED_HEAD_KIND):
         return _head(setting, kernels, work, load.labelled / split.cp)
     return _block(setting, kernels, work, split, load, kind == EMBEDDING_KIND)
@@ -104,42 +105,34 @@ def _block(
         operators += _CALL_OPERATORS * (calls - 1)
         operators += _UNFUSED_OPERATORS * ("unfused-attention" in setting.options)
     traffic_s = kernels.activation_s(work.moved_bytes * tokens)
-    casts_s = back_casts_s = 0.0
+    back_traffic_s = _BACKWARD_TRAFFIC * traffic_s
     if kernels.fp8_flops_per_s:
-        casts_s = kernels.memory_s(
-            tokens * setting.constants.fp8_cast_bytes * sum(m.uses * m.inputs for m in work.matmuls)
-        )
-        back_casts_s = kernels.memory_s(
-            tokens
-            * setting.constants.fp8_cast_bytes
-            * sum(m.uses * m.outputs for m in work.matmuls)
-        )
+        cast_s = kernels.memory_s(tokens * setting.constants.fp8_cast_bytes)
+        traffic_s += cast_s * sum(m.uses * m.inputs for m in work.matmuls)
+        back_traffic_s += cast_s * sum(m.uses * m.outputs for m in work.matmuls)
         operators += 2 * len(work.matmuls)
     # meshfit adds the embedding's gradient as sparse rows.
-    sparse = embeds and setting.engine.kernels == "transformers"
-    adding_s = (
-        0.0 if sparse else _adding_s(setting, kernels, work.parameters + work.expert_parameters)
-    )
+    dense = not (embeds and setting.engine.kernels == "transformers")
+    adding_s = dense * _adding_s(setting, kernels, work.parameters + work.expert_parameters)
 
-    forward = _with_host(kernels, operators, forward_s, attention_s, traffic_s + casts_s)
+    forward = _with_host(kernels, operators, forward_s, attention_s, traffic_s)
     routing_s = len(work.routed) * setting.constants.routing_s
-    backward = _with_host(
-        kernels,
-        _BACKWARD_OPERATORS * operators,
-        inputs_s + weights_s,
-        attention_backward_s,
-        _BACKWARD_TRAFFIC * traffic_s + back_casts_s + adding_s,
-    )
+    back = partial(_with_host, kernels, _BACKWARD_OPERATORS * operators)
     selective_s = attention_s
     if setting.engine.selective == "operators":
-        selective_s = forward.memory + forward.launch + sum(s.forward for s in linears[1::2])
-    forward = forward._replace(launch=forward.launch + routing_s)
-    return Unit(forward, backward, weights_s + adding_s, 0.0 if embeds else selective_s)
+        again_s = sum(linear.forward for linear in linears[1::2])
+        selective_s = sum(_with_host(kernels, operators, again_s, 0.0, traffic_s))
+    return Unit(
+        forward._replace(launch=forward.launch + routing_s),
+        back(inputs_s + weights_s, attention_backward_s, back_traffic_s + adding_s),
+        back(inputs_s, attention_backward_s, back_traffic_s),
+        0.0 if embeds else selective_s,
+    )
 
 
 def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Unit:
     if not labelled:
-        return Unit(Pass(), Pass())
+        return Unit(Pass(), Pass(), Pass())
     (matmul,) = work.matmuls
     chunked, size = setting.engine.chunks_loss, setting.value_bytes
     chunks = (
@@ -153,18 +146,17 @@ def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Un
     moved_bytes = logit_bytes * matmul.outputs + (1 + _BACKWARD_TRAFFIC) * work.moved_bytes
     traffic_s, operators = kernels.memory_s(labelled * moved_bytes), 3 * work.operators
     operators += chunks * _LOSS_OPERATORS
-    # In fp32, meshfit's matmul adds its own result in place.
-    if not chunked or size != FP32_BYTES:
-        adding_s = chunks * _adding_s(setting, kernels, matmul.inputs * matmul.outputs)
-    else:
-        adding_s = 0.0
+    # In fp32, a chunk's matmul adds its own result in place.
+    adds = chunks * (not chunked or size != FP32_BYTES)
+    adding_s = adds * _adding_s(setting, kernels, matmul.inputs * matmul.outputs)
+    issued = partial(_with_host, kernels, operators)
     if chunked:  # The loss and its gradients are computed together, in the backward operation.
-        matmul_s = forward_s + inputs_s + weights_s
-        return Unit(Pass(), _with_host(kernels, operators, matmul_s, 0.0, traffic_s + adding_s))
+        whole = issued(forward_s + inputs_s + weights_s, 0.0, traffic_s + adding_s)
+        return Unit(Pass(), whole, whole)
     return Unit(
-        _with_host(kernels, operators, forward_s, 0.0, traffic_s / 2),
-        _with_host(kernels, operators, inputs_s + weights_s, 0.0, traffic_s / 2 + adding_s),
-        weights_s + adding_s,
+        issued(forward_s, 0.0, traffic_s / 2),
+        issued(inputs_s + weights_s, 0.0, traffic_s / 2 + adding_s),
+        issued(inputs_s, 0.0, traffic_s / 2),
     )
 
 

@@ -25,6 +25,10 @@ def explain_no_fit(spaces: Sequence[Space]) -> NoFitError:
     memory = rank.memory
     state_gib = (memory.weights + memory.gradients + memory.optimizer) / GIB
     changes = [*_without_pins(spaces), *_shorter(spaces)]
+    if setting.memory_margin and _fits(
+        spaces, lambda s: replace(s, setting=s.setting.changed(memory_margin=0.0))
+    ):
+        changes.append("use --memory-margin 0, at some risk")
     if cluster.on_cpu:
         host_gib = rank.device.memory_gib * cluster.size * memory.total_gib / rank.usable_gib
         changes.append(f"use a machine with {math.ceil(host_gib):,} GiB of memory")
