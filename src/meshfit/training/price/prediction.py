@@ -8,7 +8,8 @@ from typing import Any
 from meshfit.cost.profile import generation
 from meshfit.training.layout import Split
 from meshfit.training.plan import Plan
-from meshfit.training.price.memory import RankMemory, stage_memory
+from meshfit.training.price.footprint import stage_memory
+from meshfit.training.price.memory import RankMemory
 from meshfit.training.price.replica_time import Times
 from meshfit.training.price.setting import Setting
 from meshfit.training.price.stage_time import replica_of, state_of

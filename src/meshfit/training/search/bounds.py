@@ -10,7 +10,8 @@ from meshfit.training.price.setting import Setting
 from meshfit.training.price.stage_time import replica_of, state_of
 from meshfit.training.price.step_time import straggling
 from meshfit.training.search.leanest import leanest_room
-from meshfit.training.search.sketch import places, waiting
+from meshfit.training.search.lines import places
+from meshfit.training.search.sketch import waiting
 from meshfit.training.search.space import Space
 from meshfit.units import ceil_div
 

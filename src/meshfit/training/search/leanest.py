@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from meshfit.training.layout import Layout
-from meshfit.training.price.memory import Footprint, Room
+from meshfit.training.price.footprint import Footprint
+from meshfit.training.price.memory import Room
 from meshfit.training.search.placement import Candidate, place_to_fit
 from meshfit.training.search.sketch import Sketch
 from meshfit.training.search.space import Space
@@ -40,7 +41,9 @@ def leanest(
     for layout in sorted(bounds, key=bounds.__getitem__):
         if bounds[layout] >= worst_gib or worst_gib <= enough_gib:
             break
-        for counts in Sketch(space, layout._replace(schedule="1f1b", chunks=1)).splits(layout):
+        for counts in Sketch(space, layout._replace(schedule="1f1b", chunks=1)).dealer.splits(
+            layout
+        ):
             candidate = place_to_fit(space, layout, counts)
             if candidate.tightest.excess_gib < worst_gib:
                 best, worst_gib = candidate, candidate.tightest.excess_gib

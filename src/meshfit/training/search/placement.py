@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from meshfit.training.layout import Layout
 from meshfit.training.plan import Chunk, Plan, Stage
-from meshfit.training.price.memory import Footprint, RankMemory
+from meshfit.training.price.footprint import Footprint
+from meshfit.training.price.memory import RankMemory
 from meshfit.training.price.step_time import Placed
-from meshfit.training.search.sketch import Counts, places
+from meshfit.training.search.dealer import Counts, alike_in_every_chunk
+from meshfit.training.search.lines import places
 from meshfit.training.search.space import Space
-from meshfit.units import ceil_div
 
 # By the number of stages: how far from the balanced split the others that are tried may be.
 _REACH = {2: 20, 3: 3, 4: 1}
@@ -49,11 +50,8 @@ def place(space: Space, layout: Layout, counts: Counts) -> Candidate:
         _Stage(space, layout, i, *pair) for i, pair in enumerate(zip(ranks, every, strict=True))
     ]
     redone, rule = [stage.least_recomputed() for stage in stages], space.setting.engine.recomputes
-    if rule != "any" and any(redone) and space.pins.recompute is None:
-        most = (
-            max(counts) if rule == "all" else ceil_div(max(redone), layout.chunks) * layout.chunks
-        )
-        redone = [min(most, count) for count in counts]
+    if space.pins.recompute is None:
+        redone = alike_in_every_chunk(redone, counts, rule, layout.chunks)
     return Candidate(
         [Placed(layout, *each) for each in zip(ranks, every, redone, strict=True)],
         [stage.memory(count) for stage, count in zip(stages, redone, strict=True)],

@@ -9,9 +9,10 @@ from meshfit.training.layout import Layout
 from meshfit.training.price.step_time import Step, even_lanes
 from meshfit.training.search import unusual
 from meshfit.training.search.bounds import Bounds
+from meshfit.training.search.dealer import Counts
 from meshfit.training.search.leanest import could_fit
 from meshfit.training.search.placement import Candidate, nearby, place, place_to_fit
-from meshfit.training.search.sketch import Counts, Sketch
+from meshfit.training.search.sketch import Sketch
 from meshfit.training.search.space import Space
 
 
@@ -101,7 +102,7 @@ class Tree:
     def _sketched(self, layout: Layout, leaner: list[Layout]) -> Iterator[Node]:
         sketch = Sketch(self._space, layout)
         yield Node(sketch.bottleneck_s, layout, partial(self._schedules, sketch, layout))
-        for other in leaner if self._every_zero or sketch.crowded else ():
+        for other in leaner if self._every_zero or sketch.dealer.crowded else ():
             odd = other.pp > 1 and other.zero > max(layout.zero, 1)
             yield from self._put_off(odd, other, partial(self._sharding, other, []))
 
@@ -113,7 +114,7 @@ class Tree:
             )
 
     def _splits(self, sketch: Sketch, layout: Layout) -> Iterator[Node]:
-        balanced = sketch.splits(layout)
+        balanced = sketch.dealer.splits(layout)
         for counts in balanced:
             yield Node(
                 sketch.split_s(layout, counts), layout, partial(self._placed, layout, counts, True)

@@ -1,0 +1,160 @@
+"""Deals the layers out to the stages, going by their lines."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+
+from meshfit.training.layout import Layout
+from meshfit.training.schedule import turns_in_flight
+from meshfit.training.search.lines import Line
+from meshfit.training.search.space import Space
+from meshfit.units import ceil_div
+
+Counts = tuple[int, ...]  # Each stage's layers.
+# Of a stage with so many layers: by how many layers it overflows, and then a micro-batch's time.
+_Cost = Callable[[int, int], tuple[float, float]]
+# Room is counted generously, so a stage within this factor of it may be full.
+_CROWDED = 1.15
+
+
+@lru_cache(maxsize=4096)
+def _held(layout: Layout, count: int) -> Sequence[float]:
+    """The micro-batches whose activations each stage holds, on average over its chunks."""
+    return [turns_in_flight(layout, index, count) / layout.chunks for index in range(layout.pp)]
+
+
+def alike_in_every_chunk(
+    redone: Sequence[int], counts: Counts, rule: str, chunks: int
+) -> list[int]:
+    """Rounds each stage's recomputed layers up to what the engine's `rule` can express."""
+    if rule == "any" or not any(redone):
+        return list(redone)
+    most = max(counts) if rule == "all" else ceil_div(max(redone), chunks) * chunks
+    return [min(most, count) for count in counts]
+
+
+class Dealer:
+    """For a layout that lacks only its schedule, which the methods take with it."""
+
+    def __init__(self, space: Space, layout: Layout, lines: Sequence[Line]) -> None:
+        self._space, self._layout, self._lines = space, layout, lines
+        self._layers, self._engine = space.setting.model.layers, space.setting.engine
+        rows = ceil_div(space.setting.job.global_batch, layout.dp)
+        self._most_held = ceil_div(rows, layout.micro_batch)
+        self._each_s, self._outer_s = [sum(line.layer) for line in lines], [0.0] * layout.pp
+        self._outer_s[0] += sum(lines[0].embedding)
+        self._outer_s[-1] += sum(lines[-1].head)
+
+    def plain_s(self, index: int, count: int) -> float:
+        """A micro-batch through stage `index` with that many layers, none of them recomputed."""
+        return count * self._each_s[index] + self._outer_s[index]
+
+    @property
+    def mean_s(self) -> float:
+        """The least that is on average, however the layers are dealt out."""
+        return (min(self._each_s) * self._layers + sum(self._outer_s)) / self._layout.pp
+
+    @property
+    def slowest_s(self) -> float:
+        """The least that the slowest stage takes, under any schedule; infinite if none fits."""
+        counts, cost = self._by_time, self._cost(self._layout)
+        if self.crowded and not self._space.pins.layers_per_stage:
+            counts = _balance(cost, counts, 1)
+        excess, turn_s = max(map(cost, range(len(counts)), counts))
+        return math.inf if excess else turn_s
+
+    @cached_property
+    def crowded(self) -> bool:
+        """Whether some schedule might have to recompute. It errs towards yes."""
+        stages, held = self._layout.pp, float(self._most_held)
+        most = max(self._by_time) + (stages > 1)
+        if self._space.pins.schedule != "gpipe":
+            held = min(held, 1.5 * stages if stages > 1 else 1.0)
+        return any(
+            _CROWDED * (most * (r.state + held * r.kept) + r.embedding + r.head) > r.spare
+            for r in {line.room for line in self._lines}
+        )
+
+    def splits(self, layout: Layout) -> list[Counts]:
+        """Those that even out the stages' time, under each way that the engine recomputes."""
+        pins = self._space.pins
+        if layout.pp == 1 or pins.layers_per_stage:
+            return [self._by_time]
+        start = self._by_time if min(self._by_time) >= layout.chunks else self._even
+        if self._space.observed:
+            even = not self._engine.balances_stages and self._layers % layout.pp == 0
+            return [self._even if even else start]
+        if self._is_roomy(layout) and start == self._by_time:
+            return [start]
+        all_or_none = self._engine.recomputes != "any" and pins.recompute is None
+        costs = (self._cost(layout, share) for share in (None, *(0.0, 1.0) * all_or_none))
+        return list(dict.fromkeys(_balance(cost, start, layout.chunks) for cost in costs))
+
+    def redone(self, layout: Layout, counts: Counts) -> list[int] | None:
+        """The fewest layers that each stage recomputes, or None if one overflows even so."""
+        if self._is_roomy(layout):
+            return [0] * layout.pp
+        least = map(self._least_redone, range(layout.pp), counts, self._held(layout))
+        redone = list(map(math.ceil, least))
+        if any(map(operator.gt, redone, counts)):
+            return None
+        rule = self._engine.recomputes if self._space.pins.recompute is None else "any"
+        return alike_in_every_chunk(redone, counts, rule, layout.chunks)
+
+    def _is_roomy(self, layout: Layout) -> bool:
+        free = self._space.pins.recompute is None
+        return free and layout.schedule != "gpipe" and not self.crowded
+
+    @cached_property
+    def _by_time(self) -> Counts:
+        pinned = self._space.pins.layers_per_stage
+        return pinned or _balance(lambda i, n: (0.0, self.plain_s(i, n)), self._even, 1)
+
+    @property
+    def _even(self) -> Counts:
+        """Odd layers go to late stages, which hold fewer micro-batches, but not to the head's."""
+        last = self._layout.pp - 1
+        each, odd = divmod(self._layers, last + 1)
+        return tuple(each + (last - odd <= index < last) for index in range(last + 1))
+
+    def _held(self, layout: Layout) -> Sequence[float]:
+        shape = Layout(pp=layout.pp, schedule=layout.schedule, chunks=layout.chunks)
+        return _held(shape, self._most_held)
+
+    def _least_redone(self, index: int, count: int, held: float) -> float:
+        """Above `count` if recomputing all that it may is not enough."""
+        room, pinned = self._lines[index].room, self._space.pins.recompute
+        spare = room.spare - count * (room.state + held * room.kept)
+        spare -= (index == 0) * room.embedding + (index == self._layout.pp - 1) * room.head
+        needed = -spare / (held * max(room.kept - room.input, 1.0))
+        if pinned is None and (self._engine.recomputes == "any" or not self._layout.selective):
+            return max(0.0, needed)
+        given = min(pinned, count) if isinstance(pinned, int) else count * (pinned == "full")
+        return given if needed <= given else count + needed - given
+
+    def _cost(self, layout: Layout, share: float | None = None) -> _Cost:
+        """With that share of every stage's layers recomputed, or else as few as must be."""
+        held = self._held(layout)
+
+        def cost(index: int, count: int) -> tuple[float, float]:
+            needed = self._least_redone(index, count, held[index])
+            redone = min(needed, count) if share is None else share * count
+            turn_s = self.plain_s(index, count) + redone * self._lines[index].redo_s
+            return max(0.0, needed - redone), turn_s
+
+        return cost
+
+
+def _balance(cost: _Cost, start: Counts, fewest: int) -> Counts:
+    """Moves layers from the costliest stage for as long as that lowers the largest cost."""
+    counts, stages = list(start), range(len(start))
+    now, more = ([cost(i, counts[i] + extra) for i in stages] for extra in (0, 1))
+    while True:
+        worst = now.index(max(now))
+        best = min(reversed(stages), key=more.__getitem__)
+        if counts[worst] == fewest or more[best] >= now[worst]:
+            return tuple(counts)
+        for index, change in ((worst, -1), (best, 1)):
+            counts[index] += change
+            now[index], more[index] = cost(index, counts[index]), cost(index, counts[index] + 1)
