@@ -2,8 +2,7 @@
 
 `fsdp` is FSDP2 on transformers' own model, and `meshfit` is this project's runtime. Both compute
 in bf16 on fake tensors, so a kernel's own workspace is not seen. Errors are predicted over traced,
-less 1. The bytes of a logit under `fsdp` were fitted to runs with a fused bf16 loss, so the last
-error is that of a prediction which counts transformers' fp32 logits in their place.
+less 1.
 """
 
 import argparse
@@ -12,7 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.traced import KINDS, UPCAST_LOGIT_BYTES, Case, predicted, traced_gib
+from support.traced import KINDS, Case, predicted, traced_gib
 
 from meshfit.units import GIB
 
@@ -58,19 +57,18 @@ def main() -> None:
         case = CASES[index]
         traced = traced_gib(case) if options.whole else extrapolated_gib(case)
         peak_gib = sum(traced.values())
-        fitted, upcast = predicted(case), predicted(case, UPCAST_LOGIT_BYTES)
+        fitted = predicted(case)
         cells = [str(index), case.engine, case.model.split("/")[1]]
         cells += [f"{case.ranks}, ZeRO {case.zero}"]
         cells += [f"{case.turns} x {case.micro_batch} x {case.seq_len}"]
         cells += ["full" if case.recompute else "none", f"{peak_gib:.2f}"]
         cells += [f"{fitted.allocated_gib:.2f}", f"{fitted.allocated_gib / peak_gib - 1:+.1%}"]
-        cells += [f"{upcast.allocated_gib / peak_gib - 1:+.1%}" if case.engine == "fsdp" else ""]
         totals.append(cells)
         kinds.append(
             [str(index), *(f"{getattr(fitted, k) / GIB:.2f} / {traced[k]:.2f}" for k in KINDS)]
         )
     head = ["Case", "Engine", "Model", "Ranks", "Turns x rows x tokens", "Recomputed"]
-    print_table([*head, "Traced GiB", "Predicted GiB", "Error", "With fp32 logits"], totals)
+    print_table([*head, "Traced GiB", "Predicted GiB", "Error"], totals)
     print("\nPredicted / traced GiB at the peak:")
     print_table(["Case", *map(str.capitalize, KINDS)], kinds)
 

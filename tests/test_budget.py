@@ -56,7 +56,7 @@ def test_an_unknown_price_is_null():
         (["--tokens", "lots"], ["--tokens", "300B"]),
         (["--tokens", "-5"], ["--tokens"]),
         (["--tokens", "1,5B"], ["--tokens"]),
-        (["--mtbf-hours", 10], ["--tokens", "required"]),
+        (["--mtbf-hours", 10], ["Add --tokens"]),
     ],
 )
 def test_a_bad_budget_is_named(flags, words):

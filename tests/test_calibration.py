@@ -138,7 +138,7 @@ def test_a_spreadsheet_reads_as_the_clean_file(tmp_path, delimiter, encoding):
         ({"seq_len": ""}, ["seq_len", "required"]),
         ({"dp": 3}, ["dp 3", "must equal 16"]),
         ({"micro_batch": 100}, ["micro_batch 100", "global_batch 64"]),
-        ({"step_s": "inf"}, ["step_s"]),
+        ({"model": "x" * 300 + ".json"}, ["does not exist"]),
         ({"ep": 2}, ["no experts"]),
         ({"options": "magic"}, ["options", "async-tp"]),
         ({"device": "v100"}, ["no bf16"]),
@@ -166,6 +166,23 @@ def test_a_bad_row_gets_its_own_error(tmp_path, change, words):
 def test_a_bad_file_is_refused(tmp_path, text, words):
     (tmp_path / "runs.csv").write_text(text)
     cli.meshfit("predict", tmp_path / "runs.csv").assert_refused("runs.csv", *words)
+
+
+def test_a_bad_measurement_or_an_unknown_engine_only_warns(tmp_path):
+    changes = [{"step_s": "inf"}, {"step_s": "OOM"}, {"framework": "Megatron LM", "steps": 7}]
+    good, bad, ran_out, renamed, typo = predicted(tmp_path, {}, *changes, {"framework": "megatorn"})
+    assert good["step_s"] == bad["step_s"] == ran_out["step_s"] == renamed["step_s"]
+    assert "line 3, step_s" in bad["warnings"][0]
+    assert "Did you mean megatron" in typo["warnings"][0]
+    assert not any("warnings" in run for run in (good, ran_out, renamed))
+
+
+@pytest.mark.parametrize("engine", ["mystery", "fsdp"])
+def test_a_blank_zero_level_is_the_fastest_that_fits(tmp_path, engine):
+    levels = ({"framework": engine, "device": "l40s", "zero": zero} for zero in ("", 0, 1, 3))
+    blank, *pinned = predicted(tmp_path, *(level | {"recompute": "full"} for level in levels))
+    assert blank["step_s"] <= min(run["step_s"] for run in pinned if run["fits"])
+    assert blank["fits"]
 
 
 def test_the_scores_by_hand(tmp_path):
@@ -227,6 +244,8 @@ def test_a_source_that_is_left_out_does_not_reach_its_own_prediction(tmp_path):
 def test_calibrate_refuses_what_it_cannot_use(tmp_path):
     path = write(tmp_path / "runs.csv", [ROW | {"step_s": "", "peak_memory_gib": ""}])
     cli.meshfit("calibrate", path).assert_refused("step_s")
+    slow = write(tmp_path / "ms.csv", [ROW | {"step_s": 1875}])
+    cli.meshfit("calibrate", slow).assert_refused("line 2, step_s", "seconds")
     cli.meshfit("calibrate", path, "-o", path).assert_refused("overwrite the runs")
 
 

@@ -161,6 +161,24 @@ def test_more_devices_are_advised_and_no_fewer_would_do():
     assert plan_train(LLAMA, f"{count}xrtx-4090").status == 0
 
 
+def test_the_advice_may_be_fewer_devices_or_another_batch():
+    big = "meta-llama/Llama-3.1-70B"
+    odd = plan_train(big, "23xh100", "--engine", "megatron", seq_len=2**15, global_batch=64)
+    count = re.search(r"use (\d+) such devices", odd.err)[1]
+    assert int(count) % 8 == 0
+    small = plan_train(big, "8xh100", "--engine", "fsdp", global_batch=8)
+    count, batch = re.search(
+        r"use (\d+) such devices with --global-batch (\d+)", small.err
+    ).groups()
+    assert plan_train(big, f"{count}xh100", "--engine", "fsdp", global_batch=batch).status == 0
+
+
+def test_an_unusual_width_is_found_where_it_wins():
+    job = {"seq_len": 4096, "global_batch": 32, "top": 1}
+    free, pinned = (meshfit.plan_training(LLAMA, "32xl40s", **job, cp=cp) for cp in (None, 2))
+    assert free["plans"][0]["step_s"] <= pinned["plans"][0]["step_s"]
+
+
 def test_a_shorter_sequence_is_advised_and_fits():
     result = plan_train("Qwen/Qwen3-0.6B", "1xrtx-4090", seq_len=2**18)
     result.assert_refused("GiB too much", status=3)

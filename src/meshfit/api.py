@@ -83,6 +83,8 @@ def study_training(
     if memory_margin is not None and not 0 <= memory_margin < 1:
         raise MeshfitError(f"--memory-margin must be a share from 0 to 1, not {memory_margin:g}.")
     budgeted = {name: flags.pop(name, None) for name in Budget.model_fields}
+    if budgeted["tokens"] is None and set(budgeted.values()) != {None}:
+        raise MeshfitError("Failures and checkpoints need the job's length. Add --tokens.")
     budget = Budget.from_flags(**budgeted) if set(budgeted.values()) != {None} else None
     pins, runner = Pins.from_flags(**flags), _engine(engine)
     job = Job.from_flags(seq_len=seq_len, global_batch=global_batch, precision=precision or "fp32")

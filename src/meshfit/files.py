@@ -79,6 +79,11 @@ def clean_copies(files: Mapping[str, Path]) -> Iterator[Path]:
         yield Path(scratch)
 
 
+def exists(path: Path) -> bool:
+    """False also for a name that is too long for any file."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 def read_packaged(package: str, name: str) -> dict[str, Any]:
     """A TOML data file that ships with meshfit."""
     return tomllib.loads(resources.files(package).joinpath(name).read_text(encoding="utf-8"))

@@ -68,7 +68,9 @@ class Value(BaseModel):
 def without_format(content: Mapping[str, Any], newest: int, source: str) -> dict[str, Any]:
     """A file's content less its `format` key, once that is known to be one that we can read."""
     version = content.get("format", newest)
-    if type(version) is not int or not 1 <= version <= newest:
+    if type(version) is not int or version < 1:
+        raise MeshfitError(f"{source}, format: must be a whole number such as 1, not {version!r}.")
+    if version > newest:
         raise MeshfitError(
             f"{source}, format: this meshfit reads formats up to {newest}, not {version!r}. "
             "Upgrade meshfit."

@@ -36,8 +36,6 @@ from meshfit.units import GIB
 from support.plans import make_plan
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
-# transformers' loss holds the log-softmax, its gradient and the logits' gradient, all in fp32.
-UPCAST_LOGIT_BYTES = 3 * 4
 # The last year in which the engine's norms were eager, as transformers' are.
 _EAGER_YEAR = 2024
 _CPU = torch.device("cpu")
@@ -75,15 +73,8 @@ class Case(NamedTuple):
         )
 
 
-def predicted(case, logit_bytes=None):
-    """`logit_bytes` takes the place of the fitted bytes of a logit in an unchunked loss."""
-    prediction = predict(case.plan)
-    if logit_bytes:
-        profile, fitted = prediction.setting.profile, prediction.setting.constants.logit_bytes
-        scaled = profile.shared["logit_bytes"] * logit_bytes / fitted
-        profile = profile.replace(shared=profile.shared | {"logit_bytes": scaled})
-        prediction = predict(case.plan.replace(profile=profile))
-    return prediction.fullest.memory
+def predicted(case):
+    return predict(case.plan).fullest.memory
 
 
 def traced_gib(case):

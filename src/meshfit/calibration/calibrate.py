@@ -17,6 +17,7 @@ _MODEL_FOLDS = 5
 # With fewer, a check says too little, and the starting profile's ranges are kept.
 _FEWEST_RUNS, _FEWEST_SOURCES = 10, 5
 _COVERED = 0.8
+_ABSURD = 50  # No profile explains an error of this factor.
 
 
 class Calibration(NamedTuple):
@@ -39,6 +40,13 @@ def calibrate(
     if not before:
         cause = f"The first error: {bad[0].error}" if bad else "Fill in step_s or peak_memory_gib."
         raise MeshfitError(f"No run has a measurement to fit. {cause}")
+    for forecast in before:
+        if not 1 / _ABSURD < 1 + (forecast.step_error or 0) < _ABSURD:
+            raise MeshfitError(
+                f"{forecast.run.where}, step_s: {forecast.run.measured.step_s:g} is over {_ABSURD} "
+                f"times off the predicted {forecast.prediction.step_s:.3g}. Give it in seconds, or "
+                "remove the row."
+            )
     runs, fit = [forecast.run for forecast in before], Fit(before, start)
     for number in (1, 2):  # What a run leaves blank is chosen again, under the better profile.
         tell(f"Fitting, round {number} of 2")
@@ -81,11 +89,12 @@ def _errors(checks: dict[str, list[Forecast]], start: Errors, sources: int) -> E
     measured, unmeasured = _covering(checks.get("model", ())), _covering(checks.get("engine", ()))
     if unmeasured is None or sources < _FEWEST_SOURCES:
         unmeasured = start.unmeasured
-    measured = start.measured if measured is None else measured
+    if measured is None:  # The range is never narrower than the fit's own errors.
+        measured = max(start.measured, _covering(checks["after"], fewest=1) or 0)
     return Errors(measured=measured, unmeasured=max(measured, unmeasured))
 
 
-def _covering(forecasts: Iterable[Forecast]) -> float | None:
+def _covering(forecasts: Iterable[Forecast], fewest: int = _FEWEST_RUNS) -> float | None:
     """The factor, less 1, that covers most step times when each source counts once."""
     errors = sorted(
         (abs(math.log1p(f.step_error)), f.run.measured.source)
@@ -93,7 +102,7 @@ def _covering(forecasts: Iterable[Forecast]) -> float | None:
         if f.step_error is not None
     )
     counts, covered = Counter(source for _, source in errors), 0.0
-    for error, source in errors if len(errors) >= _FEWEST_RUNS else ():
+    for error, source in errors if len(errors) >= fewest else ():
         covered += 1 / counts[source] / len(counts)
         if covered >= _COVERED:
             return round(math.expm1(error), 3)

@@ -10,11 +10,12 @@ from pathlib import Path
 from meshfit.calibration.runs import Run, Settings
 from meshfit.cost.profile import Profile
 from meshfit.errors import MeshfitError
+from meshfit.files import exists
 from meshfit.hardware import catalogue
 from meshfit.hardware.cluster import Cluster
 from meshfit.hardware.description import NodeSpec, build_cluster
 from meshfit.model.architecture import Architecture
-from meshfit.training.engine import Engine, Option, find_engine
+from meshfit.training.engine import OTHER, Engine, Option, find_engine
 from meshfit.training.job import Job, Pins, default_precision
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.price.setting import Setting
@@ -35,6 +36,11 @@ class Resolver:
     def predict(self, run: Run, profile: Profile | None = None) -> Prediction:
         """With the fastest choices that fit, or if none does, with the leanest."""
         row, beside = run.settings, run.folder / run.settings.model.replace("\\", "/")
+        if row.zero is None and find_engine(row.framework).name == OTHER:
+            # Which usual engine stands in for an unknown one depends on the level.
+            runs = (run._replace(settings=row.replace(zero=zero)) for zero in (0, 1, 3))
+            each = (self.predict(other, profile) for other in runs)
+            return min(each, key=lambda found: (max(0, found.tightest.excess_gib), found.step_s))
         model = self._load_model(str(beside) if _is_file_name(beside, row.model) else row.model)
         cluster = _cluster(row)
         engine = find_engine(row.framework, row.year, sharded=(row.zero or 0) >= 2)
@@ -48,7 +54,7 @@ class Resolver:
             check_pins(space)
         except MeshfitError as error:
             raise MeshfitError(_as_columns(str(error))) from error
-        if ranked := fastest([space], 1, exhaustive=True).ranked:
+        if ranked := fastest([space], 1, math.inf).ranked:
             return ranked[0]
         found = leanest(space)
         assert found
@@ -56,7 +62,7 @@ class Resolver:
 
 
 def _is_file_name(path: Path, name: str) -> bool:
-    return name.lower().endswith(".json") or path.exists()
+    return name.lower().endswith(".json") or exists(path)
 
 
 def _as_columns(message: str) -> str:

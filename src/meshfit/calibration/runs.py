@@ -8,9 +8,9 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from meshfit.calibration.table import Row, read_table
-from meshfit.errors import MeshfitError, nearest
+from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.hardware.cluster import MAX_DEVICES, NetworkKind
-from meshfit.training.engine import Option
+from meshfit.training.engine import Option, engine_names
 from meshfit.training.job import Zero
 from meshfit.training.layout import ContextKind, Schedule
 from meshfit.values import Count, Index, Positive, Precision, Value
@@ -26,6 +26,8 @@ _OTHER_NAMES = {
     "framework": {
         "megatron-lm": "megatron",
         "megatron-core": "megatron",
+        "megatron-bridge": "megatron",
+        "megatron-deepspeed": "deepspeed",
         "nemo": "megatron",
         "fsdp2": "fsdp",
     },
@@ -74,7 +76,7 @@ class Settings(Value):
     compiled: bool | None = None
     offload: str | None = None
     options: Annotated[
-        tuple[Option | Literal["shard-in-node"], ...] | None, BeforeValidator(_words)
+        tuple[Literal[Option, "shard-in-node"], ...] | None, BeforeValidator(_words)
     ] = None
     memory_kind: Literal["allocated", "reserved", "device"] = "allocated"
 
@@ -102,6 +104,7 @@ class Run(NamedTuple):
     folder: Path  # What `model` is relative to.
     settings: Settings
     measured: Measured
+    warnings: tuple[str, ...] = ()
 
 
 class BadRow(NamedTuple):
@@ -118,7 +121,7 @@ def _read_file(path: Path) -> list[Run | BadRow]:
     known = {*Settings.model_fields, *Measured.model_fields, *_TEXT}
     for name in set(columns) - known:
         # Passed over, a misspelt column would silently take its default.
-        if near := nearest(name, known - set(columns), cutoff=0.85):
+        if near := nearest(name, Settings.model_fields.keys() - columns, cutoff=0.85):
             raise MeshfitError(f"{path}: unknown column {name}. Did you mean {near[0]}?")
     if not rows:
         raise MeshfitError(f"{path} has a header but no runs. Add a row for each.")
@@ -148,8 +151,20 @@ def _run(name: str, row: Row, path: Path, decimal_comma: bool) -> Run:
         return {key: value for key, value in cells.items() if key in fields}
 
     settings = Settings.parse(among(Settings.model_fields), where)
-    measured = Measured.parse({"source": path.stem} | among(Measured.model_fields), where)
-    return Run(name, where, path.parent, settings, measured)
+    measured, warnings = Measured(source=path.stem), []
+    for column, cell in among(Measured.model_fields).items():
+        ran_out = column in _DECIMALS and cell.lower() == "oom"
+        try:  # A prediction stands whatever was measured.
+            change = {"outcome": "oom"} if ran_out else {column: cell}
+            measured = Measured.parse(measured.model_dump() | change, where)
+        except MeshfitError as error:
+            warnings.append(f"{error} It was taken as blank.")
+    if settings.framework not in engine_names():
+        hint = did_you_mean(nearest(settings.framework, engine_names(), 0.8)[:1])
+        warnings.append(
+            f"The engine {settings.framework} is unknown, so a typical one stands in.{hint}"
+        )
+    return Run(name, where, path.parent, settings, measured, tuple(warnings))
 
 
 def _has_decimal_commas(numbers: Sequence[str], delimiter: str) -> bool:
@@ -176,4 +191,5 @@ def _plain(column: str, cell: str, decimal_comma: bool) -> str:
             whole = re.sub(r"\D", "", whole)
         return f"{whole}.{fraction}" if mark else whole
     cell = cell.lower().replace("_", "-")
+    cell = cell.replace(" ", "-") if column in _OTHER_NAMES else cell
     return _OTHER_NAMES.get(column, {}).get(cell, cell)

@@ -21,7 +21,9 @@ def plan_train(
     network_gbps: shared.NetworkGbps = None,
     precision: Annotated[
         str | None,
-        typer.Option(help="fp32, tf32, fp16, bf16 or fp8. By default bf16; fp32 on a CPU."),
+        typer.Option(
+            help="fp32, tf32, fp16, bf16 or fp8. By default bf16, where the GPUs have it."
+        ),
     ] = None,
     engine: Annotated[
         str,

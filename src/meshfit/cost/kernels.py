@@ -69,7 +69,7 @@ class Kernels:
         rate = min(best * constants.matmul_efficiency, ceiling) * TFLOP
         fp8_rate = min(rate * peak / ceiling * constants.fp8_factor, peak * TFLOP)
         if precision == "tf32":
-            rate = min(rate * constants.tf32_factor, peak * TFLOP)
+            rate *= constants.tf32_efficiency
         return cls(
             constants=constants,
             on_cpu=device.kind == "cpu",

@@ -24,7 +24,7 @@ class Constants(NamedTuple):
     matmul_efficiency: float
     # The share of the data sheet that fp8 and tf32 matmuls reach, against that of bf16.
     fp8_factor: float
-    tf32_factor: float
+    tf32_efficiency: float
     # Bytes moved to cast one of a matmul's inputs to fp8.
     fp8_cast_bytes: float
     # Experts' grouped matmuls against dense ones of their shape.

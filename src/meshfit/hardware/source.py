@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from meshfit.errors import MeshfitError
+from meshfit.files import exists
 from meshfit.hardware.cluster import MAX_DEVICES, Cluster
 from meshfit.hardware.cluster_file import read_cluster
 from meshfit.hardware.description import split_count
@@ -61,4 +62,4 @@ def resized(
 
 def _is_file(name: str) -> bool:
     path = Path(name).expanduser()
-    return path.is_file() or path.suffix.lower() == ".toml" or "/" in name
+    return (exists(path) and path.is_file()) or path.suffix.lower() == ".toml" or "/" in name

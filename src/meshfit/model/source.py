@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meshfit.errors import MeshfitError, did_you_mean, nearest
-from meshfit.files import read_json, read_packaged
+from meshfit.files import exists, read_json, read_packaged
 from meshfit.model.architecture import Architecture
 from meshfit.model.config import Config
 from meshfit.model.families import Reader, read_architecture
@@ -31,7 +31,7 @@ def load_model(model: str | Path, read_unknown: Reader | None = None) -> Archite
     `read_unknown` reads the families that meshfit does not know. Without it they are refused.
     """
     model = str(model)
-    if not Path(model).exists():
+    if not exists(Path(model)):
         for name, keys in catalogue().items():
             if name.lower() == model.lower():
                 return read_architecture(Config(keys, name), name)
@@ -47,11 +47,11 @@ def config_path(model: str) -> Path:
     path = Path(model).expanduser()
     if not model.strip():
         raise MeshfitError("The model is empty. Give a hub id, a folder or a config.json.")
-    if path.is_dir():
+    if exists(path) and path.is_dir():
         if not (path / "config.json").is_file():
             raise MeshfitError(f"{path} has no config.json. Give the folder that holds the model.")
         return path / "config.json"
-    if path.exists():
+    if exists(path):
         return path
     if looks_like_path(model):
         raise MeshfitError(f"{model} does not exist. Give a hub id, a folder or a config.json.")
@@ -65,7 +65,7 @@ def config_path(model: str) -> Path:
 def model_folder(model: str, patterns: list[str], quiet: bool = True) -> Path:
     """The model's folder. Of a hub model, the files that match `patterns` are downloaded."""
     path = Path(model).expanduser()
-    if path.exists() or looks_like_path(model):
+    if exists(path) or looks_like_path(model):
         return path if path.is_dir() else config_path(model).parent
 
     from huggingface_hub import snapshot_download

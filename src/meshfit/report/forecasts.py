@@ -33,6 +33,7 @@ def run_json(found: Forecast | BadRow) -> dict[str, Any]:
         "step_error": found.step_error,
         "measured_peak_memory_gib": measured.peak_memory_gib,
         "memory_error": found.memory_error,
+        "warnings": list(found.run.warnings) or None,
     }
     return {
         "id": found.run.id,
@@ -88,6 +89,7 @@ def show_predictions(console: Console, found: Sequence[Forecast | BadRow]) -> No
         mean = [["mean of sources", *_percents(overall(sources.values()))]] * (len(sources) > 1)
         console.print()
         console.print(table(["median error", *_SCORE_HEADERS], [*rows, *mean], left=1))
+    _show_warnings(console, good)
     _show_bad(console, [each for each in found if isinstance(each, BadRow)])
 
 
@@ -106,7 +108,15 @@ def show_calibration(console: Console, calibration: "Calibration") -> None:
         f"Ranges will be {errors.measured:.0%} either way where the engine and the hardware were "
         f"measured, and {errors.unmeasured:.0%} or more elsewhere.",
     )
+    if (overall(by_source(checks["after"]).values()).step_error or 0) > errors.measured / 2:
+        say(console, "The fit is poor. Check the runs' settings with `meshfit predict`.", "bold")
+    _show_warnings(console, checks["after"])
     _show_bad(console, calibration.bad)
+
+
+def _show_warnings(console: Console, forecasts: Sequence[Forecast]) -> None:
+    for warning in dict.fromkeys(text for each in forecasts for text in each.run.warnings):
+        say(console, warning)
 
 
 def _show_bad(console: Console, bad: Sequence[BadRow]) -> None:

@@ -115,6 +115,13 @@ def warnings(study: Study) -> list[str]:
     job, model = best.plan.job, best.plan.model
     if job.seq_len > model.context:
         notes.append(f"The model was made for at most {model.context:,} tokens.")
+    narrow = [d.id for d in best.plan.cluster.device_types if not d.bf16_tflops and d.fp16_tflops]
+    if job.precision == "fp32" and narrow:
+        notes.append(
+            f"{' and '.join(narrow)} has no bf16. --precision fp16 is far faster than fp32."
+        )
+    if not study.proven:
+        notes.append("Some unusual layouts were not examined. --exhaustive examines them all.")
     if (idle := best.plan.stages[0].dp - job.global_batch) > 0:
         notes.append(f"The batch leaves {plural(idle, 'replica')} with no sample.")
     return notes

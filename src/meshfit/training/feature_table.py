@@ -126,7 +126,7 @@ FEATURES = (
         lambda at, _: at.split.expert_tp not in (1, at.split.tp),
     ),
     Feature(
-        "a batch that does not divide into equal micro-batches",
+        "micro-batches or replicas of unequal size",
         "micro_batch",
         "",
         lambda at, s: not _micro_batches(at, s).is_integer(),

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 from meshfit.training.layout import Layout
 from meshfit.training.plan import Chunk, Plan
@@ -18,6 +19,15 @@ from meshfit.training.price.work import (
 )
 from meshfit.training.schedule import in_flight
 from meshfit.units import GIB, ceil_div
+
+
+class _Fixed(NamedTuple):
+    """What does not depend on the micro-batches in flight, or on recomputation."""
+
+    memory: Memory  # Its buffers are those of a block's backward.
+    largest: float  # A token's bytes in the block that keeps the most.
+    update_bytes: float
+    head_buffers: float
 
 
 class Footprint:
@@ -51,7 +61,7 @@ class Footprint:
         # In fp32 the first norm keeps a unit's input itself. A recomputed layer keeps only that.
         self._input_bytes = residual_bytes(setting.model, split, setting.value_bytes)
         self._kept = [self._kept_bytes(work) for work in self._works]
-        self._fixed: dict[object, tuple[Memory, float, float]] = {}
+        self._fixed: dict[object, _Fixed] = {}
 
     def at(self, index: int, chunks: tuple[Chunk, ...], recomputed: int) -> RankMemory:
         """Stage `index`, with those layers."""
@@ -69,18 +79,23 @@ class Footprint:
         key = tuple(counts.items())
         if key not in self._fixed:
             self._fixed[key] = self._without_activations(counts)
-        fixed, largest, update_bytes = self._fixed[key]
+        fixed, largest, update_bytes, head_buffers = self._fixed[key]
         # The layer whose backward is running needs about half its saved bytes again, for their
         # gradients. A recomputed one is rebuilt too, in the room of any later layers that kept
         # theirs.
         rebuilt = self._layout.selective or not whole
         working = fixed.activations + self._tokens * largest * (0.5 + rebuilt)
         logits = fixed.logits * (held[-1] if self._layout.schedule == "gpipe" else 1)
-        if not self._setting.engine.chunks_loss:  # The logits are gone by then.
-            working = max(0.0, working - logits)
-        activations = self._tokens * kept + working
+        # The peak comes at the loss, or in a block's backward once those logits are gone.
+        activations, buffers = self._tokens * kept, head_buffers
+        if not logits or fixed.logits + head_buffers < working + fixed.buffers:
+            activations, logits, buffers = (
+                activations + working,
+                logits - fixed.logits,
+                fixed.buffers,
+            )
         # The update's temporaries take the activations' room.
-        buffers = max(fixed.buffers, update_bytes - activations - logits)
+        buffers = max(buffers, update_bytes - activations - logits)
         slack = self._constants.allocator_slack * (activations + logits + buffers)
         slack += self._constants.state_slack * sum(fixed[:3]) + fixed.slack
         memory = Memory._make((*fixed[:3], activations, logits, buffers, slack, fixed.context))
@@ -99,16 +114,11 @@ class Footprint:
         blocks = {kind: count for kind, count, _ in content[1:-1]}
         churned = 1 + constants.allocator_slack * constants.stuck_share
         lasting = 1 + constants.state_slack * constants.stuck_share
-        buffers = min(self._buffers({kind: 1}) for kind in blocks)
-        working = (
-            self._tokens
-            * min(self._kept[kind][0] for kind in blocks)
-            * (0.5 + self._layout.selective)
-        )
+        buffers = min(self._buffers({kind: 1})[0] for kind in blocks)
+        working = self._tokens * min(self._kept[kind][0] for kind in blocks)
+        working *= 0.5 + self._layout.selective
         head = HEAD_KIND if self._layout.pp > 1 else content[-1][0]
-        logits = max(
-            0.0, self._logits(self._works[head]) - working * (not self._setting.engine.chunks_loss)
-        )
+        logits = max(0.0, self._logits(self._works[head]) - working - buffers)
         taken = (
             self._context_bytes
             + churned * (buffers + working)
@@ -184,20 +194,22 @@ class Footprint:
             owned * wide * (wide > setting.gradient_bytes),
         )
 
-    def _without_activations(self, counts: dict[int, int]) -> tuple[Memory, float, float]:
+    def _without_activations(self, counts: dict[int, int]) -> _Fixed:
         weights, gradients, optimizer, update_bytes = self._state(counts)
         head = next((kind for kind in (HEAD_KIND, TIED_HEAD_KIND) if kind in counts), None)
+        buffers, head_buffers = self._buffers(counts)
         memory = Memory(
             weights,
             gradients,
             optimizer,
             activations=self._capped_scores(counts),
             logits=self._logits(self._works[head]) if head else 0.0,
-            buffers=self._buffers(counts),
+            buffers=buffers,
             slack=self._stream_bytes,
             context=self._context_bytes,
         )
-        return memory, max(self._kept[kind][0] for kind in counts if kind >= 0), update_bytes
+        largest = max(self._kept[kind][0] for kind in counts if kind >= 0)
+        return _Fixed(memory, largest, update_bytes, head_buffers)
 
     def _capped_scores(self, counts: dict[int, int]) -> float:
         """One block of queries has scores, their cap and softmax, and their gradients."""
@@ -220,7 +232,8 @@ class Footprint:
         # The logits exist in both precisions, and the weight's gradient before it is added in fp32.
         return fp32_bytes + (chunk + setting.model.hidden) * vocab * size
 
-    def _buffers(self, counts: dict[int, int]) -> float:
+    def _buffers(self, counts: dict[int, int]) -> tuple[float, float]:
+        """In a block's backward pass, and at the loss."""
         setting, layout, size = self._setting, self._layout, self._setting.value_bytes
         # Experts that only one rank computes with are never gathered.
         moves = layout.expert_shards > 1
@@ -230,23 +243,22 @@ class Footprint:
         blocks = [self._works[kind] for kind in counts if kind >= 0]
         # Autograd hands a block's gradients over whole, before they are added to the step's.
         eager = setting.engine.kernels != "fused"
-        buffers: float = size * max(
-            work.parameters + eager * work.expert_parameters for work in blocks
-        )
-        buffers += 2 * self._hidden_bytes  # A gathered input, and an output before its sum.
+        handed = size * max(work.parameters + eager * work.expert_parameters for work in blocks)
+        always = 2 * self._hidden_bytes  # A gathered input, and an output before its sum.
         # One unit computes while its neighbour is on the wire. A tied embedding stays throughout.
         resident = sizes.pop(EMBEDDING_KIND) if TIED_HEAD_KIND in counts else 0
         block = max(sizes[kind] for kind in counts if kind >= 0)
-        live = resident + block + max(sizes.values())
+        live, head = resident + block + max(sizes.values()), resident + sizes.get(HEAD_KIND, 0)
         if self._level and setting.cluster.on_cpu:  # gloo receives the others' slices whole.
-            buffers += (
-                max(resident, *sizes.values()) * FP32_BYTES * (layout.shards - 1) // layout.shards
-            )
-        if self._level >= 2:
-            buffers += live * setting.gradient_bytes
-        if self._level == 3:
-            buffers += live * size
-        return buffers
+            always += max(resident, *sizes.values()) * FP32_BYTES * (1 - 1 / layout.shards)
+        gradient, gathered = setting.gradient_bytes * (self._level >= 2), size * (self._level == 3)
+        # A chunked loss adds up the head's gradient as it goes. Other engines gather the
+        # embedding together with the head.
+        if setting.engine.chunks_loss:
+            at_loss = head * gradient + (head + block) * gathered
+        else:
+            at_loss = (head + block + sizes.get(EMBEDDING_KIND, 0)) * gathered
+        return always + handed + live * (gradient + gathered), always + at_loss
 
 
 def stage_memory(plan: Plan, setting: Setting, index: int) -> RankMemory:

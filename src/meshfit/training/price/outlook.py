@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from meshfit.errors import NoFitError
 from meshfit.training.price.prediction import Prediction
 from meshfit.units import GB, SECONDS_PER_HOUR
 from meshfit.values import NonNegative, Positive, Value
@@ -15,6 +16,7 @@ _DEVICE_MTBF_HOURS = 50_000
 # A checkpoint holds fp32 weights and two moments. Every node writes, until storage is saturated.
 _CHECKPOINT_BYTES, _NODE_GB_PER_S, _STORAGE_GB_PER_S = 12, 1.0, 100.0
 _RESTART_S = 600.0
+_HOPELESS = 1e6  # Times the time that the steps alone take.
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
@@ -67,6 +69,11 @@ def outlook(prediction: Prediction, budget: Budget) -> Outlook:
 
     near = int(_best_interval_s(save_s, between_s) / step_s)
     every = min((min(max(n, 1), steps) for n in (near, near + 1)), key=wall_s)
+    if wall_s(every) > _HOPELESS * steps * step_s:
+        raise NoFitError(
+            f"The job would never end: it fails every {between_s:,.0f} s, and a checkpoint takes "
+            f"{save_s:,.0f} s. Use fewer devices, or check --mtbf-hours and --checkpoint-s."
+        )
     hours, watts = wall_s(every) / SECONDS_PER_HOUR, {d.id: d.watts for d in cluster.device_types}
     kilowatts = sum(n * (watts[name] or 0) for name, n in cluster.device_counts.items()) / 1000
     return Outlook(

@@ -6,14 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from meshfit.errors import MeshfitError, NoFitError
+from meshfit.hardware import catalogue
 from meshfit.hardware.cluster import MAX_DEVICES
+from meshfit.hardware.device import Device
+from meshfit.hardware.shorthand import parse_shorthand
+from meshfit.training.job import MAX_GLOBAL_BATCH
 from meshfit.training.search.leanest import fits, leanest
 from meshfit.training.search.pin_checks import check_pins
 from meshfit.training.search.space import Space
-from meshfit.units import GIB, plural
+from meshfit.units import GIB, ceil_div, plural
 
 _SHORTEST_USEFUL = 16
-_MOST_COPIES = 1024
+_MOST_COPIES, _MOST_COUNTS = 1024, 16
+_LEAST_STATE_BYTES = 8  # Of a parameter, in pure bf16.
 
 Change = Callable[[Space], Space]
 
@@ -80,8 +85,30 @@ def _shorter(spaces: Sequence[Space]) -> Iterator[str]:
         yield f"use --seq-len {lengths[too_long - 1]}"
 
 
+def _other_counts(space: Space, device: Device) -> Iterator[str]:
+    """The fewest in their usual servers, among round numbers. It may be fewer than there are."""
+    setting, job = space.setting, space.setting.job
+    least = _LEAST_STATE_BYTES * setting.model.parameters / (device.memory_gib * GIB)
+    counts = sorted(n * 2**k for n in (1, 24, 40, 56) for k in range(MAX_DEVICES.bit_length()))
+    tried = [count for count in counts if least <= count <= MAX_DEVICES][:_MOST_COUNTS]
+    for batched in (False, True):
+        for count in tried:
+            batch = ceil_div(job.global_batch, count) * count if batched else job.global_batch
+            other = setting.on(parse_shorthand(f"{count}x{device.id}"))
+            other = other.changed(job=job.replace(global_batch=min(batch, MAX_GLOBAL_BATCH)))
+            if _fits([replace(space, setting=other)], lambda same: same):
+                yield (
+                    f"use {plural(count, 'such device')}"
+                    + f" with --global-batch {batch}" * batched
+                )
+                return
+
+
 def _more_devices(space: Space) -> Iterator[str]:
     cluster = space.setting.cluster
+    if cluster.device_types[0] in catalogue.devices().values() and len(cluster.device_types) == 1:
+        yield from _other_counts(space, cluster.device_types[0])
+        return
     alike = len(cluster.groups) == 1
     now = cluster.groups[0].count if alike else 1
 

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from meshfit.training.layout import Layout
@@ -14,9 +14,9 @@ from meshfit.training.search.placement import Candidate, as_plan
 from meshfit.training.search.space import Space
 from meshfit.training.search.tree import Node, Tree
 
-# The usual choices are always settled. So many further nodes are opened for the unusual ones: on
-# a small cluster nearly always enough to settle those too.
-_SMALL_CLUSTER, _SMALL_FURTHER, _FURTHER = 16, 12_000, 600
+# The usual choices are always settled. So many further nodes are opened for the unusual ones, by
+# the most devices that it is for. A node costs more on a larger cluster, and gains less.
+_FURTHER = {16: 12_000, 512: 8_000, math.inf: 1_500}
 
 
 class Found(NamedTuple):
@@ -39,18 +39,17 @@ def search(spaces: Sequence[Space], top: int = 5, exhaustive: bool = False) -> F
     """
     for space in spaces:
         check_pins(space)
-    found = fastest(spaces, top, exhaustive)
+    found = fastest(spaces, top, math.inf if exhaustive else None)
     if not found.ranked:
         raise explain_no_fit(spaces)
     return found
 
 
-def fastest(spaces: Sequence[Space], top: int, exhaustive: bool = False) -> Found:
+def fastest(spaces: Sequence[Space], top: int, further: float | None = None) -> Found:
     """Without `search`'s errors: where nothing fits, there are no plans."""
-    small = spaces[0].setting.cluster.size <= _SMALL_CLUSTER
-    return _Search(spaces, top).run(
-        math.inf if exhaustive else _SMALL_FURTHER if small else _FURTHER
-    )
+    size = spaces[0].setting.cluster.size
+    usual = next(nodes for devices, nodes in _FURTHER.items() if size <= devices)
+    return _Search(spaces, top).run(usual if further is None else further)
 
 
 class _Search:
@@ -59,35 +58,28 @@ class _Search:
         self._spaces, self._top, self._few = spaces, top, len(widths) < top
         self._order = itertools.count()
         self._best: dict[Hashable, _Entry] = {}
-        self._cutoff_s = math.inf  # The time of the last plan that would be shown.
-        self._put_off: list[_Entry] = []
+        self._best_s = self._cutoff_s = math.inf  # The first plan's time, and the last shown's.
+        self._waiting: list[_Entry] = []
+        self._budget = math.inf  # Of nodes to open. It starts to count at the first plan.
 
     def run(self, further: float) -> Found:
-        roots = [
-            e
-            for space in self._spaces
-            for e in self._entries(space, Tree(space, self._few).roots(), 0.0)
-        ]
-        self._open(roots, math.inf, usual_only=True)
-        # The unusual choices: first under the widths that are ahead, where they help the most.
-        left = []
-        for kind in [*map(self._kind, (entry.node.layout for entry in self._ranked())), None]:
-            now: list[_Entry] = []
-            later: list[_Entry] = []
-            for entry in self._put_off:
-                mine = kind is None or (
-                    entry.node.has_widths and self._kind(entry.node.layout) == kind
-                )
-                (now if mine else later).append(entry)
-            self._put_off = later
-            further = self._open(now, further if self._best else math.inf, usual_only=False)
-            left += now
-        ranked = self._ranked()
-        plans = [(e.space, e.node.below) for e in ranked if isinstance(e.node.below, Candidate)]
-        return Found(
-            [predict(as_plan(space, found.stages), space.setting) for space, found in plans],
-            proven=all(entry.least_s >= ranked[0].least_s for entry in left if ranked),
-        )
+        for space in self._spaces:
+            self._waiting += self._entries(space, Tree(space, self._few).roots(), 0.0)
+        self._open(lambda node: not node.unusual, for_best=False)
+        # Unusual widths can win by the most, so they come first, with usual choices below them.
+        self._budget = further * 2 / 3
+        self._open(lambda node: node.unusual != "detail", for_best=True)
+        self._budget += further / 3
+        ahead = [self._kind(leader.node.layout) for leader in self._ranked()[:1]]
+        self._open(lambda node: self._kind(node.layout) in ahead, for_best=True)
+        self._open(lambda _: True, for_best=True)
+        proven = all(entry.least_s >= self._best_s for entry in self._waiting)
+        if self._spaces[0].setting.cluster.size > min(_FURTHER):
+            self._budget = min(self._budget, further / 10)
+        self._open(lambda _: True, for_best=False)
+        leaves = [(entry.space, entry.node.below) for entry in self._ranked()]
+        plans = ((s, as_plan(s, leaf.stages)) for s, leaf in leaves if isinstance(leaf, Candidate))
+        return Found([predict(plan, space.setting) for space, plan in plans], proven)
 
     def _kind(self, layout: Layout) -> Hashable:
         return layout.dp, layout.pp, *layout.split[:3], layout.zero * self._few
@@ -101,26 +93,29 @@ class _Search:
             if least_s < self._cutoff_s:
                 yield _Entry(least_s, next(self._order), space, node)
 
-    def _open(self, heap: list[_Entry], most: float, usual_only: bool) -> float:
-        """Opens nodes, least bound first, until none can matter. Gives what is left of `most`."""
+    def _open(self, wanted: Callable[[Node], bool], for_best: bool) -> None:
+        """Opens wanted nodes, least bound first, until none can beat the best or the last shown."""
+        heap, self._waiting = self._waiting, []
         heapq.heapify(heap)
-        while heap and heap[0].least_s < self._cutoff_s and most > 0:
+        while heap and heap[0].least_s < (self._best_s if for_best else self._cutoff_s):
+            if self._budget <= 0:
+                break
             entry = heapq.heappop(heap)
             least_s, _, space, node = entry
             rival = self._best.get(kind := self._kind(node.layout))
-            settled = rival is not None and rival.least_s <= least_s
+            beaten = rival is not None and rival.least_s <= least_s
             if isinstance(node.below, Candidate):
-                if not settled:
+                if not beaten:
                     self._keep(kind, entry)
-            elif node.unusual and usual_only:
-                self._put_off.append(entry)
-            elif self._few or not (settled and node.has_widths):
-                most -= 1
+            elif not wanted(node):
+                self._waiting.append(entry)
+            elif self._few or not (beaten and node.has_widths):
+                self._budget -= bool(self._best)
                 for child in self._entries(space, node.below(), least_s):
                     heapq.heappush(heap, child)
-        return most
+        self._waiting += heap
 
     def _keep(self, kind: Hashable, leaf: _Entry) -> None:
-        self._best[kind] = leaf
+        self._best[kind], self._best_s = leaf, min(self._best_s, leaf.least_s)
         if len(self._best) >= self._top:
             self._cutoff_s = self._ranked()[-1].least_s

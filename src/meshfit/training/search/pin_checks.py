@@ -23,13 +23,17 @@ def check_pins(space: Space) -> None:
     needs = ([feature for feature in barred if feature.used(at, setting)] for at in examined)
     if fewest := min(needs, key=len, default=None):
         asked, fix = flags, "Change or drop a pin"
+        runner, batch = space.runner or setting.engine.name, setting.job.global_batch
         if fewest[0].pin == "precision":
-            asked, fix = f"--precision {setting.job.precision}", "Choose another"
-        elif not flags:
-            asked, fix = f"--global-batch {setting.job.global_batch}", "Change that or the cluster"
+            raise MeshfitError(
+                f"--precision {setting.job.precision}: meshfit does not plan that for {runner}. "
+                "Choose another."
+            )
+        if not flags:
+            asked, fix = f"--global-batch {batch}", f"Try {ceil_div(batch, size) * size}"
         raise MeshfitError(
             f"{asked} on {plural(size, 'device')} needs {' and '.join(f.name for f in fewest)}, "
-            f"which {space.runner or setting.engine.name} cannot run. {fix}."
+            f"which {runner} cannot run. {fix}."
         )
     rules = (
         "ep x expert-tp must divide dp x tp x cp, shard-width must divide dp x cp, and each of a "

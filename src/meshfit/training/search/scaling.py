@@ -14,6 +14,7 @@ from meshfit.training.search.pin_checks import check_pins
 from meshfit.training.search.space import Space
 
 _FACTORS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8, 16)
+_FURTHER = 300  # A curve needs no proof of each point.
 # Twice the devices pay while they are at least this much faster: each new one adds half its share.
 PAYING_SPEEDUP = 1.5
 
@@ -62,4 +63,4 @@ def _best(spaces: Sequence[Space]) -> Prediction | None:
         check_pins(spaces[0])
     except MeshfitError:
         return None
-    return next(iter(fastest(spaces, 1).ranked), None) if fits(spaces[0]) else None
+    return next(iter(fastest(spaces, 1, _FURTHER).ranked), None) if fits(spaces[0]) else None

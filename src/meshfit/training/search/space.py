@@ -55,7 +55,10 @@ class Space:
         missing = features.missing_from(self.runner or self.setting.engine.name, finished)
         if not self.observed:
             return missing
-        return [feature for feature in missing if not feature.used(self.pins.layout, self.setting)]
+        pinned = [feature for feature in missing if feature.used(self.pins.layout, self.setting)]
+        # A run with stages that its engine lacks had code of its own, which sharded as it liked.
+        own = any(feature.pin == "pp" for feature in pinned)
+        return [f for f in missing if f not in pinned and not (own and f.pin == "zero")]
 
     def allows(self, layout: Layout) -> bool:
         return not any(feature.used(layout, self.setting) for feature in self.forbidden)

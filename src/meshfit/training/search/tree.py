@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from meshfit.training.layout import Layout
 from meshfit.training.price.step_time import Step, even_lanes
@@ -15,6 +15,8 @@ from meshfit.training.search.placement import Candidate, nearby, place, place_to
 from meshfit.training.search.sketch import Sketch
 from meshfit.training.search.space import Space
 
+Unusual = Literal["width", "detail"]
+
 
 class Node(NamedTuple):
     """No plan below it is faster than `least_s`. A leaf has a plan, and that is its time."""
@@ -23,7 +25,7 @@ class Node(NamedTuple):
     layout: Layout
     below: Callable[[], Iterable["Node"]] | Candidate
     # A choice that seldom wins, and so can wait until the usual ones are settled.
-    unusual: bool = False
+    unusual: Unusual | None = None
     # Whether the layout has all its widths, which a root's lacks for the experts.
     has_widths: bool = True
 
@@ -39,7 +41,11 @@ class Tree:
         dense = not self._setting.model.fewest_experts
         for layout in self._space.widths:
             yield from self._put_off(
-                unusual.widths(self._space, layout), layout, partial(self._root, layout), dense
+                unusual.widths(self._space, layout),
+                layout,
+                partial(self._root, layout),
+                "width",
+                dense,
             )
 
     def _put_off(
@@ -47,10 +53,11 @@ class Tree:
         odd: bool,
         layout: Layout,
         bounded: Callable[[], Iterable[Node]],
+        kind: Unusual = "detail",
         has_widths: bool = True,
     ) -> Iterable[Node]:
         """An unusual choice does not even get its bound until its turn comes."""
-        return [Node(0.0, layout, bounded, True, has_widths)] if odd else bounded()
+        return [Node(0.0, layout, bounded, kind, has_widths)] if odd else bounded()
 
     def _root(self, layout: Layout) -> Iterator[Node]:
         below, dense = partial(self._experts, layout), not self._setting.model.fewest_experts
@@ -59,7 +66,7 @@ class Tree:
     def _experts(self, parent: Layout) -> Iterator[Node]:
         for layout in self._space.with_experts(parent):
             yield from self._put_off(
-                unusual.experts(self._space, layout), layout, partial(self._widths, layout)
+                unusual.experts(self._space, layout), layout, partial(self._widths, layout), "width"
             )
 
     def _widths(self, layout: Layout) -> Iterator[Node]:
@@ -110,7 +117,10 @@ class Tree:
         for layout in self._space.with_schedule(parent):
             below = partial(self._splits, sketch, layout)
             yield Node(
-                sketch.scheduled_s(layout), layout, below, unusual.schedule(self._space, layout)
+                sketch.scheduled_s(layout),
+                layout,
+                below,
+                "detail" if unusual.schedule(self._space, layout) else None,
             )
 
     def _splits(self, sketch: Sketch, layout: Layout) -> Iterator[Node]:
@@ -120,7 +130,7 @@ class Tree:
                 sketch.split_s(layout, counts), layout, partial(self._placed, layout, counts, True)
             )
         if layout.pp > 1:
-            yield Node(0.0, layout, partial(self._nearby, sketch, layout, balanced), unusual=True)
+            yield Node(0.0, layout, partial(self._nearby, sketch, layout, balanced), "detail")
 
     def _nearby(self, sketch: Sketch, layout: Layout, balanced: list[Counts]) -> Iterator[Node]:
         for counts in nearby(self._space, layout, balanced):

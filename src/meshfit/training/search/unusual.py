@@ -32,12 +32,15 @@ def experts(space: Space, layout: Layout) -> bool:
 
 
 def micro_batch(space: Space, layout: Layout) -> bool:
-    """Other than a power of 2, or all the rows at once."""
+    """Other than a power of 2, all the rows at once, or 3 of them where that divides."""
     size, rows = layout.micro_batch, ceil_div(space.setting.job.global_batch, layout.dp)
-    return space.pins.micro_batch is None and size != rows and size.bit_count() > 1
+    return space.pins.micro_batch is None and not (
+        size.bit_count() == 1 or size == rows or (size == 3 and rows % 3 == 0)
+    )
 
 
 def schedule(space: Space, layout: Layout) -> bool:
     if space.pins.schedule is None and layout.schedule == "gpipe":
         return True
-    return space.pins.virtual_stages is None and layout.chunks not in _CHUNKS
+    finest = layout.chunks * layout.pp == space.setting.model.layers
+    return space.pins.virtual_stages is None and not (layout.chunks in _CHUNKS or finest)
