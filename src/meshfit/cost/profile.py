@@ -27,8 +27,6 @@ class Constants(NamedTuple):
     tf32_efficiency: float
     # Bytes moved to cast one of a matmul's inputs to fp8.
     fp8_cast_bytes: float
-    # Experts' grouped matmuls against dense ones of their shape.
-    expert_efficiency: float
     # How much of the idle time in partial tiles, and in the last wave of them, is really lost.
     wave_share: float
     # The extra time of a matmul whose rows start at multiples of 16 bytes, and not of 128.
@@ -58,6 +56,8 @@ class Constants(NamedTuple):
 
     # The device's idle time around a kernel.
     kernel_gap_s: float
+    # The same between one expert's matmul and the next one's.
+    expert_gap_s: float
     # The host's time to issue an operator of a model, with Python and autograd.
     launch_s: float
     # The host's time, with the device idle: for a micro-batch's turn, for routing, for a step.

@@ -175,7 +175,8 @@ def _linear_s(kernels: Kernels, matmul: Matmul, tokens: float) -> Linear:
     linear = kernels.linear_s(rows, matmul.inputs, matmul.outputs, used, narrow=True)
     if not matmul.routed:
         return linear
-    return Linear._make(each_s / kernels.constants.expert_efficiency for each_s in linear)
+    gaps_s = (used - 1) * kernels.constants.expert_gap_s
+    return Linear._make(each_s + gaps_s for each_s in linear)
 
 
 def _attention_s(

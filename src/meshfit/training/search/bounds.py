@@ -16,7 +16,7 @@ from meshfit.training.search.space import Space
 from meshfit.units import ceil_div
 
 # Costs that a larger micro-batch spreads thinner, or that its size changes by chance.
-_FIXED_COSTS = ("wave_share", "launch_s", "kernel_gap_s", "routing_s")
+_FIXED_COSTS = ("wave_share", "launch_s", "kernel_gap_s", "expert_gap_s", "routing_s")
 # Unlike stages differ in how much faster they are at the head than at a layer. This allows for it.
 _UNLIKE_STAGES_MARGIN = 0.9
 # Where layers differ, a stage may recompute those that save more than the mean one.
