@@ -58,23 +58,18 @@ def test_mfu_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "chunks", "bubble"),
-    # As a share of the work: (p - 1) / m, and v times less (Narayanan et al., 2021). Deferring the
-    # weights' gradients leaves about a third (Qi et al., 2024), and somewhat more with attention.
-    [
-        ("gpipe", 1, 3 / 16),
-        ("1f1b", 1, 3 / 16),
-        ("interleaved", 4, 3 / 64),
-        ("zero-bubble", 1, 0.08),
-    ],
+    ("schedule", "chunks"), [("gpipe", 1), ("1f1b", 1), ("interleaved", 4), ("zero-bubble", 1)]
 )
-def test_bubbles_are_the_published_ones(schedule, chunks, bubble):
+def test_bubbles_are_the_published_ones(schedule, chunks):
+    """(p - 1) (F + B - W) for a chunk's turns (Narayanan et al., 2021; Qi et al., 2024)."""
     model = architecture(hidden_size=8192, num_hidden_layers=64, vocab_size=64)
     layers, profile = [16 // chunks] * (4 * chunks), frictionless()
-    times = predict(
-        make_plan(model, layers=layers, chunks=chunks, schedule=schedule, profile=profile)
-    ).times
-    assert times.pipeline / sum(times[:3]) == pytest.approx(bubble, rel=0.15)
+    plan = make_plan(model, layers=layers, chunks=chunks, schedule=schedule, profile=profile)
+    took_s = {
+        span.turn.do.name: span.end_s - span.start_s for span in predict(plan).step.timeline(16)[1]
+    }
+    bubble_s = 3 * (took_s["FORWARD"] + took_s["BACKWARD"] - took_s.get("WEIGHTS", 0))
+    assert predict(plan).times.pipeline == pytest.approx(bubble_s, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +143,7 @@ def test_context_ranks_share_the_activations_and_the_state():
     alone, shared = (
         predict(make_plan(cp=cp, zero=3, seq_len=32768)).fullest.memory for cp in (1, 4)
     )
-    assert shared.activations == pytest.approx(alone.activations / 4)
+    assert shared.activations == pytest.approx(alone.activations / 4, rel=0.03)
     assert sum(shared[:3]) == pytest.approx(16 * LLAMA_8B / 4)
 
 

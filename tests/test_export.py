@@ -142,7 +142,7 @@ def test_what_the_search_may_choose_exports(engine, model):
     ("engine", "layout", "feature"),
     [
         ("megatron", {"pp": 2, "schedule": "zero-bubble"}, "zero-bubble"),
-        ("megatron", {"dp": 3}, "equal micro-batches"),
+        ("megatron", {"dp": 3}, "unequal size"),
         ("megatron", {"dp": 2, "batch_shares": (1, 3)}, "unequal shares"),
         ("megatron", {"dp": 2, "pp": 2, "zero": 3}, "ZeRO 2 or 3 in a pipeline"),
         ("megatron", {"options": ("pure-bf16",)}, "pure-bf16"),
