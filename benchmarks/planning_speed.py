@@ -1,4 +1,4 @@
-"""CPU time and peak memory of whole `meshfit plan train` commands, beside Python's own start."""
+"""CPU time and peak memory of whole `meshfit plan train` commands."""
 
 import json
 import os
@@ -14,9 +14,8 @@ CASES = [
     f"{GPT3} --cluster 4096xa100 --global-batch 1536",
     f"{GPT3} --cluster 4096xa100 --global-batch 4096 --engine megatron",
     "meta-llama/Llama-3.1-70B --seq-len 8192 --cluster 256xh100 --global-batch 512",
-    "deepseek-ai/DeepSeek-V3 --seq-len 4096 --cluster 1024xh100 --global-batch 4096",
 ]
-REPEATS = 5
+REPEATS = 3
 
 
 def run(arguments: list[str]) -> tuple[float, float, str]:

@@ -34,7 +34,7 @@ def print_tables(checks: dict) -> None:
 
 
 def plot(checks: dict, path: Path) -> None:
-    figure = Figure(figsize=(10, 5.4), layout="constrained")
+    figure = Figure(figsize=(10, 5.7), layout="constrained")
     sources, handles = list(checks["after"]["sources"]), {}
     for axes, (check, key, label) in zip(figure.subplots(1, 2), PANELS, strict=True):
         for index, source in enumerate(sources):
@@ -50,7 +50,7 @@ def plot(checks: dict, path: Path) -> None:
         )
         axes.plot(ends, ends, color="0.4", lw=0.6, zorder=0)
         axes.set(xlim=ends, ylim=ends)
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=7, frameon=False)
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=100)
 
 

@@ -1,5 +1,6 @@
 """The `meshfit` command, and how errors leave it."""
 
+import gc
 import os
 import signal
 import sys
@@ -64,6 +65,8 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def main() -> None:
+    # The search keeps most of the tuples that it makes, and sweeping them often is wasted work.
+    gc.set_threshold(50_000)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
     try:
