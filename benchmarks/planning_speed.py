@@ -1,10 +1,13 @@
 """CPU time and peak memory of whole `meshfit plan train` commands."""
 
+import compileall
 import json
 import os
 import statistics
 import subprocess
 import sys
+
+import meshfit
 
 GPT3 = "openai/gpt-3-175b --seq-len 2048"
 CASES = [
@@ -29,6 +32,7 @@ def run(arguments: list[str]) -> tuple[float, float, str]:
 
 
 def main() -> None:
+    compileall.compile_dir(meshfit.__path__[0], quiet=1)  # As pip does when it installs.
     imports_s = statistics.median(run(["-c", "import meshfit.api"])[0] for _ in range(REPEATS))
     print(f"Importing the planner takes {imports_s:.2f} CPU s.")
     print("| Job | CPU s | MB | Slower than `--exhaustive` |\n" + "|---" * 4 + "|")
