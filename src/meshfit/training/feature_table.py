@@ -19,15 +19,13 @@ class Feature(NamedTuple):
 
 
 def _splits_unevenly(width: int, setting: Setting, key_heads: bool = False) -> bool:
-    subs = (sub for block in setting.model.kinds for sub in block.sublayers)
     if key_heads:
-        return any(sub.kv_heads % width for sub in subs if isinstance(sub, Attention))
+        return any(sub.kv_heads % width for sub in _sublayers(setting, Attention))
     return bool(setting.model.fewest_heads % width)
 
 
 def _experts_split_unevenly(layout: Layout, setting: Setting) -> bool:
-    split, subs = layout.split, (sub for block in setting.model.kinds for sub in block.sublayers)
-    experts = (sub for sub in subs if isinstance(sub, Experts))
+    split, experts = layout.split, _sublayers(setting, Experts)
     return any(sub.count % split.ep or sub.width % split.expert_tp for sub in experts)
 
 

@@ -1,7 +1,7 @@
 """The same job on fewer and more devices, and where more of them stop paying."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -53,14 +53,14 @@ def sweep(space: Space, resize: Callable[[float], Cluster | None], best: Predict
         if factor == 1:
             points.append(Point(space.setting.cluster.size, best))
         elif cluster := resize(factor):
-            found = _best([replace(free, setting=space.setting.on(cluster))])
+            found = _best(replace(free, setting=space.setting.on(cluster)))
             points.append(Point(cluster.size, found))
     return Scaling(points)
 
 
-def _best(spaces: Sequence[Space]) -> Prediction | None:
+def _best(space: Space) -> Prediction | None:
     try:
-        check_pins(spaces[0])
+        check_pins(space)
     except MeshfitError:
         return None
-    return next(iter(fastest(spaces, 1, _FURTHER).ranked), None) if fits(spaces[0]) else None
+    return next(iter(fastest([space], 1, _FURTHER).ranked), None) if fits(space) else None
