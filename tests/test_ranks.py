@@ -12,9 +12,9 @@ from support import parity, ranks, reference, tiny
 
 from meshfit.errors import RunError
 from meshfit.runtime import session
-from meshfit.runtime.checkpoint import boxes
+from meshfit.runtime.cut import boxes
 from meshfit.runtime.launch import launch
-from meshfit.runtime.loss import Gradients, cross_entropy_sum
+from meshfit.runtime.loss import Gradients, Head, cross_entropy_sum
 from meshfit.training.price.prediction import predict
 
 
@@ -50,7 +50,7 @@ def test_the_chunked_loss_is_torchs(chunk_tokens, cap):
     expected = torch.nn.functional.cross_entropy(capped, targets, reduction="sum")
     (0.25 * expected).backward()
     gradients = Gradients(0.25, torch.empty(23, 8), torch.ones(50, 8))
-    found = cross_entropy_sum(hidden, weight, targets, chunk_tokens, cap, gradients)
+    found = cross_entropy_sum(hidden, Head(weight, cap=cap), targets, chunk_tokens, gradients)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(gradients.hidden, hidden.grad)
     torch.testing.assert_close(gradients.weight, 1 + weight.grad)
@@ -70,7 +70,7 @@ def test_a_rank_holds_only_its_share(tiny_model, tmp_path, monkeypatch, zero, pr
     results = with_other_work(monkeypatch, ranks.live_bytes_after_a_step)
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.ragged_rows([9, 9, 9]))
     model = tiny_model("llama", hidden_size=192, intermediate_size=256)
-    outcome = parity.run(model, data, tmp_path / "out", nproc=3, zero=zero, precision=precision)
+    outcome = parity.run(model, data, tmp_path / "out", dp=3, zero=zero, precision=precision)
     memory = predict(outcome.plan).fullest.memory
     state = memory.weights + memory.gradients + memory.optimizer
     assert results == [pytest.approx([state] * 3, rel=0.01)]
@@ -80,7 +80,7 @@ def test_a_large_model_is_written_in_shards(tiny_model, tmp_path, monkeypatch):
     with_other_work(monkeypatch, ranks.train_into_small_shards)
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.ragged_rows([9]))
     model = tiny_model("qwen3_moe")
-    outcome = parity.run(model, data, tmp_path / "out", nproc=2, zero=3, lr=0)
+    outcome = parity.run(model, data, tmp_path / "out", dp=2, zero=3, lr=0)
     assert len(list(outcome.model.glob("*.safetensors"))) > 2
     parity.assert_close(*(reference.load(f).state_dict() for f in (outcome.model, model)), 0)
 

@@ -120,7 +120,7 @@ def test_tables_run_every_unit_once_on_weights_that_are_there(layers, zero, coun
     for index, stage in enumerate(plan.stages):
         present = set() if zero else set(plan.units(stage))
         unreduced, flying, most_flying = set(), set(), 0
-        for do, micro_batch, unit in schedule.table(plan, index, count):
+        for do, micro_batch, unit, _ in schedule.table(plan, index, count):
             if do is Do.GATHER:
                 assert unit not in present
                 present.add(unit)

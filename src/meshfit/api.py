@@ -13,8 +13,8 @@ from meshfit.model.source import load_model
 from meshfit.report.model import model_json
 from meshfit.report.plans import study_json
 from meshfit.runtime import find_prober, find_reader
-from meshfit.training.engine import MESHFIT, Engine, Option, engine_names, find_engine
-from meshfit.training.features import RUNTIME
+from meshfit.training.engine import MESHFIT, OTHER, Engine, Option, engine_names, find_engine
+from meshfit.training.features import RUNTIME, computes_in
 from meshfit.training.job import Job, Pins, default_precision
 from meshfit.training.plan_file import save_plan
 from meshfit.training.price.outlook import Budget
@@ -95,13 +95,13 @@ def study_training(
             f"{architecture.name}. Lower it."
         )
     # A plan for this machine is one to run, unless the flags ask about something else.
-    local, split = is_local(cluster), pins.least_ranks > (pins.dp or 1)
-    runs = local and runner.name == MESHFIT and not (split or options or (pins.ep or 1) > 1)
-    if local and nproc is None and (pins.dp or split):
+    local = is_local(cluster)
+    runs = local and runner.name == MESHFIT and not options
+    if local and nproc is None and pins.dp:
         nproc = pins.least_ranks
-    clusters = load_clusters(cluster, find_prober, nproc, network_gbps)
+    clusters = load_clusters(cluster, find_prober, nproc, network_gbps, pins.least_ranks)
     if not precision:
-        scales_loss = runner.name in ("megatron", "deepspeed", "fsdp")
+        scales_loss = runner.name not in (MESHFIT, OTHER) and computes_in(runner.name, "fp16")
         job = job.replace(precision=default_precision(clusters[0], scales_loss))
     tags, fitted = _options(options, runner), load_profile(profile) if profile else None
     if fitted and clusters[0].on_cpu:

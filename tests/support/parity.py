@@ -6,11 +6,16 @@ do not depend on the layout, so neither does the harness.
 """
 
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed.checkpoint as dcp
 
 from meshfit import runtime
+from meshfit.hardware.cluster import Link
+from meshfit.hardware.device import Timing
+from meshfit.hardware.local import Prober, Timings
+from meshfit.runtime import probe, process
 from meshfit.runtime.run import Request
 from meshfit.training.job import Pins
 from meshfit.training.recipe import Recipe
@@ -24,7 +29,20 @@ def run(model, data, out, **flags):
     pins = {name: flags.pop(name) for name in Pins.model_fields if name in flags}
     recipe = {name: flags.pop(name) for name in Recipe.model_fields if name in flags}
     request = Request(model=str(model), data=str(data), out=out, pins=pins, recipe=recipe, **flags)
-    return runtime.train(request, lambda event: None)
+    with mock.patch.object(probe, "local_prober", return_value=_untimed_prober()):
+        return runtime.train(request, lambda event: None)
+
+
+def _untimed_prober():
+    """Timing each number of ranks would take longer than the runs, and vary the plans chosen."""
+    rates = {"matmul_gb_per_s": 10, "memory_gb_per_s": 10, "launch_s": 2e-6}
+    timing = Timing(fp32_matmul_tflops=0.05, bf16_matmul_tflops=0.05, **rates)
+    link = Link(kind="loopback", gb_per_s=2, latency_s=1e-4, measured=True)
+
+    def timings(ranks, threads):
+        return Timings(ranks=[timing] * ranks, link=link if ranks > 1 else None)
+
+    return Prober("untimed", process.accelerators(), timings)
 
 
 def read_checkpoint(out):

@@ -6,7 +6,7 @@ import itertools
 import torch
 
 from meshfit.runtime import export
-from meshfit.runtime.parallel.data import Replicas
+from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.trainer import Trainer, train_rank
 
@@ -15,11 +15,11 @@ def collectives(cases, world, emit):
     """For each (native, edges): every rank's reduced slice, and its buffer after a gather."""
     results = []
     for native, edges in cases:
-        replicas = Replicas(world.rank, world.size, native)
+        group = Group(tuple(range(world.size)), world.rank, native=native)
         whole = torch.arange(edges[-1], dtype=torch.float32, device=world.device) * (world.rank + 1)
-        replicas.reduce_scatter(whole, edges)()
+        group.reduce_scatter(whole, edges)()
         own = whole[slice(*list(itertools.pairwise(edges))[world.rank])].tolist()
-        replicas.gather(whole, edges)()
+        group.gather(whole, edges)()
         results.append(world.collect((own, whole.tolist())))
     return results
 
@@ -40,7 +40,7 @@ def live_bytes_after_a_step(run, world, emit):
 
 
 def train_into_small_shards(run, world, emit):
-    export.SHARD_BYTES = 150_000
+    export.SHARD_BYTES, export.SLAB_VALUES = 150_000, 1000
     train_rank(run, world, emit)
 
 

@@ -27,8 +27,10 @@ from meshfit.runtime import optimizer
 from meshfit.runtime.batch import Batch
 from meshfit.runtime.executor import Executor
 from meshfit.runtime.model import UnitModel
-from meshfit.runtime.parallel.data import Replicas
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.rank_model import RankModel
 from meshfit.runtime.store import StateStore
+from meshfit.runtime.world import World
 from meshfit.training import schedule
 from meshfit.training.price.prediction import predict
 from meshfit.training.recipe import Recipe
@@ -156,10 +158,10 @@ class _StoreTracker(TorchDispatchMode):
     def __init__(self, store, vocab):
         super().__init__()
         self._vocab, self._kinds, self.peak = vocab, weakref.WeakKeyDictionary(), Counter()
-        for unit in store.units:
+        for unit in store.states:
             for tensor, kind in (
-                (unit.weights, "buffers" if unit.level == 3 else "weights"),
-                (unit.master, "weights" if unit.level == 3 else "optimizer"),
+                (unit.weights, "buffers" if unit._level == 3 else "weights"),
+                (unit.master, "weights" if unit._level == 3 else "optimizer"),
                 (unit.gradient, "gradients"),
                 (unit._gradients, "buffers"),
                 (unit.exp_avg, "optimizer"),
@@ -183,22 +185,25 @@ class _StoreTracker(TorchDispatchMode):
 
 def _trace_meshfit(case, config):
     """As `Trainer.step`, which itself reads values, and so cannot run here."""
-    plan, model, tokens = case.plan, UnitModel(config, _CPU), case.micro_batch * case.seq_len
-    accelerators = Replicas(0, case.ranks, native=True)
+    plan, whole, tokens = case.plan, UnitModel(config, _CPU), case.micro_batch * case.seq_len
+    with mock.patch("meshfit.runtime.parallel.mesh.has_native_collectives", return_value=True):
+        mesh = Mesh(plan, World(0, case.ranks, 0, 0, _CPU))
+    model = RankModel(whole, mesh, torch.bfloat16)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        with mock.patch.object(Replicas, "of_world", return_value=accelerators):
-            store = StateStore(model, plan, _CPU)
+        store = StateStore(model, plan, mesh)
         ids = torch.zeros(1, tokens, dtype=torch.long)
-        labelled = torch.arange(tokens - case.micro_batch)
-        batch = Batch(ids, ids, (case.seq_len,) * case.micro_batch, labelled, labelled)
-        executor, table = Executor(plan, model, store), schedule.table(plan, 0, case.turns)
+        labelled, documents = (
+            torch.arange(tokens - case.micro_batch),
+            (case.seq_len,) * case.micro_batch,
+        )
+        batch = Batch(ids, ids, ids[0], documents, tokens, labelled, labelled)
+        executor, table = Executor(plan, mesh, model, store), schedule.table(plan, 0, case.turns)
 
         def update(_):
             optimizer.own_squared_norm(store)
             optimizer.apply_update(store, Recipe(), step=1, lr=1e-4, grad_norm=1.0)
 
-        for unit in store.units:
-            unit.master_changed()
+        store.master_changed()
         with _StoreTracker(store, config.vocab_size) as tracker:
             executor.run(table, [batch] * case.turns, 1.0, update)
     return tracker.peak

@@ -46,6 +46,9 @@ def train(
     clip: Annotated[
         float | None, _flag(_RECIPE, "Largest gradient norm; 0 for none.", show_default="1")
     ] = None,
+    aux_loss: Annotated[
+        float | None, _flag(_RECIPE, "Weight of the routers' balancing loss.", metavar="WEIGHT")
+    ] = None,
     seed: Annotated[int | None, _flag(_RECIPE, "Sets the order.", show_default="0")] = None,
     from_scratch: Annotated[
         bool, _flag(_RECIPE, "Initialise the weights instead of loading them.", "--from-scratch")
@@ -64,10 +67,16 @@ def train(
     pp: options.Pp = None,
     cp: options.Cp = None,
     ep: options.Ep = None,
+    expert_tp: options.ExpertTp = None,
+    cp_kind: options.CpKind = None,
+    sequence_parallel: options.SequenceParallel = None,
     zero: options.Zero = None,
+    shard_width: options.ShardWidth = None,
     micro_batch: options.MicroBatch = None,
     recompute: options.Recompute = None,
     schedule: options.Schedule = None,
+    virtual_stages: options.VirtualStages = None,
+    layers_per_stage: options.LayersPerStage = None,
     offload: options.Offload = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -82,7 +91,7 @@ def train(
     from meshfit.training.job import Pins
     from meshfit.training.recipe import Recipe
 
-    flags["pins"] = Pins.from_flags(**{name: flags.get(name) for name in Pins.model_fields})
+    flags["pins"] = Pins.from_flags(**{name: flags[name] for name in Pins.model_fields})
     flags["recipe"] = Recipe.from_flags(**{name: flags[name] for name in Recipe.model_fields})
     request = Request.from_flags(**{name: flags[name] for name in Request.model_fields})
     console = make_console(stderr=as_json)

@@ -41,11 +41,16 @@ class Prober:
     time: Callable[[int, int], Timings]
 
 
-def local_clusters(prober: Prober | None, nproc: int | None = None) -> list[Cluster]:
-    """The arrangements of this machine that are worth planning for, or the one of `nproc` ranks."""
+def local_clusters(
+    prober: Prober | None, nproc: int | None = None, multiple: int = 1
+) -> list[Cluster]:
+    """The arrangements of this machine that are worth planning for, or the one of `nproc` ranks.
+
+    Without `nproc`, each has a `multiple` of ranks.
+    """
     machine = detect_machine(prober.accelerators if prober else nvidia_gpus())
     clusters = []
-    for ranks in _rank_counts(machine, nproc):
+    for ranks in _rank_counts(machine, nproc, multiple):
         threads = threads_per_rank(machine.cores, ranks)
         devices = rank_devices(machine, ranks, threads)
         link = None
@@ -59,10 +64,14 @@ def local_clusters(prober: Prober | None, nproc: int | None = None) -> list[Clus
     return clusters
 
 
-def _rank_counts(machine: Machine, nproc: int | None) -> list[int]:
+def _rank_counts(machine: Machine, nproc: int | None, multiple: int) -> list[int]:
     gpus = len(machine.accelerators)
-    if nproc is None:
-        return [gpus] if gpus else [n for n in _CPU_RANK_COUNTS if n <= machine.cores]
+    usual = (
+        [gpus - gpus % multiple] if gpus else [n for n in _CPU_RANK_COUNTS if n <= machine.cores]
+    )
+    if nproc is None and (counts := [n for n in usual if n and n % multiple == 0]):
+        return counts
+    nproc = nproc or multiple
     if nproc > (gpus or MAX_LOCAL_RANKS):
         has = plural(gpus, "accelerator") if gpus else f"room for {MAX_LOCAL_RANKS} ranks at most"
         raise MeshfitError(f"{nproc} ranks were asked for, but this machine has {has}. Use fewer.")

@@ -23,12 +23,13 @@ def load_clusters(
     find_prober: Callable[[], Prober | None],
     nproc: int | None = None,
     network_gbps: float | None = None,
+    multiple: int = 1,
 ) -> list[Cluster]:
     """One cluster, or for a local CPU one for each number of ranks worth trying."""
     if network_gbps is not None and not 0 < network_gbps < float("inf"):
         raise MeshfitError(f"--network-gbps must be above 0, not {network_gbps:g}.")
     if is_local(name):
-        return local_clusters(find_prober(), nproc)
+        return local_clusters(find_prober(), nproc, multiple)
     if _is_file(name):
         cluster = read_cluster(Path(name).expanduser(), network_gbps)
     else:

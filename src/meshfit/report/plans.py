@@ -46,7 +46,7 @@ def _plan_json(prediction: Prediction, budget: Budget | None) -> dict[str, Any]:
     return (
         prediction.as_json()
         | prediction.plan.model_dump(mode="json", include={"stages", "schedule", "micro_batch"})
-        | {"runnable": not features.lacking(prediction.plan, features.RUNTIME)}
+        | {"runnable": not features.lacking(prediction.plan, features.RUNTIME, prediction.setting)}
         | (outlook(prediction, budget)._asdict() if budget else {})
     )
 
@@ -71,7 +71,7 @@ def describe_layout(plan: Plan) -> str:
     stage = plan.stages[0]
     recomputed = f", {_recomputed(plan)} layers recomputed" if stage.recomputed_layers else ""
     return (
-        f"{summary(plan.cluster)}; ZeRO {stage.zero}, micro-batches of up to "
+        f"{summary(plan.cluster)}; {short_layout(plan)}, micro-batches of up to "
         f"{plural(plan.micro_batch_tokens, 'token')}{recomputed}, {plan.job.precision}"
     )
 
@@ -137,7 +137,7 @@ def show_study(console: Console, study: Study) -> None:
         f"{plural(job.global_batch, 'sample')} of {job.seq_len:,} tokens a step, in "
         f"{job.precision}. All figures are predictions.",
     )
-    lacks = [features.lacking(p.plan, features.RUNTIME) * (not engine) for p in ranked]
+    lacks = [features.lacking(p.plan, features.RUNTIME, p.setting) * (not engine) for p in ranked]
     marks = [f"{'*' if names else ''}{number}" for number, names in enumerate(lacks, start=1)]
     console.print()
     console.print(table(*speed_table(ranked, marks)))

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from meshfit.report.hardware import show_assumptions
-from meshfit.report.plans import assumptions, describe_layout
+from meshfit.report.plans import assumptions, describe_layout, details
 from meshfit.report.text import figure, say, table
 from meshfit.runtime.run import Event, Note, Outcome, Started, Status, StepRecord
 
@@ -63,6 +63,8 @@ class RunDisplay:
         self._first = done + 1
         self._progress.reset(self._task, total=self._steps, completed=done, loss="")
         say(self._console, f"Plan: {describe_layout(prediction.plan)}.", "bold")
+        if sentences := details(prediction.plan):
+            say(self._console, " ".join(sentences))
         say(
             self._console,
             f"Predicted: {figure(prediction.step_s)} s a step, and "

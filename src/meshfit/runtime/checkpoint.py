@@ -5,11 +5,10 @@ flat slices cover. So a checkpoint does not depend on the layout that wrote it.
 """
 
 import json
-import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -32,6 +31,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from meshfit.errors import RunError
 from meshfit.files import partial_folder, publish_folder, read_json, start_folder
+from meshfit.runtime.cut import Box
 from meshfit.runtime.store import StateStore
 from meshfit.runtime.world import World
 from meshfit.values import without_format
@@ -39,50 +39,37 @@ from meshfit.values import without_format
 FORMAT = 1
 _MANIFEST = "checkpoint.json"
 _KEPT = 2
-
-
-class Box(NamedTuple):
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
-
-
-def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
-    """Covers flattened positions [start, stop) of a tensor with boxes, in order."""
-    if not shape:
-        yield Box((), ())
-        return
-    width = math.prod(shape[1:])
-    while start < stop:
-        row, within = divmod(start, width)
-        if within == 0 and (rows := (stop - start) // width):
-            yield Box((row, *[0] * len(shape[1:])), (rows, *shape[1:]))
-            start += rows * width
-        else:
-            count = min(stop - start, width - within)
-            for inner in boxes(shape[1:], within, within + count):
-                yield Box((row, *inner.offsets), (1, *inner.sizes))
-            start += count
+_WEIGHTS = "weights/"
 
 
 class _Shards:
-    """This rank's boxes of each stored tensor, as views of the store."""
+    """Some boxes of each stored tensor, as views."""
 
-    def __init__(self, store: StateStore, saving: bool) -> None:
+    def __init__(self) -> None:
         self.shapes: dict[str, torch.Size] = {}
-        self.views: dict[str, dict[torch.Size, Tensor]] = {}
-        for unit in store.units:
-            kinds = {"weights": unit.master, "exp_avg": unit.exp_avg, "exp_avg_sq": unit.exp_avg_sq}
+        self.views: dict[str, dict[torch.Size, Tensor]] = defaultdict(dict)
+
+    @classmethod
+    def of(cls, store: StateStore, saving: bool) -> "_Shards":
+        shards = cls()
+        for state in store.states:
+            kinds = {
+                _WEIGHTS: state.master,
+                "exp_avg/": state.exp_avg,
+                "exp_avg_sq/": state.exp_avg_sq,
+            }
             for kind, held in kinds.items():
-                # Replicas that hold the same values each write a slice of them.
-                for place, offset, values in unit.parts(held, unit.own if saving else None):
-                    key = f"{kind}/{place.name}"
-                    found = list(boxes(place.shape, offset, offset + len(values)))
-                    runs = values.split([math.prod(box.sizes) for box in found])
-                    self.shapes[key] = place.shape
-                    self.views[key] = {
-                        torch.Size(box.offsets): run.view(box.sizes)
-                        for box, run in zip(found, runs, strict=True)
-                    }
+                for place, box, values in state.pieces(
+                    held, state.answered_for if saving else None
+                ):
+                    shards.add(kind + place.name, place.cut.whole, box.offsets, values)
+        for name, constant in store.constants.items():  # torch writes one of the ranks' copies.
+            shards.add(_WEIGHTS + name, constant.shape, (0,) * constant.ndim, constant)
+        return shards
+
+    def add(self, key: str, shape: Sequence[int], offsets: Sequence[int], values: Tensor) -> None:
+        self.shapes[key] = torch.Size(shape)
+        self.views[key][torch.Size(offsets)] = values
 
     def chunks(self, key: str) -> list[ChunkStorageMetadata]:
         return [ChunkStorageMetadata(at, view.shape) for at, view in self.views[key].items()]
@@ -98,16 +85,17 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self.shards = shards
 
     def create_local_plan(self) -> SavePlan:
-        properties = TensorProperties(dtype=torch.float32)
         self.plan = SavePlan(
             [
                 WriteItem(
                     MetadataIndex(key, chunk.offsets),
                     WriteItemType.SHARD,
-                    tensor_data=TensorWriteData(chunk, properties, shape),
+                    tensor_data=TensorWriteData(chunk, TensorProperties(view.dtype), shape),
                 )
                 for key, shape in self.shards.shapes.items()
-                for chunk in self.shards.chunks(key)
+                for chunk, view in zip(
+                    self.shards.chunks(key), self.shards.views[key].values(), strict=True
+                )
             ]
         )
         return self.plan
@@ -167,7 +155,7 @@ def save_checkpoint(world: World, store: StateStore, root: Path, step: int) -> N
 
     world.on_first(start)
     try:
-        planner = _SavePlanner(_Shards(store, saving=True))
+        planner = _SavePlanner(_Shards.of(store, saving=True))
         dcp.save({}, storage_writer=dcp.FileSystemWriter(partial_folder(folder)), planner=planner)
     except CheckpointException as error:
         raise RunError(
@@ -181,15 +169,31 @@ def load_checkpoint(store: StateStore, root: Path, step: int) -> None:
     folder = checkpoint_path(root, step)
     without_format(read_json(folder / _MANIFEST), FORMAT, str(folder / _MANIFEST))
     try:
-        planner = _LoadPlanner(_Shards(store, saving=False))
+        planner = _LoadPlanner(_Shards.of(store, saving=False))
         dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=planner)
     except CheckpointException as error:
         raise RunError(
             f"Could not read {folder}: {_cause(error)}. Move that folder away to resume from the "
             "checkpoint before it."
         ) from error
-    for unit in store.units:
-        unit.master_changed()
+    store.master_changed()
+
+
+class StoredWeights:
+    """A checkpoint's weights, for one process to read a few rows at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = dcp.FileSystemReader(folder)
+        self._metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(self._metadata, is_coordinator=True)
+
+    def read(self, name: str, shape: Sequence[int], box: Box, dtype: torch.dtype) -> Tensor:
+        shards, values = _Shards(), torch.empty(box.sizes, dtype=dtype)
+        shards.add(_WEIGHTS + name, shape, box.offsets, values)
+        planner = _LoadPlanner(shards)
+        planner.set_up_planner({}, self._metadata)
+        self._reader.read_data(planner.create_local_plan(), planner).wait()
+        return values
 
 
 def _cause(error: CheckpointException) -> str:

@@ -1,40 +1,66 @@
 """Interprets a schedule table: one rank's forward and backward passes, unit by unit."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshfit.runtime.batch import Batch
 from meshfit.runtime.loss import Gradients, cross_entropy_sum
-from meshfit.runtime.model import BlockCall, UnitModel
-from meshfit.runtime.parallel.data import Wait, nothing_to_wait_for
+from meshfit.runtime.matmuls import Addition
+from meshfit.runtime.model import BlockCall
+from meshfit.runtime.parallel.group import Wait
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.parallel.pipeline import Neighbours
+from meshfit.runtime.rank_model import RankModel
 from meshfit.runtime.store import StateStore
+from meshfit.runtime.tape import Kept
 from meshfit.training.plan import EMBEDDING, Plan
 from meshfit.training.price.setting import Setting
 from meshfit.training.price.unit_time import loss_chunk_tokens
 from meshfit.training.schedule import Do, Op
+from meshfit.units import ceil_div
+
+
+class _Saved(NamedTuple):
+    """What a unit's forward leaves for its backward."""
+
+    hidden: Tensor | None  # Its input.
+    output: Tensor | None = None  # None if it is to be run again,
+    kept: Kept | None = None  # with these results, if any.
 
 
 @dataclass
 class _Flow:
-    """One micro-batch on its way through the units and back."""
+    """One micro-batch on its way through the stage's units and back."""
 
     batch: Batch
-    calls: list[BlockCall]
+    calls: list[BlockCall] = field(default_factory=list)
     # The last unit's output on the way up, and the gradient of the next one's on the way down.
-    carried: Tensor
-    # Each unit's input, and its output unless it is to be recomputed.
-    inputs: dict[int, Tensor] = field(default_factory=dict)
-    outputs: dict[int, Tensor] = field(default_factory=dict)
+    carried: Tensor | None = None
+    saved: dict[int, _Saved] = field(default_factory=dict)
+    put_off: dict[int, list[tuple[Tensor, Addition]]] = field(default_factory=dict)
+
+    def take(self) -> Tensor:
+        carried, self.carried = self.carried, None
+        assert carried is not None
+        return carried
 
 
 class Executor:
-    def __init__(self, plan: Plan, model: UnitModel, store: StateStore) -> None:
-        self._model, self._store, self._head = model, store, plan.head
-        self._recomputed = plan.stages[0].recomputed_units
-        self._chunk_tokens = loss_chunk_tokens(Setting.of(plan), plan.model.vocab)
+    def __init__(self, plan: Plan, mesh: Mesh, model: RankModel, store: StateStore) -> None:
+        self._model, self._store, self._head, self._mesh = model, store, plan.head, mesh
+        self._neighbours = Neighbours(plan, mesh, model.tensor, model.dtype)
+        self._recomputed, self._selective = mesh.stage.recomputed_units, mesh.stage.selective
+        self._puts_off = plan.schedule == "zero-bubble"
+        self._lowest = [plan.chunk_units(chunk)[0] for chunk in mesh.stage.chunks]
+        vocab = ceil_div(plan.model.vocab, mesh.stage.tp)
+        self._chunk_tokens = loss_chunk_tokens(Setting.of(plan), vocab)
+        self._reductions: list[Wait] = []
 
     def run(
         self,
@@ -43,102 +69,135 @@ class Executor:
         scale: float | None = None,
         update: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        """Returns the summed loss of this rank's tokens, which `update` is also given.
+        """Returns this rank's term of the summed loss, which `update` is also given.
 
         The gradients are those of `scale` times that sum; without a scale there are none. A
-        micro-batch of None computes nothing, but still joins every collective.
+        micro-batch of None computes nothing, but still joins every gather and reduction.
         """
-        units = self._store.units
-        loss = torch.zeros((), device=units[0].master.device)
-        flows: dict[int, _Flow] = {}
-        wait_for_reduction: Wait = nothing_to_wait_for
-        for do, index, unit in table:
-            batch = batches[index]
-            if do is Do.GATHER:
-                units[unit].gather()
-            elif do is Do.RELEASE:
-                units[unit].release()
-            elif do is Do.REDUCE:
-                wait_for_reduction()
-                wait_for_reduction = units[unit].reduce()
-                if unit == EMBEDDING:  # The turn is over, and the next may reuse any buffer.
-                    wait_for_reduction()
-                    wait_for_reduction = nothing_to_wait_for
-            elif do in (Do.FORWARD, Do.BACKWARD):
-                units[unit].wait_for_weights()
-                if batch is not None:
-                    loss += self._compute(do, unit, flows, index, batch, scale)
-            elif do is Do.UPDATE and update is not None:
-                update(loss)
-            else:
-                raise NotImplementedError(f"the executor cannot {do.name.lower()} here")
+        loss = torch.zeros((), device=self._mesh.device)
+        flows = [batch and _Flow(batch) for batch in batches]
+        for op in table:
+            flow, states = flows[op.micro_batch], self._store.units.get(op.unit, ())
+            match op.do:
+                case Do.GATHER:
+                    for state in states:
+                        state.gather()
+                case Do.RELEASE:
+                    for state in states:
+                        state.release()
+                case Do.REDUCE:
+                    self._reduce(op.unit, last=op.micro_batch == len(batches) - 1)
+                case Do.FORWARD | Do.BACKWARD:
+                    for state in states:
+                        state.wait_for_weights()
+                    if flow:
+                        with torch.set_grad_enabled(scale is not None):
+                            self._compute(op, flow, scale, loss)
+                case Do.WEIGHTS if flow:
+                    self._add_what_was_put_off(flow.put_off.pop(op.unit))
+                case Do.EXPECT if flow:
+                    self._neighbours.expect(op, flow.batch)
+                case Do.RECEIVE if flow:
+                    flow.carried = self._neighbours.receive(op)
+                case Do.SEND if flow:
+                    self._neighbours.send(op, flow.take())
+                case Do.UPDATE if update:
+                    self._neighbours.finish_sends()
+                    self._store.finish_gradients()
+                    update(loss)
+        self._neighbours.finish_sends()
         return loss
 
-    def _compute(
-        self,
-        do: Do,
-        unit: int,
-        flows: dict[int, _Flow],
-        index: int,
-        batch: Batch,
-        scale: float | None,
-    ) -> Tensor | float:
+    def _reduce(self, unit: int, last: bool) -> None:
+        self._wait_for_reductions()
+        self._reductions = [state.reduce(last) for state in self._store.units[unit]]
+        if unit in self._lowest:  # The turn is over, and the next may reuse any buffer.
+            self._wait_for_reductions()
+
+    def _wait_for_reductions(self) -> None:
+        while self._reductions:
+            self._reductions.pop(0)()
+
+    def _compute(self, op: Op, flow: _Flow, scale: float | None, loss: Tensor) -> None:
         training = scale is not None
-        with torch.set_grad_enabled(training):
-            if unit == self._head:
-                # Training leaves the loss to the backward operation, so no logits are kept.
-                if training != (do is Do.BACKWARD):
-                    return 0.0
-                return self._run_head(flows[index] if training else flows.pop(index), scale)
-            if do is Do.BACKWARD:
-                self._backward(flows.pop(index) if unit == EMBEDDING else flows[index], unit)
-            elif unit == EMBEDDING:
-                hidden, calls = self._model.embed(batch.ids, batch.positions, batch.documents)
-                flows[index] = _Flow(batch, calls, hidden, outputs={EMBEDDING: hidden})
-            else:
-                self._forward(flows[index], unit, training)
-        return 0.0
+        if op.unit == self._head:
+            # Training leaves the loss to the backward operation, so no logits are kept.
+            if op.backward or not training:
+                loss += self._run_head(flow, scale) * (self._model.tensor.group.index == 0)
+        elif op.backward:
+            self._backward(flow, op.unit)
+        elif op.unit == EMBEDDING:
+            flow.carried, flow.calls = self._model.embed(flow.batch)
+            if training:
+                flow.saved[EMBEDDING] = _Saved(None, flow.carried)
+        else:
+            self._forward(flow, op.unit, training)
+        if op.unit == self._lowest[0] and op.backward:
+            flow.calls = []
 
     def _forward(self, flow: _Flow, unit: int, training: bool) -> None:
+        flow.calls = flow.calls or self._model.embed(flow.batch)[1]
         # Each unit has a graph of its own, so the table alone decides when its backward runs.
-        hidden = flow.carried.detach().requires_grad_(training)
-        keeps_graph = training and unit not in self._recomputed
-        with torch.set_grad_enabled(keeps_graph):
-            flow.carried = self._model.run_block(unit - 1, hidden, flow.calls[unit - 1])
+        hidden, whole = flow.take().detach().requires_grad_(training), unit in self._recomputed
+        kept: Kept | None = deque() if training and self._selective and not whole else None
+        keeps_graph = training and not whole and kept is None
+        with torch.set_grad_enabled(keeps_graph), self._model.tape.run(kept, replays=False):
+            flow.carried = self._run_block(flow, unit, hidden)
         if training:
-            flow.inputs[unit] = hidden
-        if keeps_graph:
-            flow.outputs[unit] = flow.carried
+            flow.saved[unit] = _Saved(hidden, flow.carried if keeps_graph else None, kept)
 
     def _backward(self, flow: _Flow, unit: int) -> None:
-        hidden, output = flow.inputs.pop(unit, None), flow.outputs.pop(unit, None)
+        hidden, output, kept = flow.saved.pop(unit)
         if output is None:
             assert hidden is not None
-            output = self._model.run_block(unit - 1, hidden, flow.calls[unit - 1])
-        self._backpropagate(flow, unit, output, flow.carried, hidden)
+            with self._model.tape.run(kept, replays=True):
+                output = self._run_block(flow, unit, hidden)
+        self._backpropagate(flow, unit, output, flow.take(), hidden)
+
+    def _run_block(self, flow: _Flow, unit: int, hidden: Tensor) -> Tensor:
+        return self._model.run_block(unit - 1, hidden, flow.calls[unit - 1], flow.batch)
 
     def _run_head(self, flow: _Flow, scale: float | None) -> Tensor:
-        model, batch = self._model, flow.batch
-        hidden = flow.carried.detach().requires_grad_(scale is not None)
-        normed = model.final_norm(hidden.squeeze(0).index_select(0, batch.labelled))
-        weight, gradients = model.output.weight, None
-        if scale is not None:
-            gradients = Gradients(scale, torch.empty_like(normed), self._store.gradient_of(weight))
-        loss = cross_entropy_sum(
-            normed, weight, batch.targets, self._chunk_tokens, model.logit_cap, gradients
+        hidden = flow.take().detach().requires_grad_(scale is not None)
+        inputs, head, gradients = (
+            self._model.head_inputs(hidden, flow.batch),
+            self._model.head,
+            None,
         )
+        if scale is not None:
+            of = self._store.gradient_of
+            of_bias = None if head.bias is None else of(head.bias)
+            gradients = Gradients(scale, torch.empty_like(inputs), of(head.weight), of_bias)
+        loss = cross_entropy_sum(inputs, head, flow.batch.targets, self._chunk_tokens, gradients)
         if gradients is not None:
-            self._backpropagate(flow, self._head, normed, gradients.hidden, hidden)
+            self._backpropagate(flow, self._head, inputs, gradients.hidden, hidden)
         return loss
 
     def _backpropagate(
         self, flow: _Flow, unit: int, output: Tensor, gradient: Tensor, hidden: Tensor | None
     ) -> None:
-        """Adds the parameters' gradients to the store, and carries that of `hidden` on."""
-        parameters = self._store.parameters[unit]
+        """Adds the parameters' gradients to the store, or puts that off, and carries on."""
+        later = flow.put_off.setdefault(unit, []) if self._puts_off else None
+        sink = self._add_now if later is None else lambda *work: later.append(work)
+        self._model.matmuls.sink, parameters = sink, self._store.parameters[unit]
         sources = parameters if hidden is None else [*parameters, hidden]
         found = torch.autograd.grad(output, sources, gradient, allow_unused=True)
         for parameter, each in zip(parameters, found, strict=False):
-            self._store.accumulate(parameter, each)
+            if each is not None:
+                sink(parameter, partial(_add, gradient=each))
         if hidden is not None:
             flow.carried = found[-1]
+
+    def _add_what_was_put_off(self, work: list[tuple[Tensor, Addition]]) -> None:
+        while work:  # Each one's operands go as soon as they are used.
+            self._add_now(*work.pop())
+
+    def _add_now(self, parameter: Tensor, add: Addition) -> None:
+        add(self._store.gradient_of(parameter))
+
+
+def _add(total: Tensor, gradient: Tensor) -> None:
+    if gradient.is_sparse:  # Uncoalesced, so repeated tokens are summed here, in fp32.
+        total.index_add_(0, gradient._indices()[0], gradient._values().float())
+    else:
+        total.add_(gradient)

@@ -1,30 +1,46 @@
-"""Writes the result as a Hugging Face model. Only one unit is ever whole, on any rank."""
+"""Writes a checkpoint as a Hugging Face model, a few rows of one tensor at a time.
 
-import contextlib
+So the layout plays no part, and no rank holds more than those rows. The ranks share the files out.
+"""
+
 import copy
 import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from meshfit.files import open_text, partial_folder, publish_folder, start_folder
+from meshfit.runtime.checkpoint import StoredWeights
+from meshfit.runtime.cut import Box
 from meshfit.runtime.data.tokenizer import copy_tokenizer
 from meshfit.runtime.disk_names import DiskTensor, published_tensors
-from meshfit.runtime.model import UnitModel
-from meshfit.runtime.store import DTYPES, StateStore, UnitState
+from meshfit.runtime.model import DTYPES, UnitModel
 from meshfit.runtime.world import World
-from meshfit.units import GB
+from meshfit.units import GB, MIB
 from meshfit.values import Precision
 
 SHARD_BYTES = int(5 * GB)
+SLAB_VALUES = 64 * MIB
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
+
+class _Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_disk: list[DiskTensor]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def export_model(
     world: World,
-    store: StateStore,
+    checkpoint: Path,
     model: UnitModel,
     folder: Path,
     precision: Precision,
@@ -32,66 +48,73 @@ def export_model(
     tokenizer: Path | None,
 ) -> None:
     """`source` is the folder that the model came from. Every rank must call this."""
-    dtype, family = DTYPES[precision], model.config.model_type
-    partial = partial_folder(folder)
-    world.on_first(lambda: start_folder(folder))
-    shards = _shards(store.units, dtype)
-    weight_map: dict[str, str] = {}
-    for number, units in enumerate(shards, start=1):
-        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        places = [place for unit in units for place in unit.places]
-        tensors = [t for p in places for t in published_tensors(family, p.name, p.shape)]
-        path = partial / f"model{suffix}.safetensors"
-        _write_shard(path if world.rank == 0 else None, units, tensors, dtype)
-        weight_map |= dict.fromkeys((tensor.name for tensor in tensors), path.name)
+    dtype, partial = DTYPES[precision], partial_folder(folder)
+    shards = _shards(_entries(model, dtype))
+    names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
+    files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
+
+    def write() -> None:
+        for name in list(files)[world.rank :: world.size]:
+            _write_shard(partial / name, files[name], StoredWeights(checkpoint))
 
     def finish() -> None:
-        if len(shards) > 1:
-            values = sum(p.stop - p.start for unit in store.units for p in unit.places)
-            index = {"metadata": {"total_size": values * dtype.itemsize}, "weight_map": weight_map}
+        if len(files) > 1:
+            places = {t.name: name for name in files for e in files[name] for t in e.on_disk}
+            size = sum(entry.size_bytes for shard in shards for entry in shard)
+            index = {"metadata": {"total_size": size}, "weight_map": places}
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         _write_settings(model, partial, dtype, source, tokenizer)
         publish_folder(folder)
 
+    world.on_first(lambda: start_folder(folder))
+    world.together(write)
     world.on_first(finish)
 
 
-def _shards(units: Sequence[UnitState], dtype: torch.dtype) -> list[list[UnitState]]:
-    shards: list[list[UnitState]] = []
+def _entries(model: UnitModel, dtype: torch.dtype) -> list[_Entry]:
+    """Constants keep their precision, since rounding a router's bias would change its choices."""
+    constants = model.constants(range(len(model.units)))
+    found = [(name, tuple(constant.shape), constant.dtype) for name, constant in constants.items()]
+    found += [(name, shape, dtype) for name, shape in model.shapes.items()]
+    family = model.config.model_type
+    return [_Entry(*each, published_tensors(family, *each[:2])) for each in found]
+
+
+def _shards(entries: Sequence[_Entry]) -> list[list[_Entry]]:
+    shards: list[list[_Entry]] = []
     room = 0
-    for unit in units:
-        size = unit.size * dtype.itemsize
-        if size > room:
+    for entry in entries:
+        if entry.size_bytes > room:
             shards.append([])
             room = SHARD_BYTES
-        shards[-1].append(unit)
-        room -= size
+        shards[-1].append(entry)
+        room -= entry.size_bytes
     return shards
 
 
-def _write_shard(
-    path: Path | None, units: Sequence[UnitState], tensors: Sequence[DiskTensor], dtype: torch.dtype
-) -> None:
+def _write_shard(path: Path, entries: Sequence[_Entry], stored: StoredWeights) -> None:
     """Streams the file, since the safetensors library needs all of it in memory at once."""
-    with path.open("wb") if path else contextlib.nullcontext() as file:
-        if file:
-            file.write(_header(tensors, dtype))
-        for unit in units:
-            whole = unit.whole_master(dtype)
-            if file:
-                whole = whole.cpu()
-                for place in unit.places:
-                    file.write(whole[place.start : place.stop].view(torch.uint8).numpy().data)
+    with path.open("wb") as file:
+        file.write(_header(entries))
+        for name, shape, dtype, _ in entries:
+            for slab in Box.whole(shape).slabs(SLAB_VALUES // math.prod(shape[1:])):
+                values = stored.read(name, shape, slab, dtype)
+                file.write(values.view(-1).view(torch.uint8).numpy().data)
 
 
-def _header(tensors: Sequence[DiskTensor], dtype: torch.dtype) -> bytes:
+def _header(entries: Sequence[_Entry]) -> bytes:
     """Eight bytes of length, then a JSON table of types, shapes and byte ranges."""
     table: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
-    for name, shape in tensors:
-        stop = start + math.prod(shape) * dtype.itemsize
-        table[name] = {"dtype": _TYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, stop]}
-        start = stop
+    for _, _, dtype, tensors in entries:
+        for name, shape, _ in tensors:
+            stop = start + math.prod(shape) * dtype.itemsize
+            table[name] = {
+                "dtype": _TYPE_NAMES[dtype],
+                "shape": shape,
+                "data_offsets": [start, stop],
+            }
+            start = stop
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

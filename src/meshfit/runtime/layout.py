@@ -7,21 +7,23 @@ from meshfit.hardware.cluster import Cluster
 from meshfit.hardware.source import is_local, load_clusters
 from meshfit.model.architecture import Architecture
 from meshfit.runtime.run import Request
+from meshfit.runtime.world import started_by_torchrun
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT
-from meshfit.training.job import Job, Lengths, default_precision
-from meshfit.training.plan import Plan
+from meshfit.training.job import Job, Lengths, Pins, default_precision
+from meshfit.training.plan import Plan, Stage
 from meshfit.training.plan_file import load_plan
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.price.setting import Setting, usual_margin
 from meshfit.training.search.fastest import search
+from meshfit.training.search.pin_checks import check_pins_suit
 from meshfit.training.search.space import Space
 from meshfit.units import plural
 
 _SEQ_LEN, _GLOBAL_BATCH = 1024, 8
 
-# The clusters that the ranks could form here, given how many there must be.
-FindHere = Callable[[int | None], Sequence[Cluster]]
+# The clusters that the ranks could form here, given their number, or else a divisor of it.
+FindHere = Callable[[int | None, int], Sequence[Cluster]]
 
 
 class Layout:
@@ -29,8 +31,9 @@ class Layout:
 
     def __init__(self, request: Request, model: Architecture) -> None:
         self._request, self._model = request, model
-        features.check_pins_run(request.pins)
-        if request.precision not in (None, "fp32", "bf16"):
+        self._starts_ranks = not started_by_torchrun()
+        check_pins_suit(request.pins, model)
+        if request.precision and not features.computes_in(features.RUNTIME, request.precision):
             raise MeshfitError(
                 f"--precision {request.precision}: meshfit trains in fp32 and bf16 only. Use bf16."
             )
@@ -42,10 +45,10 @@ class Layout:
                     "--plan has its own cluster, so --cluster contradicts it. Drop one."
                 )
             (self._wanted,) = load_clusters(request.cluster, lambda: None, request.nproc)
-        if request.nproc and request.pins.dp not in (None, request.nproc):
+        if request.nproc and request.nproc % request.pins.least_ranks:
             raise MeshfitError(
-                f"--dp {request.pins.dp} contradicts --nproc {request.nproc}: dp x tp x pp must "
-                "equal the number of ranks. Drop one of the two."
+                f"{' '.join(request.pins.flags.values())} contradicts --nproc {request.nproc}: "
+                f"the pins need a multiple of {request.pins.least_ranks} ranks. Change one of them."
             )
 
     @property
@@ -56,7 +59,14 @@ class Layout:
 
     def choose(self, lengths: Lengths, find_here: FindHere) -> Prediction:
         request = self._request
-        here = find_here(self._wanted.size if self._wanted else request.nproc or request.pins.dp)
+        ranks, least = (
+            self._wanted.size if self._wanted else request.nproc,
+            request.pins.least_ranks,
+        )
+        # Once the replicas are counted too, the pins say how many ranks are meant.
+        here = find_here(
+            ranks or (least if request.pins.dp and self._starts_ranks else None), least
+        )
         if self._wanted:
             _check_matches(self._wanted, here[0], str(request.plan or request.cluster))
         if self._given:
@@ -85,24 +95,33 @@ class Layout:
                 f"{source} was made for {plan.model.name}, whose dimensions are not those of "
                 f"{self._model.name}. Plan again for this model."
             )
-        (stage,) = plan.stages
-        count = stage.recomputed_layers
-        words = {0: "none", stage.layer_count: "full"}
         asked = request.pins.model_dump() | request.model_dump(include={"nproc", *Job.model_fields})
-        planned = plan.job.model_dump(exclude={"lengths"}) | {
-            "nproc": plan.world_size,
-            "dp": stage.dp,
-            "zero": stage.zero,
-            "micro_batch": plan.micro_batch,
-            "recompute": words.get(count, count) if isinstance(asked["recompute"], str) else count,
-        }
-        for name, value in planned.items():
-            if asked[name] not in (None, value):
-                raise MeshfitError(
-                    f"--{name.replace('_', '-')} {asked[name]} contradicts {source}, which has "
-                    f"{value}. Drop the flag, or plan again."
-                )
+        for stage in plan.stages:
+            for name, value in _as_flags(plan, stage, isinstance(asked["recompute"], str)).items():
+                if asked[name] not in (None, value):
+                    flag = request.pins.flags.get(name, f"--{name.replace('_', '-')} {asked[name]}")
+                    raise MeshfitError(
+                        f"{flag} contradicts {source}, which has {value}. Drop the flag, or plan "
+                        "again."
+                    )
         return plan
+
+
+def _as_flags(plan: Plan, stage: Stage, in_words: bool) -> dict[str, object]:
+    count = stage.recomputed_layers
+    words = {0: "selective" if stage.selective else "none", stage.layer_count: "full"}
+    return {
+        **plan.job.model_dump(exclude={"lengths"}),
+        **stage.model_dump(include=set(Pins.model_fields)),
+        "nproc": plan.world_size,
+        "pp": len(plan.stages),
+        "shard_width": stage.shard_width or stage.dp * stage.cp,
+        "micro_batch": plan.micro_batch,
+        "recompute": words.get(count, count) if in_words else count,
+        "schedule": plan.schedule,
+        "virtual_stages": len(stage.chunks),
+        "layers_per_stage": tuple(each.layer_count for each in plan.stages),
+    }
 
 
 def _check_matches(wanted: Cluster, here: Cluster, source: str) -> None:

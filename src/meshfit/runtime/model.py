@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +12,20 @@ from torch import Tensor, nn
 
 from meshfit.errors import MeshfitError
 from meshfit.files import clean_copies
-from meshfit.runtime.attention import packed_attention
+from meshfit.runtime.attention.rule import Rule
+from meshfit.runtime.batch import Batch
+from meshfit.values import Precision
 
 _ATTENTION = "meshfit_packed"
 _FINAL_NORMS = ("norm", "ln_f")
-# A grouped matmul needs each row to start at a multiple of 16 bytes.
-_GROUPED_ALIGNMENT = 8
+DTYPES: dict[Precision, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+
+# An attention module's queries, keys and values to its output, all [tokens, heads, width].
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Rule], Tensor]
 
 
 class BlockCall(NamedTuple):
@@ -51,6 +60,25 @@ def read_config(path: Path) -> Any:
     return config.get_text_config()
 
 
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """For transformers' `AttentionInterface`: takes [1, H, T, D], and gives [1, T, H, D]."""
+    rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
+    q, k, v = (whole.squeeze(0).transpose(0, 1) for whole in (query, key, value))
+    return attend(module, q, k, v, rule).unsqueeze(0), None
+
+
 class UnitModel:
     """The parameters stay on the meta device until the state store gives them memory.
 
@@ -58,7 +86,7 @@ class UnitModel:
     """
 
     def __init__(self, config: Any, device: torch.device) -> None:
-        transformers.AttentionInterface.register(_ATTENTION, packed_attention)
+        transformers.AttentionInterface.register(_ATTENTION, _attention)
         with torch.device("meta"):
             self.module: Any = transformers.AutoModelForCausalLM.from_config(
                 config, attn_implementation=_ATTENTION, dtype=torch.float32, trust_remote_code=False
@@ -67,27 +95,41 @@ class UnitModel:
         children = dict(self._base.named_children())
         self._list_name = next(k for k, v in children.items() if isinstance(v, nn.ModuleList))
         self.blocks: nn.ModuleList = children.pop(self._list_name)
-        self.final_norm = children.pop(next(name for name in _FINAL_NORMS if name in children))
+        self._final_norm = children.pop(next(name for name in _FINAL_NORMS if name in children))
         self.output = self.module.get_output_embeddings()
         self.tied_head = self.output.weight is self.module.get_input_embeddings().weight
         self.logit_cap: float | None = getattr(config, "final_logit_softcapping", None)
         self.units: list[list[nn.Module]] = [
             list(children.values()),
             *([block] for block in self.blocks),
-            [self.final_norm, self.output],
+            [self._final_norm, self.output],
         ]
+        self._logit_scale = 1 / getattr(config, "logits_scaling", 1)
+        self._name_parameters()
+        self._batch: Batch  # That is being embedded.
         self._recorded: list[tuple[Tensor, BlockCall]] = []
         self._stand_ins = nn.ModuleList(_StandIn(self._record) for _ in self.blocks)
         self._restore_buffers(device)
         self._tune()
 
-    def named_parameters(self) -> list[dict[str, nn.Parameter]]:
-        """Each unit's parameters. A tied head's weight belongs to the embedding."""
+    def _name_parameters(self) -> None:
         names = {id(parameter): name for name, parameter in self.module.named_parameters()}
-        return [
-            {names.pop(id(p)): p for module in unit for p in module.parameters() if id(p) in names}
+        table = self.module.get_input_embeddings().weight
+        self.vocab: int = len(table)
+        self.tied_name = names[id(table)] if self.tied_head else None
+        self.vocabulary_names = {names[id(p)] for p in (table, *self.output.parameters())}
+        self.shapes = {name: tuple(p.shape) for name, p in self.module.named_parameters()}
+        # Each unit's. A tied head's weight belongs to the embedding.
+        self.names = [
+            [names.pop(id(p)) for module in unit for p in module.parameters() if id(p) in names]
             for unit in self.units
         ]
+
+    def constants(self, units: Sequence[int]) -> dict[str, Tensor]:
+        """Those units' buffers that belong in the model's file."""
+        own = {id(b) for unit in units for module in self.units[unit] for b in module.buffers()}
+        saved = self.module.state_dict(keep_vars=True)
+        return {name: tensor for name, tensor in saved.items() if id(tensor) in own}
 
     def bind(self, parameters: dict[str, nn.Parameter]) -> None:
         """Replaces the parameters of those names, keeping a tied head tied."""
@@ -96,18 +138,30 @@ class UnitModel:
         if self.tied_head:
             self.output.weight = self.module.get_input_embeddings().weight
 
-    def embed(
-        self, ids: Tensor, positions: Tensor, documents: Sequence[int]
-    ) -> tuple[Tensor, list[BlockCall]]:
+    def embed_nothing(self, dtype: torch.dtype) -> None:
+        """For a stage without the embedding's weights, which needs only the blocks' calls."""
+
+        def zeros(width: int, ids: Tensor) -> Tensor:
+            return ids.new_zeros((), dtype=dtype).expand(*ids.shape, width)
+
+        for module in (inner for outer in self.units[0] for inner in outer.modules()):
+            if isinstance(module, nn.Embedding):
+                module.forward = partial(zeros, module.embedding_dim)  # type: ignore[method-assign]
+
+    def embed(self, batch: Batch, attend: Attend) -> tuple[Tensor, list[BlockCall]]:
         """Runs the model's own forward up to its blocks, and notes what it would pass to each.
 
         So nothing here depends on a family's rotary tables, or on the blocks' signature.
         """
         setattr(self._base, self._list_name, self._stand_ins)
+        self._batch = batch
         try:
             with contextlib.suppress(_Recorded):
                 self._base(
-                    input_ids=ids, position_ids=positions, use_cache=False, documents=documents
+                    input_ids=batch.ids,
+                    position_ids=batch.positions,
+                    use_cache=False,
+                    attend=attend,
                 )
             return self._recorded[0][0], [call for _, call in self._recorded]
         finally:
@@ -117,6 +171,10 @@ class UnitModel:
     def run_block(self, layer: int, hidden: Tensor, call: BlockCall) -> Tensor:
         output: Tensor = self.blocks[layer](hidden, *call.args, **call.kwargs)
         return output
+
+    def before_head(self, hidden: Tensor) -> Tensor:
+        normed: Tensor = self._final_norm(hidden)
+        return normed if self._logit_scale == 1 else normed * self._logit_scale
 
     def _set(self, name: str, tensor: Tensor) -> None:
         owner, _, attribute = name.rpartition(".")
@@ -137,23 +195,22 @@ class UnitModel:
         for module in self.module.modules():
             if isinstance(module, nn.Embedding):
                 module.sparse = True  # A dense gradient would be the whole table, mostly zeros.
-        experts = [p for p in self.module.parameters() if p.ndim == 3]
-        if any(size % _GROUPED_ALIGNMENT for p in experts for size in p.shape[1:]):
-            self.module.set_experts_implementation("eager")
         rotary = getattr(self._base, "rotary_emb", None)
         if rotary is not None and any(k in str(rotary.rope_type) for k in ("dynamic", "longrope")):
-            rotary.forward = _by_document(rotary.forward)
+            rotary.forward = partial(self._by_document, rotary.forward)
 
-
-def _by_document(
-    rotary: Callable[..., tuple[Tensor, Tensor]],
-) -> Callable[..., tuple[Tensor, Tensor]]:
-    """These tables depend on the longest position given, which must not be a neighbour's."""
-
-    def forward(hidden: Tensor, position_ids: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-        starts = (position_ids[0] == 0).nonzero()[1:, 0].tolist()
-        tables = [rotary(hidden, part, *args) for part in position_ids.tensor_split(starts, dim=1)]
-        cosines, sines = zip(*tables, strict=True)
-        return torch.cat(cosines, dim=1), torch.cat(sines, dim=1)
-
-    return forward
+    def _by_document(
+        self,
+        rotary: Callable[..., Sequence[Tensor]],
+        hidden: Tensor,
+        position_ids: Tensor,
+        *args: Any,
+    ) -> tuple[Tensor, ...]:
+        """These tables depend on the longest position given, which must be the document's own."""
+        tables = []
+        for length in self._batch.documents or (1,):
+            positions = torch.arange(length, device=hidden.device)[None]
+            rotary(hidden, positions[:, :1], *args)  # Makes it forget an earlier, longer one.
+            tables.append(rotary(hidden, positions, *args))
+        wholes = (torch.cat(parts, dim=1) for parts in zip(*tables, strict=True))
+        return tuple(whole.index_select(1, self._batch.places) for whole in wholes)

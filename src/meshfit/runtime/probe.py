@@ -19,7 +19,7 @@ from meshfit.hardware.device import Device, Timing
 from meshfit.runtime import process
 from meshfit.runtime.adamw import AdamState, adamw_step
 from meshfit.runtime.launch import Emit, launch
-from meshfit.runtime.parallel.data import Replicas
+from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.world import World
 from meshfit.training.price.state_time import ADD_PASSES
 from meshfit.units import GB, MIB, TFLOP
@@ -124,12 +124,12 @@ def _update(state: AdamState) -> None:
 
 
 def _exchanges(world: World, buffer: torch.Tensor) -> Callable[[], None]:
-    replicas = Replicas.of_world(world.device)
+    group = Group.of_world(world.device)
     edges = [len(buffer) * rank // world.size for rank in range(world.size + 1)]
 
     def run() -> None:
-        replicas.reduce_scatter(buffer, edges)()
-        replicas.gather(buffer, edges)()
+        group.reduce_scatter(buffer, edges)()
+        group.gather(buffer, edges)()
 
     return run
 

@@ -80,6 +80,7 @@ class StepRecord(Value):
 
     step: int
     loss: float
+    aux_loss: float | None = None
     grad_norm: float
     lr: float
     tokens: int

@@ -53,11 +53,11 @@ def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | Non
     emit(Status("Timing the ranks and planning"))
     cluster = probe.world_cluster(world)
 
-    def find_here(ranks: int | None) -> list[Cluster]:
-        if ranks not in (None, world.size):
+    def find_here(ranks: int | None, multiple: int) -> list[Cluster]:
+        if ranks not in (None, world.size) or world.size % multiple:
             raise MeshfitError(
-                f"The flags or the plan ask for {ranks} ranks, but torchrun started {world.size}. "
-                "Make the two agree."
+                f"The flags or the plan ask for {ranks or f'a multiple of {multiple}'} ranks, but "
+                f"torchrun started {world.size}. Make the two agree."
             )
         return [cluster]
 

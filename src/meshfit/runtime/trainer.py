@@ -1,6 +1,7 @@
 """One rank's training: the steps, the held-out loss, the checkpoints and the result."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +16,18 @@ from meshfit.runtime.batch import Batch, build_batch
 from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.executor import Executor
 from meshfit.runtime.export import export_model
-from meshfit.runtime.model import UnitModel, read_config
+from meshfit.runtime.model import DTYPES, UnitModel, read_config
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.rank_model import RankModel
 from meshfit.runtime.run import Event, Run, Status, StepRecord
 from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.store import StateStore
 from meshfit.runtime.weights import initialise_weights, load_weights
 from meshfit.runtime.world import World
-from meshfit.training import schedule
+from meshfit.training import schedule, transfers
 from meshfit.training.assignment import assign
 from meshfit.training.job import Sample
+from meshfit.training.plan import Plan
 from meshfit.training.price.prediction import predict
 from meshfit.training.price.step_time import price_step
 from meshfit.training.recipe import step_samples
@@ -58,7 +62,8 @@ def train_rank(run: Run, world: World, emit: Callable[[Event], None]) -> None:
     emit(Status("Writing the model"))
     precision = request.save_dtype or run.plan.job.precision
     source, tokenizer = run.inputs.config.parent, run.inputs.tokenizer
-    export_model(world, trainer.store, trainer.model, folder.model, precision, source, tokenizer)
+    saved = checkpoint.checkpoint_path(folder.checkpoints, last)
+    export_model(world, saved, trainer.model.whole, folder.model, precision, source, tokenizer)
 
 
 class Trainer:
@@ -66,9 +71,13 @@ class Trainer:
         self._run, self._plan, self._world = run, run.plan, world
         self._corpus = Corpus(run.inputs.corpus)
         self.prediction = predict(run.plan)
-        self.model = UnitModel(read_config(run.inputs.config), world.device)
-        self.store = StateStore(self.model, run.plan, world.device)
-        self._executor = Executor(run.plan, self.model, self.store)
+        self._mesh = Mesh(run.plan, world)
+        whole = UnitModel(read_config(run.inputs.config), world.device)
+        dtype, aux_loss = DTYPES[run.plan.job.precision], run.request.recipe.aux_loss
+        self.model = RankModel(whole, self._mesh, dtype, aux_loss)
+        self.store = StateStore(self.model, run.plan, self._mesh)
+        self._executor = Executor(run.plan, self._mesh, self.model, self.store)
+        self._table = functools.lru_cache(maxsize=16)(self._checked_table)
         self._step_ended = time.perf_counter()
 
     def load(self, folder: RunFolder) -> None:
@@ -76,9 +85,9 @@ class Trainer:
         if run.done:
             checkpoint.load_checkpoint(self.store, folder.checkpoints, run.done)
         elif run.inputs.weights:
-            load_weights(self.store, self.model.config.model_type, run.inputs.weights)
+            load_weights(self.store, self.model.whole.config.model_type, run.inputs.weights)
         else:
-            initialise_weights(self.store, self.model, run.request.recipe.seed)
+            initialise_weights(self.store, read_config(run.inputs.config), run.request.recipe.seed)
         # Also makes the device's communicator, so that the first step starts level.
         self._sum_over_ranks(torch.zeros(1, device=self._world.device))
         self._step_ended = time.perf_counter()
@@ -104,10 +113,12 @@ class Trainer:
                 )
             optimizer.apply_update(self.store, recipe, step, lr, grad_norm)
 
-        table = schedule.table(plan, 0, len(batches))
+        aux_loss = self._count_routing(batches)
+        table = self._table(schedule.table, len(batches))
         self._executor.run(table, batches, 1 / max(labelled, 1), update)
         # While the device updates. It uses the step's lengths, and nothing that was measured.
-        predicted_s = price_step(plan, self.prediction.setting.changed(), shapes).total_s
+        priced = price_step(plan, self.prediction.setting.changed(), shapes)
+        predicted_s = priced.total_s + (priced.forward_s if recipe.aux_loss else 0.0)
         peak_gib = torch.tensor(process.peak_memory_gib(self._world.device))
         dist.all_reduce(peak_gib, dist.ReduceOp.MAX)
         process.synchronize(self._world.device)
@@ -115,6 +126,7 @@ class Trainer:
         return StepRecord(
             step=step,
             loss=loss,
+            aux_loss=aux_loss,
             grad_norm=grad_norm,
             lr=lr,
             tokens=sum(shape.tokens for shape in shapes),
@@ -130,23 +142,38 @@ class Trainer:
         total, labelled, size = 0.0, 0, self._plan.job.global_batch
         for first in range(0, len(corpus), size):
             shapes, batches = self._batches(corpus, range(len(corpus))[first : first + size])
-            table = schedule.evaluation_table(self._plan, 0, len(batches))
+            table = self._table(schedule.evaluation_table, len(batches))
             total += self._sum_over_ranks(self._executor.run(table, batches)[None])[0]
             labelled += sum(shape.labelled for shape in shapes)
         if not math.isfinite(total):
             raise RunError("The held-out loss is not finite. Try a lower --lr, with a new --out.")
         return total / labelled
 
+    def _count_routing(self, batches: Sequence[Batch | None]) -> float | None:
+        if not (balance := self.model.balance):
+            return None
+        balance.start_counting()
+        unlabelled = [
+            b and b._replace(labelled=b.labelled[:0], targets=b.targets[:0]) for b in batches
+        ]
+        self._executor.run(self._table(schedule.evaluation_table, len(batches)), unlabelled)
+        return balance.finish_counting()
+
+    def _checked_table(
+        self, make: Callable[[Plan, int, int], list[schedule.Op]], micro_batches: int
+    ) -> list[schedule.Op]:
+        tables = [make(self._plan, index, micro_batches) for index in range(len(self._plan.stages))]
+        return transfers.executable(tables)[self._mesh.index]
+
     def _batches(
         self, corpus: Corpus, samples: Sequence[int]
     ) -> tuple[list[Sample], list[Batch | None]]:
         shapes = [corpus.shape(sample) for sample in samples]
         micro_batches = assign(self._plan, [shape.tokens for shape in shapes])
-        replica, device = self.store.replicas.index, self._world.device
-        return shapes, [build_batch(corpus, samples, m, replica, device) for m in micro_batches]
+        return shapes, [build_batch(corpus, samples, m, self._mesh) for m in micro_batches]
 
     def _sum_over_ranks(self, values: Tensor) -> list[float]:
-        self.store.replicas.all_reduce(values)()
+        self._mesh.world.all_reduce(values)()
         return values.tolist()
 
 

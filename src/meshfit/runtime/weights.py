@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 
 from meshfit.errors import MeshfitError
 from meshfit.files import read_json
+from meshfit.runtime.cut import Box
 from meshfit.runtime.disk_names import DiskTensor, published_tensors, spellings
 from meshfit.runtime.model import UnitModel
-from meshfit.runtime.store import Part, StateStore
-from meshfit.units import MIB, ceil_div
+from meshfit.runtime.store import StateStore
+from meshfit.units import MIB
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 # A file is mapped anew for each block of this many values, since mapped pages count as memory.
@@ -56,32 +58,37 @@ def fingerprint(files: Sequence[Path]) -> str:
 
 def load_weights(store: StateStore, family: str, files: Sequence[Path]) -> None:
     reader = _Reader(files)
-    for unit in store.units:
-        sources = {
-            place.name: reader.find(family, place.name, place.shape) for place in unit.places
-        }
-        for part in unit.parts(unit.master):
-            reader.fill(part, sources[part.place.name])
-        unit.master_changed()
+    for state in store.states:
+        sources = {p.name: reader.find(family, p.name, p.cut.whole) for p in state.places}
+        for place, box, values in state.pieces(state.master):
+            reader.fill(values, box, sources[place.name])
+    for name, constant in store.constants.items():
+        reader.fill(constant, Box.whole(constant.shape), reader.find(family, name, constant.shape))
+    store.master_changed()
 
 
-def initialise_weights(store: StateStore, model: UnitModel, seed: int) -> None:
+def initialise_weights(store: StateStore, config: Any, seed: int) -> None:
     """The family's own initialisation, of one whole unit at a time.
 
     It runs on the CPU, with a seed for each unit, so neither layout nor device changes it.
     """
-    for index, (unit, parameters) in enumerate(zip(store.units, store.parameters, strict=True)):
-        whole = torch.zeros(unit.size)
-        scratch = {place.name: nn.Parameter(place.view(whole)) for place in unit.places}
-        model.bind(scratch)
-        torch.manual_seed(int.from_bytes(hashlib.sha256(b"%d %d" % (seed, index)).digest()[:4]))
-        for module in model.units[index]:
-            if not (module is model.output and model.tied_head):
-                with torch.no_grad():
+    model = UnitModel(config, torch.device("cpu"))
+    for unit, names in enumerate(model.names):
+        states = [state for state in store.states if state.places[0].name in names]
+        if not states:
+            continue
+        whole = {name: nn.Parameter(torch.zeros(model.shapes[name])) for name in names}
+        model.bind(whole)
+        torch.manual_seed(int.from_bytes(hashlib.sha256(b"%d %d" % (seed, unit)).digest()[:4]))
+        with torch.no_grad():
+            for module in model.units[unit]:
+                if not (module is model.output and model.tied_head):
                     module.apply(model.module._init_weights)
-        unit.master.copy_(whole[unit.held])
-        model.bind(dict(zip(scratch, parameters, strict=True)))
-        unit.master_changed()
+            for state in states:
+                for place, box, values in state.pieces(state.master):
+                    values.copy_(whole[place.name][box.within(Box.whole(place.cut.whole))])
+        model.bind({name: nn.Parameter(p.to("meta")) for name, p in whole.items()})
+    store.master_changed()
 
 
 class _Reader:
@@ -100,16 +107,19 @@ class _Reader:
     def find(self, family: str, name: str, shape: Sequence[int]) -> list[DiskTensor]:
         """The tensors on disk that make up a parameter, checked against its shape."""
         published = published_tensors(family, name, shape)
-        for form in (published, [DiskTensor(name, tuple(shape))]):
+        for form in (published, [DiskTensor(name, tuple(shape), Box.whole(shape))]):
             for names in zip(*(spellings(tensor.name) for tensor in form), strict=True):
                 if all(spelt in self._tensors for spelt in names):
-                    return [self._checked(n, t.shape) for n, t in zip(names, form, strict=True)]
+                    return [
+                        self._checked(t._replace(name=n)) for n, t in zip(names, form, strict=True)
+                    ]
         missing = next((t.name for t in published if t.name not in self._tensors), name)
         raise MeshfitError(
             f"The weights in {self._folder} lack {missing}. Check that config.json belongs to them."
         )
 
-    def _checked(self, name: str, shape: tuple[int, ...]) -> DiskTensor:
+    def _checked(self, tensor: DiskTensor) -> DiskTensor:
+        name, shape, _ = tensor
         path, found, dtype = self._tensors[name]
         if dtype not in _FLOAT_TYPES:
             raise MeshfitError(f"{path}, {name}: it is quantised ({dtype}). Use the full model.")
@@ -118,20 +128,13 @@ class _Reader:
                 f"{path}, {name}: its shape is {list(found)}, but config.json makes it "
                 f"{list(shape)}. Check that the two belong together."
             )
-        return DiskTensor(name, shape)
+        return tensor
 
-    def fill(self, part: Part, sources: Sequence[DiskTensor]) -> None:
-        size = math.prod(sources[0].shape)
-        done = 0
-        while done < len(part.values):
-            index, start = divmod(part.offset + done, size)
-            count = min(len(part.values) - done, size - start, _READ_VALUES)
-            part.values[done : done + count] = self._read(sources[index], start, start + count)
-            done += count
-
-    def _read(self, tensor: DiskTensor, start: int, stop: int) -> Tensor:
-        """Flattened values [start, stop), from the rows that hold them."""
-        width = math.prod(tensor.shape[1:])
-        with safe_open(self._tensors[tensor.name][0], framework="pt") as file:
-            rows: Tensor = file.get_slice(tensor.name)[start // width : ceil_div(stop, width)]
-        return rows.flatten()[start % width :][: stop - start]
+    def fill(self, values: Tensor, box: Box, sources: Sequence[DiskTensor]) -> None:
+        """`values` are that box of a parameter. Only the rows that hold them are read."""
+        for source in sources:
+            wanted, rows = box.overlap(source.box), _READ_VALUES // math.prod(source.box.sizes[1:])
+            for part in wanted.slabs(rows) if wanted else ():
+                index = part.within(source.box)[len(box.sizes) - len(source.shape) :]
+                with safe_open(self._tensors[source.name][0], framework="pt") as file:
+                    values[part.within(box)] = file.get_slice(source.name)[index]

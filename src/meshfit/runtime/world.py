@@ -15,7 +15,7 @@ from meshfit.runtime import process
 from meshfit.units import plural
 
 # Long enough for one rank to download a model or write a checkpoint while the others wait.
-_TIMEOUT = timedelta(minutes=60)
+TIMEOUT = timedelta(minutes=60)
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ def join() -> Iterator[World]:
     # Objects and checkpoint metadata travel over gloo, whatever the device.
     own = dist.get_default_backend_for_device(device)
     backend = own if device.type == "cpu" else f"cpu:gloo,{device.type}:{own}"
-    dist.init_process_group(backend, timeout=_TIMEOUT)
+    dist.init_process_group(backend, timeout=TIMEOUT)
     yield World(rank, size, local_rank, int(os.environ.get("GROUP_RANK", rank)), device)
     # Not after an error, when the other ranks may never come.
     dist.destroy_process_group()

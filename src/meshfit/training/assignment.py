@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from meshfit.training.job import Job
 from meshfit.training.plan import Plan
-from meshfit.units import ceil_div
+from meshfit.units import ceil_div, even_runs
 
 
 class Piece(NamedTuple):
@@ -39,6 +39,12 @@ def assign(plan: Plan, lengths: Sequence[int]) -> list[MicroBatch]:
         )
         for index in range(max(1, *map(len, packed)))
     ]
+
+
+def zigzag(length: int, ranks: int, rank: int) -> tuple[range, range]:
+    """A context rank's tokens of a document: an early run and a late one, which evens out work."""
+    runs = even_runs(length, 2 * ranks)
+    return runs[rank], runs[-1 - rank]
 
 
 def even_counts(job: Job, dp: int, micro_batch: int) -> list[tuple[int, int]]:

@@ -15,7 +15,7 @@ class Feature(NamedTuple):
     pin: str  # The flag that asks for it.
     engines: str  # Those that run it, beside `meshfit train` where `runs`.
     used: Callable[[Layout, Setting], bool]
-    runs: bool = False
+    runs: bool = True
 
 
 def _splits_unevenly(width: int, setting: Setting, key_heads: bool = False) -> bool:
@@ -54,6 +54,12 @@ def _travels(layout: Layout, kind: ContextKind) -> bool:
     return layout.split.cp > 1 and layout.split.cp_kind == kind
 
 
+def _leaves_a_rank_empty(layout: Layout, setting: Setting) -> bool:
+    split, model = layout.split, setting.model
+    by_head = split.tp * (split.cp if split.cp_kind == "all-to-all" else 1)
+    return by_head > model.fewest_heads or split.ep > max(1, model.fewest_experts)
+
+
 def _spans_copies(layout: Layout) -> bool:
     """Whether a context or expert group reaches beyond the ranks of one copy of the state."""
     split = layout.split
@@ -67,16 +73,24 @@ def _has_sinks(setting: Setting) -> bool:
 def _limit(name: str, pin: str, lacking: str, used: Callable[[Layout, Setting], bool]) -> Feature:
     """A case of a wider feature that only the engines in `lacking` cannot run."""
     engines = [engine for engine in f"{_PARALLEL} fsdp".split() if engine not in lacking.split()]
-    return Feature(name, pin, " ".join(engines), used, runs=True)
+    return Feature(name, pin, " ".join(engines), used)
 
 
 _PARALLEL = "megatron torchtitan deepspeed nanotron"
 # One replica with ZeRO 0, micro-batches, and recomputing all layers or none work everywhere.
 FEATURES = (
-    Feature("fp16", "precision", "megatron deepspeed fsdp", lambda _, s: s.job.precision == "fp16"),
+    Feature(
+        "fp16",
+        "precision",
+        "megatron deepspeed fsdp",
+        lambda _, s: s.job.precision == "fp16",
+        runs=False,
+    ),
     # TorchTitan has only block-scaled 8-bit formats, which are not those that are priced.
-    Feature("fp8", "precision", "megatron fsdp", lambda _, s: s.job.precision == "fp8"),
-    Feature("tf32", "precision", f"{_PARALLEL} fsdp", lambda _, s: s.job.precision == "tf32"),
+    Feature("fp8", "precision", "megatron fsdp", lambda _, s: s.job.precision == "fp8", runs=False),
+    Feature(
+        "tf32", "precision", f"{_PARALLEL} fsdp", lambda _, s: s.job.precision == "tf32", runs=False
+    ),
     Feature("tensor parallelism", "tp", _PARALLEL, lambda at, _: at.split.tp > 1),
     Feature("heads that do not divide", "tp", "", lambda at, s: _splits_unevenly(at.split.tp, s)),
     Feature(
@@ -105,6 +119,13 @@ FEATURES = (
         lambda at, _: at.split.cp > 1 and at.split.cp_kind == "all-to-all",
     ),
     Feature(
+        "all-to-all with heads that do not divide",
+        "cp",
+        "",
+        lambda at, s: _travels(at, "all-to-all") and _splits_unevenly(at.split.tp * at.split.cp, s),
+    ),
+    Feature("a rank without a head or an expert", "tp", "", _leaves_a_rank_empty, runs=False),
+    Feature(
         "a length that its context and tensor ranks cannot halve evenly",
         "cp",
         "",
@@ -128,7 +149,6 @@ FEATURES = (
         "micro_batch",
         "",
         lambda at, s: not _micro_batches(at, s).is_integer(),
-        runs=True,
     ),
     Feature(
         "the gpipe schedule",
@@ -144,21 +164,9 @@ FEATURES = (
         lambda at, s: at.chunks > 1 and bool(_micro_batches(at, s) % at.pp),
     ),
     Feature("the zero-bubble schedule", "schedule", "", lambda at, _: at.schedule == "zero-bubble"),
-    Feature("ZeRO 1", "zero", "megatron deepspeed nanotron", lambda at, _: at.zero == 1, runs=True),
-    Feature(
-        "ZeRO 2",
-        "zero",
-        "megatron deepspeed fsdp torchtitan",
-        lambda at, _: at.zero == 2,
-        runs=True,
-    ),
-    Feature(
-        "ZeRO 3",
-        "zero",
-        "megatron deepspeed fsdp torchtitan",
-        lambda at, _: at.zero == 3,
-        runs=True,
-    ),
+    Feature("ZeRO 1", "zero", "megatron deepspeed nanotron", lambda at, _: at.zero == 1),
+    Feature("ZeRO 2", "zero", "megatron deepspeed fsdp torchtitan", lambda at, _: at.zero == 2),
+    Feature("ZeRO 3", "zero", "megatron deepspeed fsdp torchtitan", lambda at, _: at.zero == 3),
     Feature(
         "ZeRO 2 or 3 in a pipeline", "zero", "torchtitan", lambda at, _: at.zero >= 2 and at.pp > 1
     ),
@@ -250,7 +258,7 @@ FEATURES = (
         "expert_tp",
         "megatron",
         lambda at, s: at.split.expert_tp > 1 and any(sub.bias for sub in _sublayers(s, Experts)),
-    ),
+    )._replace(runs=False),
     _limit(
         "experts beside both tensor ranks and stages",
         "pp",

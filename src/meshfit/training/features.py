@@ -1,30 +1,64 @@
 """Holds plans and pins against what an engine can run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from meshfit.errors import MeshfitError
 from meshfit.training.engine import MESHFIT, OTHER
 from meshfit.training.feature_table import FEATURES, FINISHED_FEATURES, Feature
-from meshfit.training.job import Pins
-from meshfit.training.plan import Plan, Tiers
+from meshfit.training.plan import Plan, Stage, Tiers
 from meshfit.training.price.setting import Setting
 
-# Stands for `meshfit train`, where an engine's name would. Plans for the engine `meshfit` may use
-# every feature, and are marked where they need one that the runtime lacks.
+# Stands for `meshfit train`, where an engine's name would. Plans for the engine `meshfit` keep to
+# its layouts, but may be asked for in any precision and with any option, and are then marked.
 RUNTIME = "meshfit train"
 
-# What only a plan file can ask for, and whether the cost model prices it. No engine runs it.
-_PLAN_FEATURES: tuple[tuple[str, bool, Callable[[Plan], bool]], ...] = (
-    (
-        "devices left out or out of order",
-        True,
-        lambda p: [rank for s in p.stages for rank in s.ranks] != list(range(p.cluster.size)),
-    ),
-    ("offloading", False, lambda p: any(s.tiers != Tiers() for s in p.stages)),
-    (
+
+class _PlanFeature(NamedTuple):
+    """What only a plan file can ask for. No other engine runs it."""
+
+    name: str
+    used: Callable[[Plan], bool]
+    priced: bool = True
+    runs: bool = False
+
+
+def _ranks(plan: Plan) -> list[int]:
+    return [rank for stage in plan.stages for rank in stage.ranks]
+
+
+def _differ(stages: Sequence[Stage], *fields: str) -> bool:
+    return len({tuple(getattr(stage, name) for name in fields) for stage in stages}) > 1
+
+
+_PLAN_FEATURES = (
+    _PlanFeature("devices left out", lambda p: p.world_size < p.cluster.size),
+    _PlanFeature("devices out of order", lambda p: _ranks(p) != sorted(_ranks(p)), runs=True),
+    _PlanFeature("offloading", lambda p: any(s.tiers != Tiers() for s in p.stages), priced=False),
+    _PlanFeature(
         "stages that split the batch differently",
-        False,
-        lambda p: len({(s.dp, s.batch_shares) for s in p.stages}) > 1,
+        lambda p: _differ(p.stages, "dp", "batch_shares"),
+        priced=False,
+    ),
+    _PlanFeature(
+        "stages of different widths",
+        lambda p: _differ(p.stages, "tp", "cp", "ep", "expert_tp", "cp_kind"),
+    ),
+    _PlanFeature(
+        "several chunks on one stage", lambda p: len(p.stages) == 1 < len(p.stages[0].chunks)
+    ),
+    _PlanFeature(
+        "a tied head that is sharded unlike its embedding",
+        lambda p: (
+            p.model.tied_head
+            and _differ((p.stages[0], p.stages[-1]), "sharding", "shard_width", "state_shares")
+        ),
+    ),
+    _PlanFeature(
+        "unequal shares of a state that has several copies",
+        lambda p: any(
+            s.state_shares and s.shard_width not in (None, s.dp * s.cp) for s in p.stages
+        ),
     ),
 )
 
@@ -32,35 +66,32 @@ _PLAN_FEATURES: tuple[tuple[str, bool, Callable[[Plan], bool]], ...] = (
 def missing_from(engine: str, finished: bool = True) -> list[Feature]:
     """Without `finished`, only those that can be asked of a layout which is half made."""
     table = (*FEATURES, *FINISHED_FEATURES) if finished else FEATURES
-    if engine == RUNTIME:
-        return [feature for feature in table if not feature.runs]
-    if engine in (MESHFIT, OTHER):
+    if engine in (RUNTIME, MESHFIT):
+        return [f for f in table if not f.runs and (engine == RUNTIME or f.pin != "precision")]
+    if engine == OTHER:
         return []
     return [feature for feature in table if engine not in feature.engines.split()]
 
 
-def lacking(plan: Plan, engine: str) -> list[str]:
+def lacking(plan: Plan, engine: str, setting: Setting | None = None) -> list[str]:
     """The features of the plan that `engine`, which may be RUNTIME, cannot run."""
-    setting, layouts = Setting.of(plan), set(map(plan.layout, plan.stages))
+    setting, layouts = setting or Setting.of(plan), set(map(plan.layout, plan.stages))
     names = [f.name for f in missing_from(engine) if any(f.used(at, setting) for at in layouts)]
-    names += [name for name, _, used in _PLAN_FEATURES if used(plan)]
+    ours = engine in (RUNTIME, MESHFIT)
+    names += [f.name for f in _PLAN_FEATURES if not (ours and f.runs) and f.used(plan)]
     if engine == RUNTIME:
         names += [f"the option {option}" for option in plan.options]
-    elif engine != MESHFIT and any(s.batch_shares or s.state_shares for s in plan.stages):
+    elif not ours and any(s.batch_shares or s.state_shares for s in plan.stages):
         names.append("unequal shares")
     return names
 
 
-def check_pins_run(pins: Pins) -> None:
-    """Refuses, before the hardware is known, the pins that ask for more than the runtime runs."""
-    neutral = {"offload": "none", "schedule": "1f1b"} | dict.fromkeys(("tp", "pp", "cp", "ep"), 1)
-    asked = [name for name, value in neutral.items() if getattr(pins, name) not in (None, value)]
-    if asked := asked + ["recompute"] * (pins.recompute == "selective"):
-        raise MeshfitError(f"{pins.flags[asked[0]]}: {RUNTIME} cannot run that. Drop the pin.")
+def computes_in(engine: str, precision: str) -> bool:
+    return not any(feature.name == precision for feature in missing_from(engine))
 
 
 def check_priced(plan: Plan, source: str) -> None:
-    if names := [name for name, priced, used in _PLAN_FEATURES if not priced and used(plan)]:
+    if names := [f.name for f in _PLAN_FEATURES if not f.priced and f.used(plan)]:
         raise MeshfitError(
             f"{source} uses {' and '.join(names)}, which meshfit cannot price. "
             "Plan again without that."

@@ -1,5 +1,6 @@
 """What is to be trained, and the parts of the layout that the user has fixed."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -136,7 +137,11 @@ class Pins(Value):
 
     @property
     def least_ranks(self) -> int:
-        return (self.dp or 1) * (self.tp or 1) * (self.stages or 1) * (self.cp or 1)
+        """Any number of ranks that meets the pins is a multiple of this."""
+        layout, split = self.layout, self.layout.split
+        stages = self.stages or 1 + (layout.chunks > 1 or layout.schedule != "1f1b")
+        shards = (self.shard_width or 1) * split.tp
+        return stages * math.lcm(layout.stage_size, split.ep * split.expert_tp, shards)
 
     @cached_property
     def layout(self) -> Layout:

@@ -1,5 +1,6 @@
 """A stage's choices as a light tuple, of which the search weighs many thousands."""
 
+import math
 from typing import Literal, NamedTuple
 
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
@@ -52,4 +53,5 @@ class Layout(NamedTuple):
     @property
     def expert_shards(self) -> int:
         """Experts are sharded within the same run of ranks as the dense weights are."""
-        return max(1, self.expert_copies * self.shards // self.copies)
+        run, spread = self.shards * self.split.tp, self.split.ep * self.split.expert_tp
+        return run // math.gcd(run, spread) if self.shards > 1 else 1

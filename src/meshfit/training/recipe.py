@@ -19,6 +19,7 @@ class Recipe(Value):
     warmup_steps: Index = 0
     weight_decay: NonNegative = 0.0
     clip: NonNegative = 1.0  # The largest gradient norm; 0 leaves gradients as they are.
+    aux_loss: NonNegative = 0.0  # The weight of the routers' balancing loss.
     seed: Annotated[Index, Field(lt=2**63)] = 0
 
     def lr_at(self, step: int, steps: int) -> float:

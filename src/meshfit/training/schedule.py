@@ -5,6 +5,7 @@ A turn is a list of operations on single units.
 """
 
 import itertools
+from collections.abc import Iterator
 from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,6 +21,7 @@ class Do(Enum):
     BACKWARD = "add the unit's gradients; the head computes its loss here, in chunks"
     WEIGHTS = "add the weights' gradients, which a zero-bubble backward has put off"
     REDUCE = "wait for the last reduction, then start to sum this unit's over the replicas"
+    EXPECT = "start to receive what a later RECEIVE waits for"
     RECEIVE = "wait for the unit's input, or its output's gradient, from a neighbouring stage"
     SEND = "start to send the unit's output, or its input's gradient"
     UPDATE = "clip the gradients and apply them"
@@ -32,6 +34,7 @@ class Op(NamedTuple):
     do: Do
     micro_batch: int = 0
     unit: int = 0
+    backward: bool = False  # Whether its turn carries gradients.
 
 
 class Turn(NamedTuple):
@@ -121,7 +124,7 @@ def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list
     gathered, released = _fetched(plan, stage, turn, units)
     finishes = turn.do is (Do.WEIGHTS if plan.schedule == "zero-bubble" else Do.BACKWARD)
     due = stage.sharding >= 2 or turn.micro_batch == micro_batches - 1
-    reduces = finishes and due and stage.dp * stage.cp > 1
+    reduces = finishes and due and len(stage.ranks) > 1
 
     steps = [(Do.GATHER, units[0])] if units[0] in gathered else []
     if units[0] != first:
@@ -136,7 +139,7 @@ def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list
             steps.append((Do.RELEASE, unit))
         if reduces:
             steps.append((Do.REDUCE, unit))
-    return [Op(do, turn.micro_batch, unit) for do, unit in steps]
+    return [Op(do, turn.micro_batch, unit, turn.do is not Do.FORWARD) for do, unit in steps]
 
 
 def _fetched(plan: Plan, stage: Stage, turn: Turn, units: list[int]) -> tuple[set[int], set[int]]:
@@ -148,9 +151,9 @@ def _fetched(plan: Plan, stage: Stage, turn: Turn, units: list[int]) -> tuple[se
         # Levels 1 and 2 keep whole weights, but each replica has updated only its own slice.
         stale = stage.sharding > 0 and forward and turn.micro_batch == 0
         return set(units) if stale else set(), set()
-    # The head's backward follows its forward at once, and reads a tied embedding too.
+    # The head's next turn is its backward, which reads a tied embedding too.
     held = {plan.head, EMBEDDING} if plan.shares_embedding else {plan.head}
-    return (set(units), set(units) - held) if forward else (set(units) - held, set(units))
+    return set(units), set(units) - held if forward else set(units)
 
 
 def table(plan: Plan, index: int, micro_batches: int) -> list[Op]:
@@ -158,16 +161,29 @@ def table(plan: Plan, index: int, micro_batches: int) -> list[Op]:
     stage = plan.stages[index]
     every_turn = turns(plan.layout(stage), index, micro_batches)
     passes = [op for turn in every_turn for op in operations(plan, stage, turn, micro_batches)]
-    return [*passes, Op(Do.UPDATE)]
+    return [*_gathering_once(passes), Op(Do.UPDATE)]
+
+
+def _gathering_once(ops: list[Op]) -> Iterator[Op]:
+    present: set[int] = set()
+    for op in ops:
+        if op.do is not Do.GATHER or op.unit not in present:
+            yield op
+        if op.do is Do.GATHER:
+            present.add(op.unit)
+        elif op.do is Do.RELEASE:
+            present.remove(op.unit)
 
 
 def evaluation_table(plan: Plan, index: int, micro_batches: int) -> list[Op]:
     """Forward passes alone. Nothing stays gathered, since no backward follows."""
     stage, ops = plan.stages[index], []
-    for micro_batch in range(micro_batches):
-        turn = Turn(Do.FORWARD, micro_batch)
+    for turn in turns(plan.layout(stage), index, micro_batches):
+        if turn.do is not Do.FORWARD:
+            continue
         ops += operations(plan, stage, turn, micro_batches)
         if stage.sharding == 3:
-            gathered, released = _fetched(plan, stage, turn, plan.units(stage))
-            ops += [Op(Do.RELEASE, micro_batch, unit) for unit in sorted(gathered - released)]
+            units = list(plan.chunk_units(stage.chunks[turn.chunk]))
+            gathered, released = _fetched(plan, stage, turn, units)
+            ops += [Op(Do.RELEASE, turn.micro_batch, unit) for unit in sorted(gathered - released)]
     return ops

@@ -116,6 +116,13 @@ class Step:
             ends = [a + (b - a) * periods for a, b in zip(first, second, strict=True)]
         return self._step_s(list(map(max, ends, self._earliest)))
 
+    @property
+    def forward_s(self) -> float:
+        """Of the forward turns alone: the busiest stage's, and one micro-batch in each other."""
+        passes = self._layout.chunks * self.micro_batches
+        each_s = [sum(clock.turns[:passes]) for clock in self._clocks(self.micro_batches)]
+        return (max(each_s) + (sum(each_s) - max(each_s)) / passes) * straggling(self._setting)
+
     @cached_property
     def times(self) -> Times:
         """Where the busiest stage's step goes. The parts add up to the step's time."""

@@ -3,7 +3,9 @@
 import itertools
 
 from meshfit.errors import MeshfitError
-from meshfit.training.engine import MESHFIT
+from meshfit.model.architecture import Architecture
+from meshfit.training.engine import OTHER
+from meshfit.training.job import Pins
 from meshfit.training.search.space import Space
 from meshfit.units import ceil_div, plural
 
@@ -17,7 +19,7 @@ def check_pins(space: Space) -> None:
     if next(space.layouts(), None):
         return
     setting, pins, size = space.setting, space.pins, space.setting.cluster.size
-    free, flags = Space(setting, pins, MESHFIT), " ".join(pins.flags.values())
+    free, flags = Space(setting, pins, OTHER), " ".join(pins.flags.values())
     barred = [*space.forbidden, *space.forbidden_when_finished]
     examined = itertools.islice(free.layouts(), _MOST_EXAMINED)
     needs = ([feature for feature in barred if feature.used(at, setting)] for at in examined)
@@ -42,7 +44,7 @@ def check_pins(space: Space) -> None:
     if not free.widths:
         rules = f"dp x tp x pp x cp must equal {size}"
         if pins.cp_kind == "all-to-all":
-            rules += ", and cp must divide a tensor rank's heads"
+            rules += ", and unless it is pinned, cp must divide a tensor rank's heads"
         if pins.layout.chunks > 1 or pins.schedule not in (None, "1f1b"):
             rules += ", with 2 stages or more and a layer for each chunk"
         else:
@@ -52,20 +54,30 @@ def check_pins(space: Space) -> None:
     )
 
 
-def _check_sizes(space: Space) -> None:
-    pins, model, job = space.pins, space.setting.model, space.setting.job
+def check_pins_suit(pins: Pins, model: Architecture) -> None:
+    """What can be said before the hardware and the job are known."""
+    if pins.offload not in (None, "none"):
+        raise MeshfitError(
+            f"{pins.flags['offload']}: meshfit can neither price nor run offloading. Drop the pin."
+        )
     for name in () if model.fewest_experts else ("ep", "expert_tp"):
         if (getattr(pins, name) or 1) > 1:
             raise MeshfitError(f"{pins.flags[name]}: {model.name} has no experts. Drop the pin.")
     for name, most, noun in (
         ("pp", model.layers, "layers"),
         ("tp", model.fewest_heads, "heads"),
-        ("cp", job.seq_len, "tokens"),
         ("ep", max(model.fewest_experts, 1), "experts"),
         ("recompute", model.layers, "layers"),
     ):
         if isinstance(value := getattr(pins, name), int) and value > most:
             raise MeshfitError(f"{pins.flags[name]} exceeds the {most} {noun}. Lower it.")
+
+
+def _check_sizes(space: Space) -> None:
+    pins, model, job = space.pins, space.setting.model, space.setting.job
+    check_pins_suit(pins, model)
+    if (pins.cp or 1) > job.seq_len:
+        raise MeshfitError(f"{pins.flags['cp']} exceeds the {job.seq_len} tokens. Lower it.")
     if pins.micro_batch and pins.micro_batch > job.global_batch:
         raise MeshfitError(
             f"--micro-batch {pins.micro_batch} exceeds --global-batch {job.global_batch}. "
@@ -81,10 +93,6 @@ def _check_sizes(space: Space) -> None:
 
 def _check_choices(space: Space) -> None:
     pins, engine = space.pins, space.setting.engine
-    if pins.offload not in (None, "none"):
-        raise MeshfitError(
-            f"{pins.flags['offload']}: meshfit cannot price offloading. Drop the pin."
-        )
     chunked = (pins.virtual_stages or 1) > 1
     chunks_fixed = pins.virtual_stages and pins.schedule not in (None, "zero-bubble")
     if chunks_fixed and chunked != (pins.schedule == "interleaved"):

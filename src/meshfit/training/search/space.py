@@ -9,6 +9,7 @@ from typing import TypeVar, get_args
 
 from meshfit.training import features
 from meshfit.training.assignment import even_counts
+from meshfit.training.engine import MESHFIT
 from meshfit.training.feature_table import Feature
 from meshfit.training.job import Pins
 from meshfit.training.layout import ContextKind, Layout, Schedule, Split
@@ -80,7 +81,7 @@ class Space:
         most_cp = max(1, self.setting.job.longest // _FEWEST_TOKENS)
         deepest = model.layers // (pins.virtual_stages or 1 + (pins.schedule == "interleaved"))
         pipelined = pins.layout.chunks > 1 or pins.schedule not in (None, "1f1b")
-        return list(
+        found = list(
             self._allowed(
                 Layout(size // (tp * cp * pp), pp, split)
                 for tp in _or_pinned(pins.tp, _divisors(size, model.fewest_heads))
@@ -90,16 +91,21 @@ class Space:
                 if size % (tp * cp * pp) == 0 and pins.dp in (None, size // (tp * cp * pp))
             )
         )
+        # Whoever pins a ZeRO level means something to be sharded, where that is possible.
+        sharded = [at for at in found if at.copies > 1 and pins.zero and not self.observed]
+        return sharded or found
 
     def _splits(self, tp: int, cp: int) -> Iterator[Split]:
-        """Sequence parallelism is used wherever the engine has it, and the length divides."""
+        """Sequence parallelism is used wherever the engine has it, for that length."""
         pins, setting = self.pins, self.setting
         by_token = pins.sequence_parallel
         if by_token is None:
-            by_token = setting.engine.sequence_parallel and setting.job.seq_len % (tp * cp) == 0
+            divides = setting.job.seq_len % (tp * cp) == 0 or setting.engine.name == MESHFIT
+            by_token = setting.engine.sequence_parallel and divides
         kinds: Iterable[ContextKind] = _or_pinned(pins.cp_kind, get_args(ContextKind))
         for kind in kinds if cp > 1 else [Split().cp_kind]:
-            if kind == "ring" or ceil_div(setting.model.fewest_heads, tp) % cp == 0:
+            even = kind == "ring" or ceil_div(setting.model.fewest_heads, tp) % cp == 0
+            if even or (pins.cp and pins.cp_kind and not self.observed):
                 yield Split(tp, cp, sequence_parallel=by_token or tp == 1, cp_kind=kind)
 
     def with_experts(self, layout: Layout) -> Iterator[Layout]:

@@ -22,7 +22,9 @@ def study_html(study: Study) -> str:
     best, budget = study.ranked[0], study.budget
     plan = best.plan
     lacks = [
-        features.lacking(each.plan, features.RUNTIME) if plan.engine == MESHFIT else []
+        features.lacking(each.plan, features.RUNTIME, each.setting)
+        if plan.engine == MESHFIT
+        else []
         for each in study.ranked
     ]
     return render(

@@ -1,0 +1,108 @@
+"""Ring attention (Liu et al., 2023): keys go round the ranks, and each merges tile after tile.
+
+While a rank attends to one rank's keys, the next are on their way. A ring of one rank serves
+windows, soft caps and selective recomputation. Tensors are [T, heads, D].
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshfit.runtime.attention import kernels
+from meshfit.runtime.attention.rule import Rule
+from meshfit.runtime.attention.tiles import Tile, held_tokens, tiles
+from meshfit.runtime.function import Function
+from meshfit.runtime.parallel.group import Group, Wait, nothing_to_wait_for
+from meshfit.runtime.tape import Tape
+
+
+class Ring(NamedTuple):
+    group: Group
+    documents: Sequence[int]  # Whole, though each rank has only its zigzag of each.
+    rule: Rule
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, tape: Tape) -> Tensor:
+        return _RingAttention.of(q, k, v, self, tape)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        output = q.new_zeros(*q.shape[:2], v.shape[2], dtype=torch.float32)
+        log_sum = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+        for owner, both in self._stops(k, v):
+            keys, values = self.rule.in_even_groups(both).split([k.shape[2], v.shape[2]], dim=2)
+            for tile in self._tiles(q, v, owner):
+                inputs = tile.queries.of(q), tile.keys.of(keys), tile.keys.of(values)
+                part, part_sum = kernels.attend(*inputs, tile, self.rule)
+                so_far = tile.queries.of(log_sum)
+                share = (part_sum - so_far).sigmoid_()
+                tile.queries.of(output).lerp_(part.float(), share[..., None])
+                so_far.copy_(so_far.logaddexp(part_sum))
+        return output.to(q.dtype), log_sum
+
+    def backward(self, q: Tensor, k: Tensor, v: Tensor, row: kernels.Row) -> tuple[Tensor, ...]:
+        """The gradient of a rank's keys follows them one stop behind, and ends at home."""
+        of_q, widths = torch.zeros_like(q, dtype=torch.float32), [k.shape[2], v.shape[2]]
+        at_home = arrived = None
+        wait: Wait = nothing_to_wait_for
+        for owner, both in self._stops(k, v):
+            even = self.rule.in_even_groups(both)
+            of_both = torch.zeros_like(even, dtype=torch.float32)
+            (keys, values), (of_k, of_v) = even.split(widths, dim=2), of_both.split(widths, dim=2)
+            for tile in self._tiles(q, v, owner):
+                spans = (tile.queries, tile.keys, tile.keys)
+                inputs = tile.queries.of(q), tile.keys.of(keys), tile.keys.of(values)
+                own = kernels.Row._make(map(tile.queries.of, row))
+                parts = kernels.attend_backward(*inputs, own, tile, self.rule)
+                for span, total, part in zip(spans, (of_q, of_k, of_v), parts, strict=True):
+                    span.of(total).add_(part)
+            of_both = self.rule.summed(of_both, both)
+            wait()
+            if arrived is not None:
+                of_both += arrived
+            if at_home is None:
+                at_home = of_both
+            else:
+                arrived, wait = self._pass_on(of_both.to(k.dtype), owner)
+        wait()
+        assert at_home is not None
+        at_home = at_home if arrived is None else at_home.add_(arrived)
+        return of_q.to(q.dtype), *at_home.to(k.dtype).split(widths, dim=2)
+
+    def _stops(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Each rank's keys and values in turn, side by side, beginning with this one's."""
+        both, owner = torch.cat([k, v], dim=2), self.group.index
+        for _ in range(self.group.size - 1):
+            following, wait = self._pass_on(both, owner)
+            yield owner, both
+            wait()
+            both, owner = following, (owner - 1) % self.group.size
+        yield owner, both
+
+    def _pass_on(self, sent: Tensor, owner: int) -> tuple[Tensor, Wait]:
+        """Sends what belongs to `owner`, and receives what belongs to the rank before that."""
+        size, index = self.group.size, self.group.index
+        tokens = held_tokens(self.documents, size, (owner - 1) % size)
+        received = sent.new_empty(tokens, *sent.shape[1:])
+        wait = self.group.exchange({(index + 1) % size: sent}, {(index - 1) % size: received})
+        return received, wait
+
+    def _tiles(self, q: Tensor, v: Tensor, owner: int) -> Iterator[Tile]:
+        small = not kernels.has_fused_kernel(q, v, self.rule)
+        pair = (self.group.index, owner)
+        return tiles(self.documents, self.group.size, pair, self.rule.window, small)
+
+
+class _RingAttention(Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, tape: Tape) -> Tensor:
+        output, log_sum = tape.keep(lambda: ring.forward(q, k, v))
+        ctx.save_for_backward(q, k, v, output, log_sum)
+        ctx.ring = ring
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output, log_sum = ctx.saved_tensors
+        row = kernels.Row(output, log_sum, gradients[0].contiguous())
+        return *ctx.ring.backward(q, k, v, row), None, None

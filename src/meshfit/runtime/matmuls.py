@@ -1,0 +1,142 @@
+"""Matmuls with weights. Their backward hands over the weight's gradient as work still to do.
+
+So that gradient is added straight into the store, and a zero-bubble schedule can put it off.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from meshfit.runtime.function import Function
+from meshfit.runtime.parallel.exchange import STAY, Exchange
+from meshfit.runtime.tape import Tape
+
+# Adds a gradient to the fp32 buffer that it is given.
+Addition = Callable[[Tensor], object]
+Sink = Callable[[Tensor, Addition], None]
+
+# A grouped matmul needs each row to start at a multiple of this.
+_GROUPED_ALIGNMENT_BYTES = 16
+
+
+def output_dim(module: nn.Module) -> int | None:
+    """Of a linear layer's weight. None for any other module, a subclass included."""
+    dims: dict[type, int] = {nn.Linear: 0, Conv1D: 1}
+    return dims.get(type(module))
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)
+
+
+class Matmuls:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.sink: Sink  # Set before each backward pass.
+
+    def take_over(self, module: nn.Module, then: Exchange = STAY) -> None:
+        """Of a linear layer. `then` comes between its product and its bias."""
+
+        def forward(inputs: Tensor) -> Tensor:
+            transposed = output_dim(module) == 1
+            return _Linear.of(inputs, module.weight, module.bias, transposed, then, self)
+
+        module.forward = forward
+
+    def grouped(self, rows: Tensor, weights: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+        """The rows up to `ends[i]` meet `weights[i]`: [outputs, inputs], unless `transposed`."""
+        return _Grouped.of(rows, weights, ends, transposed, self)
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transposed: bool,
+        then: Exchange,
+        matmuls: Matmuls,
+    ) -> Tensor:
+        def compute() -> Tensor:
+            product = then.there(inputs @ (weight if transposed else weight.T))
+            return product if bias is None else product.add_(bias)
+
+        ctx.save_for_backward(inputs)
+        ctx.rest = weight, transposed, then, matmuls
+        return matmuls.tape.keep_every_other(compute)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), (inputs,) = gradients, ctx.saved_tensors
+        weight, transposed, then, matmuls = ctx.rest
+        of_bias = _rows(gradient).sum(0) if ctx.needs_input_grad[2] else None
+        gradient = then.back(gradient)
+        left, right = (inputs, gradient) if transposed else (gradient, inputs)
+        matmuls.sink(weight, partial(add_product, left=_rows(left).T, right=_rows(right)))
+        return gradient @ (weight.T if transposed else weight), None, of_bias, None, None, None
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1, tensor.shape[-1])
+
+
+class _Grouped(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor, transposed: bool, matmuls: Matmuls
+    ) -> Tensor:
+        ctx.save_for_backward(rows, ends)
+        ctx.rest = weights, transposed, matmuls
+        right = weights if transposed else weights.mT
+        return matmuls.tape.keep_every_other(partial(_grouped_product, rows, right, ends))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, (rows, ends) = gradients[0].contiguous(), ctx.saved_tensors
+        weights, transposed, matmuls = ctx.rest
+        left, right = (rows.detach(), gradient) if transposed else (gradient, rows.detach())
+        matmuls.sink(weights, partial(_add_grouped, left=left, right=right, ends=ends))
+        of_rows = _grouped_product(gradient, weights.mT if transposed else weights, ends)
+        return of_rows, None, None, None, None
+
+
+def _grouped_product(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    if _has_grouped_kernel(rows, weights.shape[2]):
+        return functional.grouped_mm(rows.contiguous(), weights, offs=ends)
+    product = rows.new_empty(len(rows), weights.shape[2])
+    for group, run in _groups(ends):
+        torch.mm(rows[run], weights[group], out=product[run])
+    return product
+
+
+def _add_grouped(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    # In fp32 each group adds its product in place, and no whole gradient is made.
+    if left.dtype != total.dtype and _has_grouped_kernel(left, right.shape[1]):
+        total.add_(functional.grouped_mm(left.T, right, offs=ends))
+        return
+    for group, run in _groups(ends):
+        add_product(total[group], left[run].T, right[run])
+
+
+def _has_grouped_kernel(rows: Tensor, outputs: int) -> bool:
+    widths = (rows.shape[1], outputs)
+    if not len(rows) or any(n * rows.dtype.itemsize % _GROUPED_ALIGNMENT_BYTES for n in widths):
+        return False
+    return not rows.is_cuda or torch.cuda.get_device_capability(rows.device) >= (8, 0)
+
+
+def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """Those that have any rows."""
+    runs = enumerate(itertools.pairwise([0, *ends.tolist()]))
+    return ((group, slice(start, stop)) for group, (start, stop) in runs if start < stop)

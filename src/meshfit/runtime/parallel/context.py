@@ -1,0 +1,83 @@
+"""Context parallelism: ranks share a micro-batch's tokens, and meet only in attention.
+
+Tensors are [T, heads, D].
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from meshfit.runtime.attention.causal import causal_attention, is_plainly_causal
+from meshfit.runtime.attention.ring import Ring
+from meshfit.runtime.attention.rule import Rule
+from meshfit.runtime.batch import Batch
+from meshfit.runtime.parallel.exchange import dealing
+from meshfit.runtime.parallel.group import Group
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.tape import Tape
+from meshfit.units import even_runs
+
+
+class ContextAxis:
+    def __init__(self, mesh: Mesh, tape: Tape) -> None:
+        self._group, self._kind, self._tape = mesh.context, mesh.stage.cp_kind, tape
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, batch: Batch) -> Tensor:
+        if self._group.size == 1:
+            return self._whole(q, k, v, rule, batch.documents)
+        if self._kind == "all-to-all":
+            return self._by_heads(q, k, v, rule, batch.documents)
+        ring, padding = Ring(self._group, batch.documents, rule), len(q) - batch.real
+        if not padding:
+            return ring.attend(q, k, v, self._tape)
+        output = ring.attend(q[: batch.real], k[: batch.real], v[: batch.real], self._tape)
+        return functional.pad(output, (0, 0, 0, 0, 0, padding))
+
+    def _whole(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, lengths: Sequence[int]) -> Tensor:
+        if is_plainly_causal(q, v, lengths, rule) and not self._tape.running:
+            return causal_attention(q, k, v, lengths, rule)
+        return Ring(Group(), lengths, rule).attend(q, k, v, self._tape)
+
+    def _by_heads(
+        self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, documents: Sequence[int]
+    ) -> Tensor:
+        """Ulysses (Jacobs et al., 2023): from some tokens of all heads to all tokens of some."""
+        group, (tokens, heads, width), v_width = self._group, q.shape, v.shape[2]
+        key_heads = rule.key_heads or tuple(head * k.shape[1] // heads for head in range(heads))
+        shares = even_runs(heads, group.size)
+        # A key head goes to every rank that has one of its queries.
+        needs = [range(key_heads[share[0]], key_heads[share[-1]] + 1) for share in shares]
+        parts = zip(_heads(q, shares), _heads(k, needs), _heads(v, needs), strict=True)
+        parcels = [torch.cat([each.flatten(1) for each in three], dim=1) for three in parts]
+        own, keys = shares[group.index], len(needs[group.index])
+        widths = [len(own) * width, keys * width, keys * v_width]
+
+        arrived = self._deal(parcels, [sum(widths)] * group.size).view(-1, sum(widths))
+        q, k, v = (
+            part.unflatten(1, (count, -1))
+            for part, count in zip(
+                arrived.split(widths, dim=1), (len(own), keys, keys), strict=True
+            )
+        )
+        output = self._whole(q, k, v, rule.for_heads(key_heads[own.start : own.stop]), documents)
+
+        widths = [len(share) * v_width for share in shares]
+        returned = self._deal(output.flatten(1).split(tokens), widths)
+        by_rank = returned.split([tokens * each for each in widths])
+        return torch.cat([part.view(tokens, -1, v_width) for part in by_rank], dim=1)
+
+    def _deal(self, parcels: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
+        """Sends each rank a [T, width] parcel, and gives those that come, flattened, in order."""
+        sizes, tokens = [parcel.numel() for parcel in parcels], len(parcels[0])
+        exchange = dealing(self._group, sizes, [tokens * width for width in widths])
+        return exchange(torch.cat([parcel.flatten() for parcel in parcels])[:, None])
+
+
+def _heads(whole: Tensor, runs: Sequence[range]) -> Sequence[Tensor]:
+    """Slices would each fill a whole gradient with zeros, and one split does not."""
+    wanted = [head for run in runs for head in run]
+    if len(wanted) > whole.shape[1]:
+        whole = whole.index_select(1, torch.tensor(wanted, device=whole.device))
+    return whole.split_with_sizes([len(run) for run in runs], dim=1)

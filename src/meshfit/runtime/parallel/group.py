@@ -1,0 +1,126 @@
+"""Some ranks, and their collectives. These work in place, on slices that may be unequal.
+
+Member `i` owns `whole[edges[i] : edges[i + 1]]`.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Starting a transfer gives the function that waits for it.
+Wait = Callable[[], None]
+
+# torch 2.13 renamed these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def nothing_to_wait_for() -> None:
+    pass
+
+
+def has_native_collectives(device: torch.device) -> bool:
+    """NCCL's follow the topology. gloo's take twice as long as sending each slice straight."""
+    return device.type != "cpu"
+
+
+@dataclass(frozen=True)
+class Group:
+    """The defaults make a group of this rank alone."""
+
+    ranks: tuple[int, ...] = (0,)
+    index: int = 0
+    handle: dist.ProcessGroup | None = None  # None stands for the world's.
+    native: bool = False  # Needs the ranks in rising order, as torch numbers them.
+
+    @classmethod
+    def of_world(cls, device: torch.device) -> "Group":
+        ranks = tuple(range(dist.get_world_size()))
+        return cls(ranks, dist.get_rank(), native=has_native_collectives(device))
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def all_reduce(self, whole: Tensor) -> Wait:
+        if self.size == 1 or not whole.numel():
+            return nothing_to_wait_for
+        return _waiting_for([dist.all_reduce(whole, group=self.handle, async_op=True)], whole)
+
+    def gather(self, whole: Tensor, edges: Sequence[int]) -> Wait:
+        """Fills the other members' slices with theirs."""
+        slices = _slices(whole, edges)
+        own = slices[self.index]
+        if self._can_be_native(slices):
+            return _waiting_for([_all_gather(whole, own, self.handle, async_op=True)], whole)
+        theirs = {peer: slices[peer] for peer in self._peers()}
+        return self.exchange(dict.fromkeys(theirs, own), theirs)
+
+    def reduce_scatter(
+        self, whole: Tensor, edges: Sequence[int], into: Tensor | None = None
+    ) -> Wait:
+        """Leaves the sum over all members in this member's slice, or else in `into`."""
+        slices = _slices(whole, edges)
+        own = slices[self.index]
+        total = own if into is None else into
+        if self._can_be_native(slices):
+            work = _reduce_scatter(total, whole, group=self.handle, async_op=True)
+            return _waiting_for([work], whole)
+        received = {peer: torch.empty_like(own) for peer in self._peers()}
+        wait_for_transfers = self.exchange({peer: slices[peer] for peer in received}, received)
+
+        def wait() -> None:
+            wait_for_transfers()
+            if into is not None:
+                into.copy_(own)
+            while received:
+                total.add_(received.popitem()[1])
+
+        return wait
+
+    def all_to_all(
+        self, sent: Tensor, sizes: Sequence[int], received: Tensor, received_sizes: Sequence[int]
+    ) -> Wait:
+        if self.native:
+            arguments = (received, sent, list(received_sizes), list(sizes), self.handle)
+            return _waiting_for([dist.all_to_all_single(*arguments, async_op=True)], sent)
+        sends = dict(enumerate(sent.split(list(sizes))))
+        receives = dict(enumerate(received.split(list(received_sizes))))
+        receives.pop(self.index).copy_(sends.pop(self.index))
+        return self.exchange(sends, receives)
+
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Wait:
+        """By member. As one batch, which NCCL runs in whatever order lets it finish."""
+        ops = [
+            dist.P2POp(op, part, self.ranks[peer], self.handle)
+            for op, parts in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, part in parts.items()
+            if part.numel()
+        ]
+        return _waiting_for(dist.batch_isend_irecv(ops) if ops else [], ops)
+
+    def _peers(self) -> list[int]:
+        return [(self.index + step) % self.size for step in range(1, self.size)]
+
+    def _can_be_native(self, slices: Sequence[Tensor]) -> bool:
+        sizes = {len(part) for part in slices}
+        return self.native and len(sizes) == 1 and sizes != {0}
+
+
+def _slices(whole: Tensor, edges: Sequence[int]) -> list[Tensor]:
+    return [whole[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def _waiting_for(works: Sequence[dist.Work | None], in_use: object) -> Wait:
+    """Keeps `in_use` alive until then, and no longer. gloo hangs if a send is waited for twice."""
+    pending = [(work, in_use) for work in works if work]
+
+    def wait() -> None:
+        while pending:
+            pending.pop()[0].wait()
+
+    return wait

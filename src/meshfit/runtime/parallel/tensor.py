@@ -1,0 +1,118 @@
+"""Tensor parallelism: each rank has some heads, some of each width, and some of the vocabulary.
+
+With sequence parallelism it also has only some tokens of the residual stream. A sublayer then
+gathers its input and scatters its output's sum; otherwise it leaves that sum on every rank.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshfit.runtime.cut import Cut, among
+from meshfit.runtime.matmuls import Matmuls, output_dim
+from meshfit.runtime.model import UnitModel
+from meshfit.runtime.parallel.exchange import STAY, gathering, picking, summing
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.parallel.tensor_plan import Sublayer, split_sublayers
+from meshfit.units import even_runs
+
+
+class TensorAxis:
+    def __init__(self, model: UnitModel, mesh: Mesh) -> None:
+        self._model, self.group = model, mesh.tensor
+        gather, pick = gathering(self.group), picking(self.group)
+        by_token = mesh.stage.sequence_parallel
+        # Between the residual stream and all the tokens, or this rank's share of them.
+        self.to_all = gather if by_token else STAY
+        self.to_own, self.from_own = (STAY, STAY) if by_token else (pick, gather)
+        self.from_all = pick if by_token else STAY
+        self._from_partial = gather.reverse if by_token else summing(self.group)
+        self._sublayers = split_sublayers(model.module) if self.group.size > 1 else []
+        self.vocabulary = even_runs(model.vocab, self.group.size)[self.group.index]
+        # For each attention module, the key head of each of this rank's query heads.
+        self.key_heads: dict[nn.Module, tuple[int, ...]] = {}
+
+    def cuts(self) -> dict[str, Cut]:
+        by_rank = [self._cuts_of(rank) for rank in range(self.group.size)]
+        return {
+            name: among([cuts[name] for cuts in by_rank], self.group.index) for name in by_rank[0]
+        }
+
+    def _cuts_of(self, rank: int) -> dict[str, Cut]:
+        cuts = {name: Cut.of(shape) for name, shape in self._model.shapes.items()}
+        for name in self._model.vocabulary_names:
+            cuts[name] = cuts[name].along(0, even_runs(cuts[name].whole[0], self.group.size)[rank])
+        for sub in self._sublayers:
+            own = dict(zip("qk", self._shares(sub, rank), strict=True))
+            counts = {"q": sub.parts, "k": sub.key_parts}
+            for child, sections in (*sub.columns.items(), (sub.row, "q")):
+                name, by_input = f"{sub.name}.{child}", child == sub.row
+                dim = int(output_dim(sub.module.get_submodule(child)) != by_input)
+                whole = cuts[f"{name}.weight"]
+                width, runs, first = (
+                    whole.whole[dim] // sum(map(counts.__getitem__, sections)),
+                    [],
+                    0,
+                )
+                for kind in sections:
+                    runs.append(
+                        range((first + own[kind].start) * width, (first + own[kind].stop) * width)
+                    )
+                    first += counts[kind]
+                cuts[f"{name}.weight"] = whole.along(dim, *runs)
+                if f"{name}.bias" in cuts and not by_input:
+                    cuts[f"{name}.bias"] = cuts[f"{name}.bias"].along(0, *runs)
+        return cuts
+
+    def _shares(self, sub: Sublayer, rank: int) -> tuple[range, range]:
+        """A rank's query heads, and the key heads that they read, which others may read too."""
+        own, group = even_runs(sub.parts, self.group.size)[rank], sub.parts // sub.key_parts
+        return own, range(own.start // group, (own.stop - 1) // group + 1)
+
+    def install(self, matmuls: Matmuls) -> None:
+        if self.group.size == 1:
+            return
+        self._split_embedding(self._model.module.get_input_embeddings())
+        for sub in self._sublayers:
+            sub.module.register_forward_pre_hook(self._enter, with_kwargs=True)
+            matmuls.take_over(sub.module.get_submodule(sub.row), then=self._from_partial)
+            if sub.attends:
+                own, keys = self._shares(sub, self.group.index)
+                self.key_heads[sub.module] = tuple(h * sub.key_parts // sub.parts for h in own)
+                _tell_heads(sub, len(own), len(keys))
+
+    def _enter(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if args:
+            return (self.to_all(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": self.to_all(kwargs["hidden_states"])}
+
+    def _split_embedding(self, embedding: Any) -> None:
+        look_up, own = embedding.forward, self.vocabulary
+        padding = embedding.padding_idx
+        embedding.padding_idx = (
+            padding - own.start if padding is not None and padding in own else None
+        )
+
+        def forward(ids: Tensor) -> Tensor:
+            elsewhere = (ids < own.start) | (ids >= own.stop)
+            rows = look_up(torch.where(elsewhere, 0, ids - own.start))
+            summed = self._from_partial(rows.masked_fill(elsewhere[..., None], 0))
+            # The model expects a row for every token, and what it does to each touches no other.
+            return self.from_all.reverse(summed)
+
+        embedding.forward = forward
+
+
+def _tell_heads(sub: Sublayer, heads: int, key_heads: int) -> None:
+    """Most modules work out their heads from their projections. These are for the others."""
+    module: Any = sub.module
+    counts = {"num_heads": heads, "num_attention_heads": heads, "num_key_value_heads": key_heads}
+    if hasattr(module, "split_size"):
+        counts["split_size"] = module.split_size // sub.parts * heads
+    for name in counts.keys() & vars(module).keys():
+        setattr(module, name, counts[name])
+    if any(len(sections) > 1 for sections in sub.columns.values()):
+        module.config = copy.copy(module.config)
+        module.config.num_attention_heads = heads

@@ -1,0 +1,66 @@
+"""The part of a model that one rank runs: transformers' modules, with every axis put on them."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from meshfit.runtime.attention.rule import Rule
+from meshfit.runtime.balance import Balance
+from meshfit.runtime.batch import Batch
+from meshfit.runtime.loss import Head
+from meshfit.runtime.matmuls import Matmuls, output_dim
+from meshfit.runtime.model import BlockCall, UnitModel
+from meshfit.runtime.parallel.context import ContextAxis
+from meshfit.runtime.parallel.expert import ExpertAxis
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.parallel.tensor import TensorAxis
+from meshfit.runtime.tape import Tape
+
+
+class RankModel:
+    """Hidden states are [1, tokens, H], and hold the rank's part of the residual stream."""
+
+    def __init__(
+        self, whole: UnitModel, mesh: Mesh, dtype: torch.dtype, aux_loss: float = 0.0
+    ) -> None:
+        self.whole, self.dtype, self.tape = whole, dtype, Tape()
+        self.matmuls, self.tensor = Matmuls(self.tape), TensorAxis(whole, mesh)
+        self._context, experts = ContextAxis(mesh, self.tape), ExpertAxis(whole, mesh, self.tensor)
+        self.routed = experts.cuts()
+        self.cuts = self.tensor.cuts() | self.routed
+        self.balance = Balance(whole, mesh, self.tensor, aux_loss) if aux_loss else None
+        for module in whole.blocks.modules():
+            if output_dim(module) is not None:
+                self.matmuls.take_over(module)
+        self.tensor.install(self.matmuls)
+        experts.install(self.matmuls)
+        if mesh.index:
+            whole.embed_nothing(dtype)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, list[BlockCall]]:
+        """On a later stage, only the calls mean anything."""
+        hidden, calls = self.whole.embed(batch, partial(self._attend, batch))
+        return self.tensor.from_all(hidden), calls
+
+    def run_block(self, layer: int, hidden: Tensor, call: BlockCall, batch: Batch) -> Tensor:
+        output = self.whole.run_block(layer, hidden, call)
+        return self.balance.after_block(output, batch) if self.balance else output
+
+    def head_inputs(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """[labelled tokens, H], the same on every tensor rank."""
+        normed = self.tensor.to_all(self.whole.before_head(hidden))
+        return normed.squeeze(0).index_select(0, batch.labelled)
+
+    @property
+    def head(self) -> Head:
+        output, tensor = self.whole.output, self.tensor
+        cap = self.whole.logit_cap
+        return Head(output.weight, output.bias, cap, tensor.group, tensor.vocabulary.start)
+
+    def _attend(
+        self, batch: Batch, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule
+    ) -> Tensor:
+        if key_heads := self.tensor.key_heads.get(module):
+            rule = rule.for_heads(key_heads)
+        return self._context.attend(q, k, v, rule, batch)
