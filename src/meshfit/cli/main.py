@@ -4,8 +4,11 @@ import gc
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, NoReturn
 
 import typer
@@ -20,10 +23,11 @@ from meshfit.cli.predict import predict
 from meshfit.cli.train import train
 from meshfit.errors import MeshfitError
 
-# Under torchrun most errors reach every rank. The first of each node reports at once, and
-# torchrun ends the others before they have repeated it.
+# Under torchrun, an error before the ranks have met reaches each of them. The first of each node
+# reports at once, and torchrun ends the others before they have repeated it.
 _OTHER_RANKS_WAIT_S = 5
 _INTERRUPTED = 130  # Typer's status after Ctrl-C.
+_CLEAR_LINE_AND_SHOW_CURSOR = "\r\x1b[2K\x1b[?25h"
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 plan = typer.Typer(no_args_is_help=True, help="Find the best layout for a job.")
@@ -69,6 +73,8 @@ def main() -> None:
     gc.set_threshold(50_000)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
+    usual_hook = threading.excepthook
+    threading.excepthook = partial(_thread_failed, usual_hook)
     try:
         app(prog_name="meshfit")
     except MeshfitError as error:
@@ -79,12 +85,31 @@ def main() -> None:
         raise
     except Exception as error:
         _fail(f"{type(error).__name__}: {error}. Run again with --debug for the traceback.", 1)
+    finally:
+        threading.excepthook = usual_hook
+
+
+def _thread_failed(
+    usual_hook: Callable[[threading.ExceptHookArgs], object], failed: threading.ExceptHookArgs
+) -> None:
+    """Under torchrun a thread brings a rank's failure, and then ends the process on the spot."""
+    if not isinstance(failed.exc_value, MeshfitError):
+        usual_hook(failed)
+        return
+    for stream in (sys.stdout, sys.stderr):
+        if stream.isatty():  # The progress bar gets no chance to tidy up after itself.
+            print(_CLEAR_LINE_AND_SHOW_CURSOR, end="", file=stream, flush=True)
+    _show(str(failed.exc_value), failed.exc_value)
 
 
 def _fail(message: str, status: int) -> NoReturn:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_OTHER_RANKS_WAIT_S)
-    if "--debug" in sys.argv:
-        traceback.print_exc()
-    print(f"meshfit: {message}", file=sys.stderr)
+    _show(message, sys.exception())
     sys.exit(status)
+
+
+def _show(message: str, error: BaseException | None) -> None:
+    if error and "--debug" in sys.argv:
+        traceback.print_exception(error)
+    print(f"meshfit: {message}", file=sys.stderr, flush=True)

@@ -29,7 +29,8 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from meshfit.errors import MeshfitError, RunError
 from meshfit.runtime import process
-from meshfit.runtime.world import World, join
+from meshfit.runtime.failure import summary
+from meshfit.runtime.world import World, process_group
 
 _LOOPBACK = "127.0.0.1"
 _AGENT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -115,12 +116,12 @@ def _run_rank(errand: _Errand) -> None:
     os.dup2(2, 1)  # Standard output is the launcher's, and may have to hold JSON alone.
     rank = int(os.environ["RANK"])
     try:
-        with join() as world:
+        with process_group() as world:
             torch.set_num_threads(errand.threads)
             result = errand.work(world, errand.events.send if rank == 0 else lambda _: None)
     except BaseException as error:  # torch's checkpoint errors are not Exceptions.
         known = isinstance(error, MeshfitError)
-        failure = error if known else RunError(f"Rank {rank} failed: {_summary(error)}")
+        failure = error if known else RunError(f"Rank {rank} failed: {summary(error)}")
         failure.add_note(traceback.format_exc())
         partial = errand.scratch / f"partial-{rank}"
         partial.write_bytes(pickle.dumps(failure))
@@ -130,12 +131,6 @@ def _run_rank(errand: _Errand) -> None:
         os._exit(1)
     if rank == 0:
         (errand.scratch / "result").write_bytes(pickle.dumps(result))
-
-
-def _summary(error: BaseException) -> str:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return "it ran out of memory. Lower --micro-batch, or use --recompute full."
-    return f"{type(error).__name__}: {error}"
 
 
 def _first_failure(error: ChildFailedError, scratch: Path) -> BaseException:

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from meshfit.errors import MeshfitError
-from meshfit.runtime import process
+from meshfit.errors import MeshfitError, RunError
+from meshfit.runtime import failure, network, process
 from meshfit.units import plural
 
 # Long enough for one rank to download a model or write a checkpoint while the others wait.
-_TIMEOUT = timedelta(minutes=60)
+TIMEOUT = timedelta(minutes=60)
+# The agents start their ranks together, so this need cover only the slowest imports.
+_ARRIVAL = timedelta(minutes=10)
 
 T = TypeVar("T")
 
@@ -39,10 +41,11 @@ class World:
         try:
             result = action()
         except MeshfitError as error:
+            failure.mark_origin(error, self.rank)
             self.collect(error)
             raise
-        if failure := next(filter(None, self.collect(None)), None):
-            raise failure
+        if theirs := next(filter(None, self.collect(None)), None):
+            raise theirs
         return result
 
     def on_first(self, action: Callable[[], T]) -> T:
@@ -59,20 +62,50 @@ def started_by_torchrun() -> bool:
 
 @contextlib.contextmanager
 def join() -> Iterator[World]:
-    """Joins the ranks that torch's elastic agent started, as its variables describe them."""
+    """Joins the ranks that torchrun started. When one of them fails, every process exits."""
+    store, rank, size = next(dist.rendezvous("env://", timeout=_ARRIVAL))
+    _await_all(store, size)
+    address = network.own_address(store, rank, size)
+    network.choose_interface(address)
+    with (
+        process_group() as world,
+        failure.stop_together(rank, world.node, address, world.collect),
+    ):
+        _check_accelerators()  # Only now can one node's mistake stop the others.
+        yield world
+
+
+@contextlib.contextmanager
+def process_group() -> Iterator[World]:
+    """The ranks as the agent's variables describe them. Stopping them is the caller's task."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+    # A rank too many shares a device until it has been refused.
+    device = process.claim_device(local_rank % max(len(process.accelerators()), 1))
+    # Objects and checkpoint metadata travel over gloo, whatever the device.
+    own = dist.get_default_backend_for_device(device)
+    backend = own if device.type == "cpu" else f"cpu:gloo,{device.type}:{own}"
+    dist.init_process_group(backend, timeout=TIMEOUT)
+    yield World(rank, size, local_rank, int(os.environ.get("GROUP_RANK", rank)), device)
+    # Not after an error, when the other ranks may never come.
+    dist.destroy_process_group()
+
+
+def _await_all(store: dist.Store, size: int) -> None:
+    if store.add("meshfit/arrivals", 1) >= size:
+        store.set("meshfit/all", "here")
+    try:
+        store.wait(["meshfit/all"])
+    except dist.DistError as error:
+        raise RunError(
+            f"Not all of the {size} ranks started. The other nodes' output says why."
+        ) from error
+
+
+def _check_accelerators() -> None:
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_RANK", "0")) + 1))
     if 0 < (found := len(process.accelerators())) < local_size:
         raise MeshfitError(
             f"{local_size} ranks were started on a machine with {plural(found, 'accelerator')}. "
             f"Use --nproc-per-node {found}."
         )
-    device = process.claim_device(local_rank)
-    # Objects and checkpoint metadata travel over gloo, whatever the device.
-    own = dist.get_default_backend_for_device(device)
-    backend = own if device.type == "cpu" else f"cpu:gloo,{device.type}:{own}"
-    dist.init_process_group(backend, timeout=_TIMEOUT)
-    yield World(rank, size, local_rank, int(os.environ.get("GROUP_RANK", rank)), device)
-    # Not after an error, when the other ranks may never come.
-    dist.destroy_process_group()
