@@ -1,17 +1,19 @@
 """The command as a real process: signals, torchrun, and an install without torch."""
 
-import contextlib
 import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
+from functools import partial
 
-import psutil
 import pytest
-from support import cli, parity, reference, tiny
+from support import cli, failures, parity, reference, tiny
+from support.jobs import is_running, started, wait_until
+
+from meshfit.errors import MeshfitError
+from meshfit.runtime.launch import launch
 
 ROWS = tiny.ragged_rows([30, 7, 19, 44, 12])
 
@@ -20,31 +22,6 @@ ROWS = tiny.ragged_rows([30, 7, 19, 44, 12])
 def train_flags(tiny_model, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     return ["train", tiny_model(), "--data", data, "--out", tmp_path / "out", "--global-batch", 5]
-
-
-@contextlib.contextmanager
-def started(argv, **options):
-    """In a process group of its own, as a shell starts a job."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with psutil.Popen(list(map(str, argv)), start_new_session=True, **pipes, **options) as job:
-        try:
-            yield job
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(job.pid, signal.SIGKILL)
-
-
-def wait_until(condition, timeout_s=120):
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.mark.parametrize("blow", ["ctrl-c", "early ctrl-c", "term", "kill", "kill a rank"])
@@ -76,6 +53,26 @@ def test_no_process_is_left_behind(train_flags, tmp_path, blow):
         cli.Result(job.returncode, out, err).assert_refused(word, status=1)
 
 
+@pytest.mark.parametrize(
+    ("how", "status", "message"),
+    [
+        pytest.param("exception", 1, "Rank 3 failed: ZeroDivisionError", marks=pytest.mark.matrix),
+        pytest.param("mistake", 2, "A mistake.", marks=pytest.mark.matrix),
+        ("memory", 1, "Rank 3 failed: it ran out of memory"),
+        ("kill", 1, "Rank 3 was ended by SIGKILL"),
+    ],
+)
+def test_a_local_rank_stops_the_others_wherever_they_are(
+    tmp_path, record_property, how, status, message
+):
+    with pytest.raises(MeshfitError, match=message) as raised:
+        launch(partial(failures.work, how, 3, tmp_path), 4, 1, print)
+    assert raised.value.exit_status == status
+    seconds = failures.seconds_until_all_are_gone(tmp_path, 4)
+    record_property("seconds", round(seconds, 1))
+    assert seconds < failures.LIMIT_S
+
+
 def torchrun(*flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -86,10 +83,9 @@ def torchrun(*flags):
 def test_two_torchrun_agents_are_two_nodes_of_one_run(train_flags, tiny_model, tmp_path):
     agent = torchrun("--nnodes", 2)
     job = ["-m", "meshfit", *train_flags, "--steps", 2, "--lr", 1e-3, "--zero", 3, "--json"]
-    loopback = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
     with (
-        started([*agent, "--node-rank", 0, "--nproc-per-node", 2, *job], **loopback) as first,
-        started([*agent, "--node-rank", 1, "--nproc-per-node", 1, *job], **loopback) as second,
+        started([*agent, "--node-rank", 0, "--nproc-per-node", 2, *job]) as first,
+        started([*agent, "--node-rank", 1, "--nproc-per-node", 1, *job]) as second,
     ):
         out, err = first.communicate(timeout=200)
         assert (first.returncode, second.communicate(timeout=60)[0]) == (0, ""), err
@@ -103,7 +99,7 @@ def test_two_torchrun_agents_are_two_nodes_of_one_run(train_flags, tiny_model, t
 
 def test_under_torchrun_an_error_is_told_once(train_flags):
     argv = [*torchrun("--nproc-per-node", 2), "-m", "meshfit", *train_flags, "--dp", 3]
-    result = cli.spawn(list(map(str, argv)), env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    result = cli.spawn(list(map(str, argv)))
     assert result.status != 0
     assert result.err.count("but torchrun started 2") == 1
 
