@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 ENGINES ?= build/engines
 ENGINES_PIP := $(ENGINES)/bin/python -m pip install --quiet
 
-.PHONY: install demo test test-gpu test-export lint accuracy
+.PHONY: install demo test test-all test-gpu test-export lint accuracy
 
 install: $(READY)
 
@@ -21,6 +21,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest
+
+test-all: $(READY)
+	$(BIN)/python -m pytest --matrix
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest --gpu -m gpu

@@ -6,6 +6,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="let the tests see accelerators")
+    parser.addoption("--matrix", action="store_true", help="also run the tests marked matrix")
     parser.addoption(
         "--published-configs", type=Path, help="a folder of config.json files with expected.csv"
     )
@@ -16,6 +17,12 @@ def pytest_configure(config):
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--matrix"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("matrix")])
+        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
 
 
 def pytest_runtest_setup(item):
