@@ -97,10 +97,10 @@ def test_every_kind_of_sublayer_is_shown(name, words):
 
 
 def test_a_family_that_is_only_planned_is_not_trained(tmp_path):
-    save_config(LLAMA | {"model_type": "olmo2"}, tmp_path)
+    save_config(LLAMA | {"model_type": "qwen3_vl_text"}, tmp_path)
     # The data does not exist, so the refusal must come before it is read.
     flags = "--data", tmp_path / "rows.jsonl", "--out", tmp_path / "out"
-    cli.meshfit("train", tmp_path, *flags).assert_refused("'olmo2'", "does not train", "qwen3")
+    cli.meshfit("train", tmp_path, *flags).assert_refused("'qwen3_vl_text'", "causal")
     assert not (tmp_path / "out").exists()
 
 

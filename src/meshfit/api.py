@@ -88,7 +88,7 @@ def study_training(
     budget = Budget.from_flags(**budgeted) if set(budgeted.values()) != {None} else None
     pins, runner = Pins.from_flags(**flags), _engine(engine)
     job = Job.from_flags(seq_len=seq_len, global_batch=global_batch, precision=precision or "fp32")
-    architecture = load_model(model, find_reader())
+    architecture = load_model(model, find_reader(tries=runner.name == MESHFIT))
     if architecture.learned_positions and seq_len > architecture.context:
         raise MeshfitError(
             f"--seq-len {seq_len} exceeds the {architecture.context} learned positions of "

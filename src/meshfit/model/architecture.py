@@ -14,6 +14,16 @@ _CACHE_VALUE_BYTES = 2  # bf16
 
 # "rms" casts back before its scale is applied, "rms-fp32" after; "layer" has a bias as well.
 Norm = Literal["rms", "rms-fp32", "layer"]
+Lack = Literal[
+    "tp",
+    "cp",
+    "ep",
+    "expert_tp",
+    "packing",  # Documents go through the model's own attention or mixer, one at a time.
+    "fused_attention",  # And that attention keeps all its scores.
+    "units",  # The model runs only as a whole: no stages, ZeRO 2 or 3, or recomputation.
+    "training",
+]
 
 
 class _Sublayer(Value):
@@ -177,6 +187,7 @@ class Architecture(Value):
     norm_bias: bool = True  # Only a layer norm can have one.
     outer_norms: Index = 1  # Before the head, and in some models after the embedding.
     quantisation: Quantisation | None = None
+    lacks: tuple[Lack, ...] = ()  # What meshfit's own runtime cannot do with this model.
     kinds: tuple[Block, ...]
     pattern: tuple[Index, ...] = Field(min_length=1, max_length=MAX_LAYERS)
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from functools import partial
 
 from meshfit.errors import MeshfitError
 from meshfit.hardware.local import Prober
@@ -22,15 +23,21 @@ def find_prober() -> Prober | None:
     return local_prober()
 
 
-def find_reader() -> Reader | None:
-    """What reads a family that meshfit does not know, or None without transformers."""
-    return None if _missing_packages() else _read_unknown
+def find_reader(tries: bool = False) -> Reader | None:
+    """What reads a family that meshfit does not know, or None without transformers.
+
+    With `tries`, it also finds what meshfit's own runtime lacks for the model.
+    """
+    return None if _missing_packages() else partial(_read_unknown, tries=tries)
 
 
-def _read_unknown(config: Config) -> Architecture:
-    from meshfit.runtime.unknown.model import read_model  # Seconds, which no known family pays.
+def _read_unknown(config: Config, tries: bool) -> Architecture:
+    # These imports take seconds, which no known family pays.
+    from meshfit.runtime.trial.verdict import find_lacks
+    from meshfit.runtime.unknown.model import language_config, read_model
 
-    return read_model(config)
+    model = read_model(config)
+    return model.replace(lacks=find_lacks(language_config(config), model)) if tries else model
 
 
 def _missing_packages() -> list[str]:

@@ -10,20 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshfit.errors import MeshfitError
 from meshfit.runtime.batch import Batch
 from meshfit.runtime.function import Function
 from meshfit.runtime.model import UnitModel
 from meshfit.runtime.parallel.expert import holds_experts
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.parallel.tensor import TensorAxis
-
-
-def check_has_balancing_loss(config: Any, name: str) -> None:
-    if not hasattr(config, "router_aux_loss_coef"):
-        raise MeshfitError(
-            f"--aux-loss: transformers defines no auxiliary loss for {name}. Drop the flag."
-        )
 
 
 class Balance:

@@ -13,6 +13,7 @@ from meshfit.runtime.batch import Batch
 from meshfit.runtime.loss import Gradients, cross_entropy_sum
 from meshfit.runtime.matmuls import Addition
 from meshfit.runtime.model import BlockCall
+from meshfit.runtime.opaque_model import OpaqueModel
 from meshfit.runtime.parallel.group import Wait
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.parallel.pipeline import Neighbours
@@ -94,7 +95,7 @@ class Executor:
                         with torch.set_grad_enabled(scale is not None):
                             self._compute(op, flow, scale, loss)
                 case Do.WEIGHTS if flow:
-                    self._add_what_was_put_off(flow.put_off.pop(op.unit))
+                    self._add_what_was_put_off(flow.put_off.pop(op.unit, []))
                 case Do.EXPECT if flow:
                     self._neighbours.expect(op, flow.batch)
                 case Do.RECEIVE if flow:
@@ -120,7 +121,10 @@ class Executor:
 
     def _compute(self, op: Op, flow: _Flow, scale: float | None, loss: Tensor) -> None:
         training = scale is not None
-        if op.unit == self._head:
+        if isinstance(whole := self._model.whole, OpaqueModel):
+            if op.unit == EMBEDDING and (op.backward or not training):
+                loss += self._run_opaque(whole, flow, scale)
+        elif op.unit == self._head:
             # Training leaves the loss to the backward operation, so no logits are kept.
             if op.backward or not training:
                 loss += self._run_head(flow, scale) * (self._model.tensor.group.index == 0)
@@ -172,6 +176,14 @@ class Executor:
         if gradients is not None:
             self._backpropagate(flow, self._head, inputs, gradients.hidden, hidden)
         return loss
+
+    def _run_opaque(self, model: OpaqueModel, flow: _Flow, scale: float | None) -> Tensor:
+        total = torch.zeros((), device=self._mesh.device)
+        for loss in model.losses(flow.batch):
+            if scale is not None:
+                self._backpropagate(flow, EMBEDDING, loss, torch.full_like(loss, scale), None)
+            total += loss.detach()
+        return total
 
     def _backpropagate(
         self, flow: _Flow, unit: int, output: Tensor, gradient: Tensor, hidden: Tensor | None

@@ -24,7 +24,12 @@ from meshfit.values import Precision
 
 SHARD_BYTES = int(5 * GB)
 SLAB_VALUES = 64 * MIB
-_TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_TYPE_NAMES = {
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+}
 
 
 class _Entry(NamedTuple):
@@ -77,7 +82,10 @@ def _entries(model: UnitModel, dtype: torch.dtype) -> list[_Entry]:
     found = [(name, tuple(constant.shape), constant.dtype) for name, constant in constants.items()]
     found += [(name, shape, dtype) for name, shape in model.shapes.items()]
     family = model.config.model_type
-    return [_Entry(*each, published_tensors(family, *each[:2])) for each in found]
+    return [
+        _Entry(*each, published_tensors(family, *each[:2]) or [DiskTensor.whole(*each[:2])])
+        for each in found
+    ]
 
 
 def _shards(entries: Sequence[_Entry]) -> list[list[_Entry]]:

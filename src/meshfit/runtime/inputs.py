@@ -10,34 +10,16 @@ from meshfit.errors import MeshfitError
 from meshfit.files import read_json
 from meshfit.model.architecture import Architecture
 from meshfit.model.source import model_folder
-from meshfit.runtime.balance import check_has_balancing_loss
 from meshfit.runtime.data.corpus import read_summary
 from meshfit.runtime.data.prepare import Encoding, prepare_corpus
 from meshfit.runtime.data.sources import find_source
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, has_tokenizer
-from meshfit.runtime.model import read_config
 from meshfit.runtime.run import Event, Inputs, Note, Request, Status
 from meshfit.runtime.weights import fingerprint, weight_files
 from meshfit.training.job import Job
 
 _SETTINGS_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-# The families whose losses and gradients are tested against plain transformers.
-TRAINED_FAMILIES = (
-    "deepseek_v3",
-    "gemma2",
-    "gemma3",
-    "gemma3_text",
-    "gpt2",
-    "granitemoe",
-    "llama",
-    "mistral",
-    "mixtral",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-)
 
 
 def check_request(request: Request, config: Path) -> None:
@@ -46,15 +28,7 @@ def check_request(request: Request, config: Path) -> None:
         raise MeshfitError("--eval-every needs --eval-data. Add it, or drop --eval-every.")
     if request.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise MeshfitError("--tensorboard needs that package. Run: pip install tensorboard")
-    keys = read_json(config)
-    if (family := keys.get("model_type")) not in TRAINED_FAMILIES:
-        raise MeshfitError(
-            f"{request.model} is a {family!r} model, which meshfit plans but does not train. It "
-            f"trains {', '.join(TRAINED_FAMILIES)}."
-        )
-    if request.recipe.aux_loss:
-        check_has_balancing_loss(read_config(config), request.model)
-    if keys.get("quantization_config") and not request.from_scratch:
+    if read_json(config).get("quantization_config") and not request.from_scratch:
         raise MeshfitError(
             f"{request.model} is quantised (quantization_config), and meshfit trains full weights. "
             "Use the unquantised model."

@@ -89,6 +89,7 @@ class Layout:
     def _read_plan(self) -> Plan:
         request, source = self._request, str(self._request.plan)
         plan = load_plan(source)
+        plan = plan.replace(model=plan.model.replace(lacks=self._model.lacks))
         features.check_runs(plan, features.RUNTIME, source)
         if plan.model.replace(name=self._model.name) != self._model:
             raise MeshfitError(

@@ -27,16 +27,17 @@ class RankModel:
         self.whole, self.dtype, self.tape = whole, dtype, Tape()
         self.matmuls, self.tensor = Matmuls(self.tape), TensorAxis(whole, mesh)
         self._context, experts = ContextAxis(mesh, self.tape), ExpertAxis(whole, mesh, self.tensor)
-        self.routed = experts.cuts()
+        self.routed = experts.cuts() if whole.blocks else {}  # An opaque model runs its own.
         self.cuts = self.tensor.cuts() | self.routed
         self.balance = Balance(whole, mesh, self.tensor, aux_loss) if aux_loss else None
         for module in whole.blocks.modules():
             if output_dim(module) is not None:
                 self.matmuls.take_over(module)
         self.tensor.install(self.matmuls)
-        experts.install(self.matmuls)
+        if self.routed:
+            experts.install(self.matmuls)
         if mesh.index:
-            whole.embed_nothing(dtype)
+            whole.embed_nothing(dtype, mesh.device)
 
     def embed(self, batch: Batch) -> tuple[Tensor, list[BlockCall]]:
         """On a later stage, only the calls mean anything."""

@@ -7,9 +7,10 @@ from functools import partial
 from meshfit.errors import MeshfitError
 from meshfit.hardware.cluster import Cluster
 from meshfit.hardware.local import local_clusters
-from meshfit.model.source import config_path, read_config_file
-from meshfit.runtime import find_reader, probe
+from meshfit.model.source import config_path
 from meshfit.runtime import inputs as run_inputs
+from meshfit.runtime import probe
+from meshfit.runtime.admission import admit
 from meshfit.runtime.data.corpus import read_summary
 from meshfit.runtime.launch import launch
 from meshfit.runtime.layout import Layout
@@ -79,8 +80,8 @@ def _read(request: Request, emit: Emit) -> tuple[Layout, Inputs]:
     """Every check that needs no plan, the quick ones first."""
     RunFolder(request.out).check_is_ours()
     config = config_path(request.model)
-    model = read_config_file(config, request.model, find_reader())
     run_inputs.check_request(request, config)
+    model = admit(config, request.model, request.recipe.aux_loss, emit)
     layout = Layout(request, model)
     return layout, run_inputs.tokenise(request, config, model, layout.seq_len, emit)
 

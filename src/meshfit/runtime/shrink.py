@@ -171,6 +171,8 @@ def _shortened(keys: _Keys, family: Any, layers: int) -> _Keys:
     changes |= {key: [i for i in chosen if i < kept] for key, chosen in indices.items()}
     if overrides := keys.get("per_layer_config"):
         changes["per_layer_config"] = {i: v for i, v in overrides.items() if int(i) < kept}
+    if "attention_types" in keys:  # GPT-Neo's run-length code for its `attention_layers`.
+        changes["attention_types"] = [[keys["attention_layers"][:kept], 1]]
     if shared := keys.get("num_kv_shared_layers"):  # Counted from the end.
         changes["num_kv_shared_layers"] = max(0, shared - (depth - kept))
     return keys | changes

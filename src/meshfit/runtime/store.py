@@ -19,7 +19,7 @@ class StateStore:
     """
 
     def __init__(self, model: RankModel, plan: Plan, mesh: Mesh) -> None:
-        self._mesh, self._dtype = mesh, model.dtype
+        self._mesh, self._dtype, self.architecture = mesh, model.dtype, plan.model
         self.units: dict[int, list[FlatState]] = {}
         self.parameters: dict[int, list[nn.Parameter]] = {}
         self._homes: dict[Tensor, tuple[FlatState, Place]] = {}

@@ -16,12 +16,13 @@ from meshfit.runtime.batch import Batch, build_batch
 from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.executor import Executor
 from meshfit.runtime.export import export_model
-from meshfit.runtime.model import DTYPES, UnitModel, read_config
+from meshfit.runtime.model import DTYPES, read_config
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.rank_model import RankModel
 from meshfit.runtime.run import Event, Run, Status, StepRecord
 from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.store import StateStore
+from meshfit.runtime.ways import build_model
 from meshfit.runtime.weights import initialise_weights, load_weights
 from meshfit.runtime.world import World
 from meshfit.training import schedule, transfers
@@ -72,7 +73,7 @@ class Trainer:
         self._corpus = Corpus(run.inputs.corpus)
         self.prediction = predict(run.plan)
         self._mesh = Mesh(run.plan, world)
-        whole = UnitModel(read_config(run.inputs.config), world.device)
+        whole = build_model(read_config(run.inputs.config), world.device, run.plan.model)
         dtype, aux_loss = DTYPES[run.plan.job.precision], run.request.recipe.aux_loss
         self.model = RankModel(whole, self._mesh, dtype, aux_loss)
         self.store = StateStore(self.model, run.plan, self._mesh)

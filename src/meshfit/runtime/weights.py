@@ -14,11 +14,11 @@ from meshfit.errors import MeshfitError
 from meshfit.files import read_json
 from meshfit.runtime.cut import Box
 from meshfit.runtime.disk_names import DiskTensor, published_tensors, spellings
-from meshfit.runtime.model import UnitModel
 from meshfit.runtime.store import StateStore
+from meshfit.runtime.ways import build_model
 from meshfit.units import MIB
 
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_PLAIN_TYPES = ("F64", "F32", "F16", "BF16", "I64")  # The last is for tables of indices.
 # A file is mapped anew for each block of this many values, since mapped pages count as memory.
 _READ_VALUES = 4 * MIB
 
@@ -72,7 +72,7 @@ def initialise_weights(store: StateStore, config: Any, seed: int) -> None:
 
     It runs on the CPU, with a seed for each unit, so neither layout nor device changes it.
     """
-    model = UnitModel(config, torch.device("cpu"))
+    model = build_model(config, torch.device("cpu"), store.architecture)
     for unit, names in enumerate(model.names):
         states = [state for state in store.states if state.places[0].name in names]
         if not states:
@@ -107,12 +107,17 @@ class _Reader:
     def find(self, family: str, name: str, shape: Sequence[int]) -> list[DiskTensor]:
         """The tensors on disk that make up a parameter, checked against its shape."""
         published = published_tensors(family, name, shape)
-        for form in (published, [DiskTensor(name, tuple(shape), Box.whole(shape))]):
+        for form in filter(None, (published, [DiskTensor.whole(name, shape)])):
             for names in zip(*(spellings(tensor.name) for tensor in form), strict=True):
                 if all(spelt in self._tensors for spelt in names):
                     return [
                         self._checked(t._replace(name=n)) for n, t in zip(names, form, strict=True)
                     ]
+        if published is None:
+            raise MeshfitError(
+                f"The weights in {self._folder} hold {name} in an order that meshfit does not "
+                "read. Load them with transformers, and save them with save_original_format=False."
+            )
         missing = next((t.name for t in published if t.name not in self._tensors), name)
         raise MeshfitError(
             f"The weights in {self._folder} lack {missing}. Check that config.json belongs to them."
@@ -121,7 +126,7 @@ class _Reader:
     def _checked(self, tensor: DiskTensor) -> DiskTensor:
         name, shape, _ = tensor
         path, found, dtype = self._tensors[name]
-        if dtype not in _FLOAT_TYPES:
+        if dtype not in _PLAIN_TYPES:
             raise MeshfitError(f"{path}, {name}: it is quantised ({dtype}). Use the full model.")
         if found != shape:
             raise MeshfitError(

@@ -3,7 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from meshfit.model.architecture import Attention, Experts, FeedForward, LatentAttention, Recurrent
+from meshfit.model.architecture import (
+    Attention,
+    Experts,
+    FeedForward,
+    Lack,
+    LatentAttention,
+    Recurrent,
+)
 from meshfit.training.layout import ContextKind, Layout
 from meshfit.training.price.setting import Setting
 
@@ -76,7 +83,29 @@ def _limit(name: str, pin: str, lacking: str, used: Callable[[Layout, Setting], 
     return Feature(name, pin, " ".join(engines), used)
 
 
+def _lacked(name: str, pin: str, lack: Lack, used: Callable[[Layout], bool]) -> Feature:
+    """What meshfit's own runtime cannot do with some models, which binds no other engine."""
+    feature = _limit(
+        f"{name} of this model", pin, "", lambda at, s: lack in s.model.lacks and used(at)
+    )
+    return feature._replace(runs=False)
+
+
 _PARALLEL = "megatron torchtitan deepspeed nanotron"
+# Each with the pin that asks for it, and the name under which a model lacks it.
+LACKED: tuple[tuple[str, str, Lack, Callable[[Layout], bool]], ...] = (
+    ("tensor parallelism", "tp", "tp", lambda at: at.split.tp > 1),
+    ("context parallelism", "cp", "cp", lambda at: at.split.cp > 1),
+    ("expert parallelism", "ep", "ep", lambda at: at.split.ep > 1),
+    (
+        "tensor parallelism within the experts",
+        "expert_tp",
+        "expert_tp",
+        lambda at: at.split.expert_tp > 1,
+    ),
+    ("pipeline parallelism", "pp", "units", lambda at: at.pp > 1),
+    ("ZeRO 2 or 3", "zero", "units", lambda at: at.zero >= 2),
+)
 # One replica with ZeRO 0, micro-batches, and recomputing all layers or none work everywhere.
 FEATURES = (
     Feature(
@@ -91,6 +120,7 @@ FEATURES = (
     Feature(
         "tf32", "precision", f"{_PARALLEL} fsdp", lambda _, s: s.job.precision == "tf32", runs=False
     ),
+    *(_lacked(*row) for row in LACKED),
     Feature("tensor parallelism", "tp", _PARALLEL, lambda at, _: at.split.tp > 1),
     Feature("heads that do not divide", "tp", "", lambda at, s: _splits_unevenly(at.split.tp, s)),
     Feature(

@@ -27,6 +27,10 @@ def _ranks(plan: Plan) -> list[int]:
     return [rank for stage in plan.stages for rank in stage.ranks]
 
 
+def _recomputes(stage: Stage) -> bool:
+    return stage.selective or stage.recomputed_layers > 0
+
+
 def _differ(stages: Sequence[Stage], *fields: str) -> bool:
     return len({tuple(getattr(stage, name) for name in fields) for stage in stages}) > 1
 
@@ -79,8 +83,11 @@ def lacking(plan: Plan, engine: str, setting: Setting | None = None) -> list[str
     names = [f.name for f in missing_from(engine) if any(f.used(at, setting) for at in layouts)]
     ours = engine in (RUNTIME, MESHFIT)
     names += [f.name for f in _PLAN_FEATURES if not (ours and f.runs) and f.used(plan)]
+    if ours and "units" in plan.model.lacks and any(map(_recomputes, plan.stages)):
+        names.append("recomputation of this model")
     if engine == RUNTIME:
         names += [f"the option {option}" for option in plan.options]
+        names += ["this model"] * ("training" in plan.model.lacks)
     elif not ours and any(s.batch_shares or s.state_shares for s in plan.stages):
         names.append("unequal shares")
     return names

@@ -6,6 +6,7 @@ from meshfit.errors import did_you_mean, nearest
 from meshfit.model.architecture import Architecture
 from meshfit.model.config import Config
 from meshfit.model.families import deepseek, dense, gpt, qwen, sparse, state_space
+from meshfit.model.families.lacks import known_lacks
 from meshfit.model.quantisation import read_quantisation
 
 Reader = Callable[[Config], Architecture]
@@ -43,7 +44,9 @@ def read_architecture(
             "are read through transformers, which comes with the train extra. Its own readers "
             f"are for {', '.join(FAMILIES)}.",
         )
-    return reader(text).replace(name=name, quantisation=read_quantisation(config))
+    model = reader(text)
+    lacks = model.lacks or known_lacks(family_of(text), text)
+    return model.replace(name=name, quantisation=read_quantisation(config), lacks=lacks)
 
 
 def family_of(config: Config) -> str:

@@ -29,7 +29,7 @@ class TensorAxis:
         self.to_own, self.from_own = (STAY, STAY) if by_token else (pick, gather)
         self.from_all = pick if by_token else STAY
         self._from_partial = gather.reverse if by_token else summing(self.group)
-        self._sublayers = split_sublayers(model.module) if self.group.size > 1 else []
+        self._sublayers = split_sublayers(model.module, model.base) if self.group.size > 1 else []
         self.vocabulary = even_runs(model.vocab, self.group.size)[self.group.index]
         # For each attention module, the key head of each of this rank's query heads.
         self.key_heads: dict[nn.Module, tuple[int, ...]] = {}

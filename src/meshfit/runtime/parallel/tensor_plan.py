@@ -9,18 +9,11 @@ from torch import nn
 
 from meshfit.runtime.matmuls import output_dim
 
-# For the families that have no plan, in some supported release of transformers.
-_PLANS = {
-    "gpt2": {
-        "h.*.attn.c_attn": "colwise",
-        "h.*.attn.c_proj": "rowwise",
-        "h.*.mlp.c_fc": "colwise",
-        "h.*.mlp.c_proj": "rowwise",
-    },
-    "granitemoe": {
-        **{f"layers.*.self_attn.{kind}_proj": "colwise" for kind in "qkv"},
-        "layers.*.self_attn.o_proj": "rowwise",
-    },
+# For the modules that a family's plan leaves out. A trial shows whether that splits them rightly.
+_USUAL_STYLES = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "c_attn"), "colwise"),
+    **dict.fromkeys(("gate_proj", "up_proj", "c_fc", "fc_in"), "colwise"),
+    **dict.fromkeys(("o_proj", "out_proj", "c_proj", "down_proj", "fc_out"), "rowwise"),
 }
 # What lies side by side in a projection's outputs: query heads, key heads, or the width of a
 # feed-forward. Any other projection has one run of query heads, or of the width.
@@ -45,21 +38,20 @@ class UnsplittableError(ValueError):
     pass
 
 
-def split_sublayers(model: Any) -> list[Sublayer]:
-    config, base = model.config, model.base_model
-    plan: Mapping[str, str] = _PLANS.get(config.model_type) or config.base_model_tp_plan or {}
+def split_sublayers(model: Any, base: nn.Module) -> list[Sublayer]:
+    """`base` is the part of `model` that has the blocks."""
+    config = model.config
+    plan: Mapping[str, str] = config.base_model_tp_plan or {}
+    planned = {name.rpartition(".")[0] for name in plan}
     prefix = next(name for name, module in model.named_modules() if module is base)
     styles: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, _ in base.named_modules():
-        style = plan.get(re.sub(r"\.\d+\.", ".*.", name))
+    for name, module in base.named_modules():
+        pattern = re.sub(r"\.\d+\.", ".*.", name)
+        owner, _, child = pattern.rpartition(".")
+        style = plan.get(pattern) if owner in planned else _USUAL_STYLES.get(child)
         # Routed experts and the vocabulary are split elsewhere.
-        if (
-            style
-            and style not in _WHOLE_STYLES
-            and output_dim(base.get_submodule(name)) is not None
-        ):
-            parent, _, child = f"{prefix}.{name}".rpartition(".")
-            styles[parent][child] = style
+        if style and style not in _WHOLE_STYLES and output_dim(module) is not None:
+            styles[f"{prefix}.{name}".rpartition(".")[0]][child] = style
     found = [_sublayer(name, model.get_submodule(name), config, styles[name]) for name in styles]
     if not any(sublayer.attends for sublayer in found):
         raise UnsplittableError("its plan does not split attention")

@@ -1,7 +1,6 @@
 """Builds a decoder on the meta device, and describes it only if every parameter is explained."""
 
 import contextlib
-import copy
 import logging
 import warnings
 from collections.abc import Iterator
@@ -33,7 +32,7 @@ _MIXERS_FIRST = ("recurrent", "attention", "latent_attention", "experts", "feed_
 
 def read_model(config: Config) -> Architecture:
     try:
-        with _offline_and_quiet():
+        with offline_and_quiet():
             return _describe(*_build(config), config.source)
     except UnclearError as error:
         problem = f"meshfit cannot read {family_of(config)!r} models: {error}"
@@ -41,7 +40,7 @@ def read_model(config: Config) -> Architecture:
 
 
 @contextlib.contextmanager
-def _offline_and_quiet() -> Iterator[None]:
+def offline_and_quiet() -> Iterator[None]:
     """Some modules look for kernels on the Hub as they are built."""
     offline = huggingface_hub.constants.HF_HUB_OFFLINE
     verbosity = transformers.logging.get_verbosity()
@@ -53,6 +52,15 @@ def _offline_and_quiet() -> Iterator[None]:
     finally:
         huggingface_hub.constants.HF_HUB_OFFLINE = offline
         transformers.logging.set_verbosity(verbosity)
+
+
+def language_config(config: Config) -> Any:
+    """transformers' config of the language model, less whatever names code to fetch."""
+    return _whole_config(config).get_text_config(decoder=True)
+
+
+def _whole_config(config: Config) -> Any:
+    return transformers.AutoConfig.for_model(**_without_code(dict(config.values)))
 
 
 def _build(config: Config) -> tuple[Any, list[Any]]:
@@ -67,7 +75,7 @@ def _build(config: Config) -> tuple[Any, list[Any]]:
     if family not in decoders | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         raise UnclearError("they are not causal decoders.")
     with _failing_as_unclear():
-        whole = transformers.AutoConfig.for_model(**_without_code(dict(config.values)))
+        whole = _whole_config(config)
         text = whole.get_text_config(decoder=True)
         unseen = [key for key in _UNSEEN_SETTINGS for c in (whole, text) if getattr(c, key, None)]
     if unseen:
@@ -96,12 +104,14 @@ def _failing_as_unclear() -> Iterator[None]:
         raise UnclearError(f"transformers cannot build this one ({reason}).") from error
 
 
-def _without_code(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_code(value) if isinstance(value, dict) else copy.deepcopy(value)
-        for key, value in values.items()
-        if not key.endswith(_DROPPED_KEYS)
-    }
+def _without_code(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_code(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:  # How transformers writes an infinity.
+        return float(value["__float__"])
+    return {k: _without_code(item) for k, item in value.items() if not k.endswith(_DROPPED_KEYS)}
 
 
 def _describe(model: Any, caches: list[Any], source: str) -> Architecture:

@@ -5,6 +5,7 @@ import itertools
 from meshfit.errors import MeshfitError
 from meshfit.model.architecture import Architecture
 from meshfit.training.engine import OTHER
+from meshfit.training.feature_table import LACKED
 from meshfit.training.job import Pins
 from meshfit.training.search.space import Space
 from meshfit.units import ceil_div, plural
@@ -54,7 +55,7 @@ def check_pins(space: Space) -> None:
     )
 
 
-def check_pins_suit(pins: Pins, model: Architecture) -> None:
+def check_pins_suit(pins: Pins, model: Architecture, for_runtime: bool = True) -> None:
     """What can be said before the hardware and the job are known."""
     if pins.offload not in (None, "none"):
         raise MeshfitError(
@@ -63,6 +64,8 @@ def check_pins_suit(pins: Pins, model: Architecture) -> None:
     for name in () if model.fewest_experts else ("ep", "expert_tp"):
         if (getattr(pins, name) or 1) > 1:
             raise MeshfitError(f"{pins.flags[name]}: {model.name} has no experts. Drop the pin.")
+    if for_runtime:
+        _check_not_lacked(pins, model)
     for name, most, noun in (
         ("pp", model.layers, "layers"),
         ("tp", model.fewest_heads, "heads"),
@@ -73,9 +76,23 @@ def check_pins_suit(pins: Pins, model: Architecture) -> None:
             raise MeshfitError(f"{pins.flags[name]} exceeds the {most} {noun}. Lower it.")
 
 
+def _check_not_lacked(pins: Pins, model: Architecture) -> None:
+    rows = [(name, pin, lack, used(pins.layout)) for name, pin, lack, used in LACKED]
+    rows.append(("recomputation", "recompute", "units", pins.recompute not in (None, "none", 0)))
+    for name, pin, lack, asked in rows:
+        if asked and lack in model.lacks:
+            barred = {*model.lacks, *(() if model.fewest_experts else ("ep", "expert_tp"))}
+            left = [f"--{row[1].replace('_', '-')}" for row in rows if row[2] not in barred]
+            raise MeshfitError(
+                f"{pins.flags.get(pin) or pins.flags['layers_per_stage']}: meshfit cannot train "
+                f"{model.name} with {name}. Drop the pin. The model takes "
+                f"{', '.join(['--dp', *left])}{' and --zero 1' * ('units' in barred)}."
+            )
+
+
 def _check_sizes(space: Space) -> None:
     pins, model, job = space.pins, space.setting.model, space.setting.job
-    check_pins_suit(pins, model)
+    check_pins_suit(pins, model, space.for_runtime)
     if (pins.cp or 1) > job.seq_len:
         raise MeshfitError(f"{pins.flags['cp']} exceeds the {job.seq_len} tokens. Lower it.")
     if pins.micro_batch and pins.micro_batch > job.global_batch:

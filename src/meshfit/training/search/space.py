@@ -41,6 +41,17 @@ class Space:
     # open is filled in as that engine's users would.
     observed: bool = False
 
+    def __post_init__(self) -> None:
+        # No layout says how many layers are recomputed, so no feature can forbid that.
+        if self.for_runtime and "units" in self.setting.model.lacks and not self.pins.recompute:
+            object.__setattr__(self, "pins", self.pins.replace(recompute="none"))
+
+    @property
+    def for_runtime(self) -> bool:
+        """Whether what meshfit's own runtime lacks for the model is binding."""
+        runner = self.runner or self.setting.engine.name
+        return runner in (MESHFIT, features.RUNTIME) and not self.observed
+
     @cached_property
     def forbidden(self) -> list[Feature]:
         """What a layout may not use, even while it is half made."""

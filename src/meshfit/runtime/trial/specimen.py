@@ -1,0 +1,100 @@
+"""A small random copy of a model, and whether a layout gives the gradients of its own forward."""
+
+import re
+from collections.abc import Collection
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from meshfit.model.architecture import Lack
+from meshfit.runtime.batch import share_of
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.rank_model import RankModel
+from meshfit.runtime.shrink import random_model, shrunk_config
+from meshfit.runtime.trial.step import Step
+from meshfit.runtime.trial.threads import on_threads
+from meshfit.runtime.ways import in_units
+from meshfit.training.plan import Stage
+
+# Shortest first, as dynamic rotary tables remember a longer one. The last two pass every window
+# and chunk of a shrunken model, and `_CONTEXT`.
+_DOCUMENTS = (1, 6, 19, 27)
+_CONTEXT = 16
+_TOLERANCE = 1e-4  # Of a parameter's gradient. Rounding leaves 1e-6, and a mistake 1e-2.
+_NOISE = 1e-7  # Of the whole gradient, for those that are zero but for rounding: a key's bias.
+
+
+class Specimen:
+    def __init__(self, config: Any, aux_loss: float = 0.0) -> None:
+        small = shrunk_config(config)
+        self._config, self._aux_loss = type(small).from_dict(_sensitive(small.to_dict())), aux_loss
+        self._model = cast(Any, random_model(self._config))
+        # transformers balances the routers within a call, so that loss needs a single document.
+        lengths, rng = _DOCUMENTS[-1:] if aux_loss else _DOCUMENTS, np.random.default_rng(0)
+        vocab = len(self._model.get_input_embeddings().weight)
+        self._rows = [rng.integers(vocab, size=(2, length)) for length in lengths]  # Ids, targets.
+        for ids, targets in map(torch.from_numpy, self._rows):
+            asked = {"output_router_logits": True} if aux_loss else {}
+            output = self._model(input_ids=ids[None], use_cache=False, **asked)
+            loss = functional.cross_entropy(output.logits[0], targets, reduction="sum")
+            (loss + aux_loss * output.aux_loss if aux_loss else loss).backward()
+
+    @torch.no_grad()
+    def is_causal(self) -> bool:
+        ids = torch.from_numpy(self._rows[-1][0])
+        changed = torch.cat([ids[:-4], ids[:4]])
+        first, second = (
+            self._model(input_ids=each[None], use_cache=False).logits[0, :-4]
+            for each in (ids, changed)
+        )
+        return not (first - second).norm() > _TOLERANCE * first.norm()  # A NaN proves nothing.
+
+    def agrees(self, lacks: Collection[Lack], **widths: int) -> bool:
+        """With the model built for `lacks`, and one of a stage's widths above 1."""
+        try:
+            return not self.wrong_gradients(lacks, **widths)
+        except Exception:  # A family fails in its own ways when it is run as it cannot be.
+            return False
+
+    def wrong_gradients(self, lacks: Collection[Lack], **widths: int) -> list[str]:
+        ranks = max(widths.values(), default=1)
+        dp = 1 if widths.keys() & {"tp", "cp"} else ranks
+        stage = Stage.model_validate({"chunks": [(0, 1)], "ranks": range(ranks), "dp": dp} | widths)
+        terms = on_threads(stage, lambda mesh: self._step(lacks, mesh))
+        expected: dict[str, Tensor] = {
+            name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            for name, parameter in self._model.named_parameters()
+        }
+        noise = _NOISE * torch.stack([each.norm() for each in expected.values()]).norm()
+        return [
+            name
+            for name, each in expected.items()
+            if not (each - sum(term[name] for term in terms)).norm()
+            <= _TOLERANCE * each.norm() + noise
+        ]
+
+    def _step(self, lacks: Collection[Lack], mesh: Mesh) -> Step:
+        rows = self._rows[mesh.replica :: mesh.stage.dp]
+        ids, targets = np.concatenate(rows, axis=1)
+        batch = share_of(ids, targets, tuple(row.shape[1] for row in rows), mesh)
+        whole = in_units(self._config, mesh.device, lacks)
+        model = RankModel(whole, mesh, torch.float32, self._aux_loss)
+        return Step(model, self._model.state_dict(), batch)
+
+
+def _sensitive(keys: dict[str, Any]) -> dict[str, Any]:
+    """Brings caps, and what happens only beyond some position, within a short document's reach."""
+    changed = dict(keys)
+    for key, value in keys.items():
+        if isinstance(value, dict):
+            changed[key] = _sensitive(value)
+        elif value and re.search("soft_?cap", str(key)):
+            changed[key] = 1.0
+        elif value and key == "original_max_position_embeddings":
+            changed[key] = _CONTEXT
+    if "dynamic" in str(keys.get("rope_parameters")):
+        changed["max_position_embeddings"] = _CONTEXT
+    return changed

@@ -1,0 +1,78 @@
+"""Ranks as threads of this process, so that a trial needs no launch and no process group."""
+
+import queue
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from meshfit.runtime.parallel.group import Group, Wait
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.training.plan import Stage
+
+T = TypeVar("T")
+# What is on its way, by sender and receiver. None says that the sender has ended.
+Mail = Mapping[tuple[int, int], queue.SimpleQueue[Tensor | None]]
+
+_PATIENCE_S = 60  # For ranks that each wait for the other.
+
+
+@dataclass(frozen=True)
+class ThreadGroup(Group):
+    mail: Mail = field(default_factory=dict, compare=False)
+
+    def all_reduce(self, whole: Tensor) -> Wait:
+        terms = {peer: torch.empty_like(whole) for peer in range(self.size)}
+        self.exchange(dict.fromkeys(terms, whole), terms)()
+        whole.copy_(torch.stack(list(terms.values())).sum(0))
+        return lambda: None
+
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Wait:
+        """Receives at once, since ranks wait for their transfers in any order."""
+        for peer, part in sends.items():
+            if part.numel():
+                self.mail[self.index, peer].put(part.detach().clone())
+        for peer, part in receives.items():
+            if part.numel():
+                if (arrived := self.mail[peer, self.index].get(timeout=_PATIENCE_S)) is None:
+                    raise RuntimeError("another rank has failed")
+                part.copy_(arrived.view_as(part))
+        return lambda: None
+
+
+class ThreadMesh(Mesh):
+    """A place in a stage that uses one axis, which spans all its ranks."""
+
+    def __init__(self, stage: Stage, everyone: ThreadGroup) -> None:
+        self.device, self.world, self.index, self.stage = torch.device("cpu"), everyone, 0, stage
+        self.replica = everyone.index if stage.dp > 1 else 0
+        widths = {
+            "tensor": stage.tp,
+            "context": stage.cp,
+            "expert": stage.ep,
+            "expert tensor": stage.expert_tp,
+            "expert peers": stage.ep * stage.expert_tp,
+        }
+        self._groups = {purpose: everyone for purpose, width in widths.items() if width > 1}
+        self.tensor, self.context = self.group("tensor"), self.group("context")
+        self.expert, self.expert_tensor = self.group("expert"), self.group("expert tensor")
+
+
+def on_threads(stage: Stage, prepare: Callable[[Mesh], Callable[[], T]]) -> Sequence[T]:
+    """Prepares each rank's work in turn, since transformers builds one model at a time."""
+    mail: Mail = {(a, b): queue.SimpleQueue() for a in stage.ranks for b in stage.ranks}
+    groups = [ThreadGroup(stage.ranks, rank, mail=mail) for rank in stage.ranks]
+    works = [prepare(ThreadMesh(stage, group)) for group in groups]
+
+    def run(rank: int) -> T:
+        try:
+            return works[rank]()
+        finally:
+            for peer in stage.ranks:
+                mail[rank, peer].put(None)
+
+    with ThreadPoolExecutor(len(works)) as pool:
+        return list(pool.map(run, stage.ranks))

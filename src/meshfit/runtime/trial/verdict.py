@@ -1,0 +1,56 @@
+"""Tries the ways to run a model, best first, and then each axis."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from meshfit.model.architecture import Architecture, Lack
+from meshfit.runtime.parallel.expert import holds_experts
+from meshfit.runtime.trial.specimen import Specimen
+from meshfit.runtime.unknown.model import offline_and_quiet
+from meshfit.runtime.ways import in_units
+
+_BY_DOCUMENT: tuple[Lack, ...] = ("tp", "cp", "packing")
+_EAGER: tuple[Lack, ...] = (*_BY_DOCUMENT, "fused_attention")
+_EXPERT_AXES: tuple[Lack, ...] = ("ep", "expert_tp")
+_AUX_LOSS = 30.0  # About as much as the summed loss of a document.
+_CPU = torch.device("cpu")
+
+
+def find_lacks(config: Any, model: Architecture) -> tuple[Lack, ...]:
+    expert_axes = _EXPERT_AXES if model.fewest_experts else ()
+    opaque: tuple[Lack, ...] = (*_EAGER, *expert_axes, "units")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return ("training",)
+    with offline_and_quiet():
+        try:
+            specimen = Specimen(config)
+            if not specimen.is_causal():
+                return ("training",)
+            # A ring shuffles the tokens too, so it passes only if attention alone mixes them.
+            ways = [((), {"cp": 2}), (_BY_DOCUMENT, {}), (_EAGER, {})]
+            lacks = next(way for way, widths in ways if specimen.agrees(way, **widths))
+            whole = in_units(config, _CPU, lacks)  # Later layers may share their parameters.
+        except Exception:  # No way agrees, or there is no small copy to try them on.
+            return opaque
+        if (len(whole.blocks), whole.tied_head) != (model.layers, model.tied_head):
+            return opaque  # A plan's stages would not be this model's.
+        # Three ranks cut most numbers of heads unevenly, and through a key head's queries.
+        tp = min(3, model.fewest_heads)
+        if not lacks and not (tp > 1 and specimen.agrees(lacks, tp=tp)):
+            lacks = ("tp",)
+        routes = any(map(holds_experts, whole.module.modules()))
+        failed = (x for x in expert_axes if not (routes and specimen.agrees(lacks, **{x: 2})))
+        return (*lacks, *failed)
+
+
+def balances_rightly(config: Any, model: Architecture) -> bool:
+    """Whether meshfit's auxiliary loss has the gradient of transformers' own."""
+    if "units" in model.lacks:
+        return False
+    with offline_and_quiet():
+        try:
+            return Specimen(config, aux_loss=_AUX_LOSS).agrees(model.lacks)
+        except Exception:  # transformers computes none.
+            return False

@@ -1,0 +1,295 @@
+"""Any causal model trains with the axes that it can, and is offered no others."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+from support import cli, parity, reference, tiny
+from support.families import random_config, save_config
+
+import meshfit
+from meshfit.errors import MeshfitError
+from meshfit.model.families import FAMILIES
+from meshfit.model.source import read_config_file
+from meshfit.runtime import admission, find_reader
+from meshfit.runtime.disk_names import published_tensors
+from meshfit.runtime.model import read_config
+from meshfit.runtime.shrink import random_model, shrunk_config
+from meshfit.runtime.trial.verdict import find_lacks
+
+VOCAB = 251
+ROWS = [
+    {key: [token if token < 0 else token % VOCAB for token in row[key]] for key in row}
+    for row in tiny.ragged_rows([40, 9, 23, 2, 31])
+]
+BY_DOCUMENT = ("tp", "cp", "packing")
+# Multimodal families have their language models' rows, and Kimi K2 is DeepSeek-V3.
+_ALIASES = ("gemma3", "kimi_k2", "kimi_k25", "llama4", "mistral3", "qwen2_5_vl", "qwen3_vl")
+KNOWN = [f for f in FAMILIES if f not in (*_ALIASES, "qwen3_5", "qwen3_5_moe", "qwen3_vl_moe")]
+OTHERS = [f for f in KNOWN if f not in admission.PROVEN_FAMILIES and "_vl_" not in f]
+UNKNOWN = [
+    "apertus",
+    "bamba",
+    "ernie4_5_moe",
+    "exaone4",
+    "gemma4_text",
+    "lfm2",
+    "recurrent_gemma",
+    "rwkv",
+    "stablelm",
+]
+# Settings that a family's defaults leave off, or that its small config needs.
+SETTINGS = {
+    "bamba": {"mamba_n_heads": 12, "attn_layer_indices": [1]},
+    "cohere": {"logit_scale": 0.4},
+    "deepseek_v2": {"num_key_value_heads": 6},
+    "deepseek_v3": {"num_key_value_heads": 6, "n_group": 1, "topk_group": 1},
+    "deepseek_v32": {"num_key_value_heads": 6, "n_group": 1, "topk_group": 1},
+    "falcon_h1": {"lm_head_multiplier": 0.5},
+    "gemma4_text": {"vocab_size_per_layer_input": VOCAB},
+    "gptj": {"rotary_dim": 4},
+    "granite": {"logits_scaling": 3.0},
+    "lfm2": {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
+    "nemotron_h": {"hybrid_override_pattern": "M*E-"},
+    "olmo": {"clip_qkv": 0.5},
+    "qwen3_next": {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "qwen3_5_text": {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "qwen3_5_moe_text": {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "recurrent_gemma": {"lru_width": 48, "hidden_size": 48, "intermediate_size": 64},
+    "rwkv": {"hidden_size": 48, "attention_hidden_size": 48},
+}
+pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+
+
+def cases(quick, every):
+    """The `quick` ones run by default, and the rest under --matrix."""
+    marks = {case: () if case in quick else pytest.mark.matrix for case in [*quick, *every]}
+    return [pytest.param(case, marks=mark) for case, mark in marks.items()]
+
+
+def small_config(family, **changes):
+    keys = random_config(family, 0) | {"vocab_size": VOCAB}
+    if family != "gpt_neo":  # Deep enough for every kind of layer.
+        keys |= {key: 8 for key in ("num_hidden_layers", "n_layer", "n_layers") if key in keys}
+    keys.pop("mlp_layer_types", None)
+    keys |= {"num_key_value_heads": 2} if "num_key_value_heads" in keys else {}
+    keys |= {"num_experts_per_tok": 2} if "num_experts_per_tok" in keys else {}
+    keys |= SETTINGS.get(family, {}) | changes
+    return shrunk_config(transformers.AutoConfig.for_model(**keys), layers=3)
+
+
+def saved(folder, family, **changes):
+    random_model(small_config(family, **changes)).save_pretrained(folder / "model")
+    return folder / "model"
+
+
+def tried(folder, family, **changes):
+    """The planner's description of the model, and the trial's verdict on it."""
+    small_config(family, **changes).save_pretrained(folder)
+    model = read_config_file(folder / "config.json", family, find_reader())
+    return model, find_lacks(read_config(folder / "config.json"), model)
+
+
+def names_on_disk(folder):
+    with safe_open(folder / "model.safetensors", framework="pt") as file:
+        return set(file.keys())
+
+
+def assert_trains(model, folder, rows=ROWS, expected=None, **flags):
+    """One step has plain transformers' gradients, and its result loads. Gives the worst error."""
+    data, out = tiny.write_jsonl(folder / "rows.jsonl", rows), folder / "out"
+    outcome = parity.run(model, data, out, steps=1, clip=0, global_batch=len(rows), **flags)
+    stored = parity.read_checkpoint(out)
+    loss, gradients = expected or reference.gradients(model, rows)
+    assert outcome.records[0].loss == pytest.approx(loss, rel=parity.TOLERANCE)
+    whole = torch.stack([each.norm() for each in gradients.values() if each is not None]).norm()
+    errors = {}
+    for name, gradient in gradients.items():
+        found = stored[f"exp_avg/{name}"] / (1 - 0.9)
+        gradient = torch.zeros_like(found) if gradient is None else gradient
+        # Some are zero but for rounding, such as that of a key's bias without rotation.
+        scale = gradient.norm() if gradient.norm() > 1e-6 * whole else whole
+        errors[name] = ((found - gradient).norm() / scale).item()
+    assert {name: error for name, error in errors.items() if not error <= parity.TOLERANCE} == {}
+    assert names_on_disk(outcome.model) == names_on_disk(model)
+    for name, parameter in reference.load(outcome.model).named_parameters():
+        assert torch.equal(parameter, stored[f"weights/{name}"]), name
+    return max(errors.values())
+
+
+def described(model):
+    return admission.admit(model / "config.json", "", 0, lambda _: None)
+
+
+@pytest.mark.parametrize("family", cases(["olmo2", "bloom", "llama4_text"], KNOWN))
+def test_the_planners_table_is_what_the_trial_finds(family, tmp_path):
+    if "_vl_" in family:  # They cannot be shrunk, since transformers does not build them alone.
+        save_config(random_config(family, 0), tmp_path)
+        model = read_config_file(tmp_path / "config.json", family)
+        found = find_lacks(transformers.AutoConfig.for_model(family), model)
+    else:
+        model, found = tried(tmp_path, family)
+    assert model.lacks == found
+
+
+SETTING_LACKS = {
+    "cohere use_qk_norm": (True, ("tp",)),
+    "falcon alibi": (True, BY_DOCUMENT),
+    "gemma3_text attn_logit_softcapping": (5.0, ()),
+    "gpt2 reorder_and_upcast_attn": (True, ()),
+    "gpt2 scale_attn_by_inverse_layer_idx": (True, ()),
+    "gpt2 scale_attn_weights": (False, ()),
+    "granitemoe sliding_window": (7, ()),
+    "llama logits_scaling": (4.0, ()),  # No key of this family's, so it has no effect.
+    "llama sliding_window": (7, ()),
+    "mixtral sliding_window": (7, ()),
+    "opt word_embed_proj_dim": (24, ()),
+    "phi qk_layernorm": (True, ()),
+    "phi3 sliding_window": (7, ()),
+    "phimoe sliding_window": (131072, BY_DOCUMENT),  # Only its mask has the window.
+    "qwen2_moe use_sliding_window": (True, BY_DOCUMENT),
+    "qwen3 use_sliding_window": (True, ()),
+    "qwen3_moe use_sliding_window": (True, ()),
+    "smollm3 use_sliding_window": (True, ()),
+}
+
+
+@pytest.mark.parametrize(
+    "case", cases(["phimoe sliding_window", "llama logits_scaling"], SETTING_LACKS)
+)
+def test_a_setting_can_change_what_a_family_lacks(case, tmp_path):
+    (family, key), (value, lacks) = case.split(), SETTING_LACKS[case]
+    model, found = tried(tmp_path, family, **{key: value})
+    assert (model.lacks, found) == (lacks, lacks)
+
+
+@pytest.mark.parametrize("family", cases(["gpt_oss", "bloom"], [*OTHERS, *UNKNOWN]))
+def test_replicas_stages_and_experts(family, tmp_path, record_property):
+    model = saved(tmp_path, family)
+    found = described(model)
+    flags = {"dp": 2, "zero": 1, "micro_batch": 2}
+    if "units" not in found.lacks:
+        flags |= {"pp": 2, "zero": 3, "recompute": "selective", "schedule": "zero-bubble"}
+    if found.fewest_experts and "ep" not in found.lacks:
+        flags |= {"ep": 2}
+    record_property("worst_error", assert_trains(model, tmp_path, **flags))
+
+
+@pytest.mark.parametrize("family", cases(["phi"], [*OTHERS, *UNKNOWN]))
+def test_tensor_and_context_ranks(family, tmp_path, record_property):
+    model = saved(tmp_path, family)
+    found = described(model)
+    axes = ["tp", "cp", "expert_tp"] if found.fewest_experts else ["tp", "cp"]
+    flags = {axis: 2 for axis in axes if axis not in found.lacks}
+    flags["dp"] = 2 if flags.keys() == {"expert_tp"} else 1
+    flags |= {} if "units" in found.lacks else {"recompute": 1}
+    record_property("worst_error", assert_trains(model, tmp_path, **flags))
+
+
+def test_a_model_that_cannot_be_taken_apart(tmp_path):
+    """Cohere, with its logit scale hidden, stands for a family whose head meshfit gets wrong."""
+    model = saved(tmp_path, "cohere")
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    with mock.patch("meshfit.runtime.model.UnitModel._setting", return_value=None):
+        for flags in ({"pp": 2}, {"dp": 2, "zero": 2}, {"recompute": "full"}):
+            with pytest.raises(MeshfitError, match="takes --dp and --zero 1"):
+                parity.run(model, data, tmp_path / "out", **flags)
+        assert_trains(model, tmp_path, dp=2, zero=1, eval_data=str(data), lr=1e-12)
+    record = json.loads((tmp_path / "out" / "metrics.jsonl").read_text())
+    assert record["eval_loss"] == pytest.approx(record["loss"], rel=1e-5)
+
+
+def test_the_search_offers_an_opaque_model_only_replicas():
+    def study(lacks):
+        with mock.patch("meshfit.model.families.known_lacks", return_value=lacks):
+            return meshfit.plan_training(
+                "meta-llama/Llama-3.2-1B", "4xh100", seq_len=4096, global_batch=8, top=40
+            )
+
+    def used(lacks):
+        stages = [stage for plan in study(lacks)["plans"] for stage in plan["stages"]]
+        return {(s["dp"], s["zero"] < 2, s["recomputed_layers"] + s["selective"]) for s in stages}
+
+    assert used((*BY_DOCUMENT, "units")) == {(4, True, 0)} != used(())
+
+
+def test_the_lacks_bind_meshfit_and_no_other_engine(tmp_path):
+    keys = random_config("olmo2", 0) | {"num_key_value_heads": 6, "intermediate_size": 64}
+    job = save_config(keys, tmp_path), "--cluster", "2xh100", "--seq-len", 64, "--global-batch", 2
+    plans = cli.meshfit("plan", "train", *job, "--top", 99, "--json").json["plans"]
+    assert {stage["tp"] for plan in plans for stage in plan["stages"]} == {1}
+    refusal = "--tp 2", "tensor parallelism", "takes --dp, --cp, --pp"
+    cli.meshfit("plan", "train", *job, "--tp", 2).assert_refused(*refusal)
+    plan = tmp_path / "plan.json"
+    other = cli.meshfit("plan", "train", *job, "--tp", 2, "--engine", "megatron", "-o", plan)
+    assert other.status == 0
+    # The data does not exist, so the refusals must come before it is read.
+    run = "train", tmp_path, "--data", tmp_path / "rows.jsonl", "--out", tmp_path / "out"
+    cli.meshfit(*run, "--tp", 2).assert_refused(*refusal)
+    cli.meshfit(*run, "--plan", plan).assert_refused("tensor parallelism of this model")
+
+
+def test_a_family_without_a_reader_is_planned_by_its_trial(tmp_path):
+    small_config("bamba").save_pretrained(tmp_path)
+    with pytest.raises(MeshfitError, match="context parallelism"):
+        meshfit.plan_training(tmp_path, "2xh100", seq_len=64, global_batch=2, cp=2)
+
+
+def test_a_proven_family_is_tried_only_if_its_config_is_unusual(tmp_path):
+    small_config("llama").save_pretrained(tmp_path)
+    with mock.patch.object(admission, "find_lacks", side_effect=AssertionError):
+        assert described(tmp_path).lacks == ()
+    small_config("llama", is_causal=False).save_pretrained(tmp_path)
+    with pytest.raises(MeshfitError, match="causal"):
+        described(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "family", cases([], ["gpt_oss", "jamba", "olmoe", "qwen2_moe", "qwen3_next"])
+)
+def test_the_auxiliary_loss(family, tmp_path):
+    model, rows = saved(tmp_path, family), [{"input_ids": ROWS[0]["input_ids"]}]
+    plain = reference.load(model)
+    loss = reference.mean_loss(plain, rows)
+    ids = torch.tensor([rows[0]["input_ids"]])
+    (loss + 0.5 * plain(ids, use_cache=False, output_router_logits=True).aux_loss).backward()
+    expected = loss.item(), {name: each.grad for name, each in plain.named_parameters()}
+    assert_trains(model, tmp_path, rows, expected, dp=2, ep=2, aux_loss=0.5)
+
+
+def test_an_auxiliary_loss_that_is_not_understood_is_refused(tmp_path):
+    small_config("llama4_text").save_pretrained(tmp_path)
+    with pytest.raises(MeshfitError, match="--aux-loss: meshfit cannot reproduce"):
+        admission.admit(tmp_path / "config.json", "", 0.1, lambda _: None)
+
+
+@pytest.mark.parametrize("family", cases([], ["gpt_neox", "jamba", "mamba2", "opt", "rwkv"]))
+def test_from_scratch_and_resumed_on_other_ranks(family, tmp_path):
+    small_config(family).save_pretrained(model := tmp_path / "model")
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    flags = {"from_scratch": True, "global_batch": 3, "lr": 1e-3}
+    straight = parity.run(model, data, tmp_path / "a", steps=2, dp=1, **flags)
+    parity.run(model, data, tmp_path / "b", steps=1, dp=2, zero=1, **flags)
+    resumed = parity.run(model, data, tmp_path / "b", steps=2, dp=1, **flags)
+    assert [each.loss for each in resumed.records] == pytest.approx(
+        [each.loss for each in straight.records], rel=1e-5
+    )
+    torch.manual_seed(0)
+    fresh = transformers.AutoModelForCausalLM.from_config(read_config(model / "config.json"))
+    for name, trained in reference.load(straight.model).named_parameters():
+        spread = fresh.get_parameter(name).square().mean().sqrt().item()
+        assert trained.square().mean().sqrt().item() == pytest.approx(spread, 0.5, 3e-3), name
+
+
+@pytest.mark.parametrize("family", cases(["phimoe", "nemotron_h", "gpt_neox"], OTHERS))
+def test_parameters_are_cut_on_disk_as_transformers_cuts_them(family, tmp_path):
+    model = random_model(small_config(family))
+    model.save_pretrained(tmp_path)
+    with safe_open(tmp_path / "model.safetensors", framework="pt") as file:
+        for name, parameter in model.named_parameters():
+            tensors = published_tensors(family, name, parameter.shape)
+            found = torch.cat([file.get_tensor(each.name).flatten() for each in tensors])
+            assert torch.equal(found, parameter.flatten()), name
