@@ -79,6 +79,8 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """For transformers' `AttentionInterface`: takes [1, H, T, D], and gives [1, T, H, D]."""
+    if key.shape[1] > query.shape[1] or key.shape[2] != query.shape[2]:
+        raise ValueError("these keys are not these queries'")  # A kernel would abort the process.
     rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
     q, k, v = (whole.squeeze(0).transpose(0, 1) for whole in (query, key, value))
     return attend(module, q, k, v, rule).unsqueeze(0), None

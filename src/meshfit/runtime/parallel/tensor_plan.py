@@ -11,7 +11,7 @@ from meshfit.runtime.matmuls import output_dim
 
 # For the modules that a family's plan leaves out. A trial shows whether that splits them rightly.
 _USUAL_STYLES = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "c_attn"), "colwise"),
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "c_attn", "q_b_proj", "kv_b_proj"), "colwise"),
     **dict.fromkeys(("gate_proj", "up_proj", "c_fc", "fc_in"), "colwise"),
     **dict.fromkeys(("o_proj", "out_proj", "c_proj", "down_proj", "fc_out"), "rowwise"),
 }
