@@ -14,6 +14,8 @@ import tempfile
 from pathlib import Path
 
 import meshfit
+from meshfit.report.plans import short_layout
+from meshfit.training.plan_file import load_plan
 
 # Tokens in a row (0 for log-normal lengths), rows in a step, and pins.
 CASES = [
@@ -24,12 +26,17 @@ CASES = [
     (1024, 2, ""),
     (0, 8, ""),
     (128, 4, "--nproc 1"),
-    (128, 4, "--nproc 2 --zero 0"),
-    (128, 4, "--nproc 2 --zero 1 --recompute full"),
-    (128, 4, "--nproc 2 --zero 2 --micro-batch 1"),
-    (128, 4, "--nproc 2 --zero 3 --micro-batch 1"),
+    (128, 4, "--dp 2 --zero 0"),
+    (128, 4, "--dp 2 --zero 1 --recompute full"),
+    (128, 4, "--dp 2 --zero 2 --micro-batch 1"),
+    (128, 4, "--dp 2 --zero 3 --micro-batch 1"),
     (128, 3, "--nproc 2"),
     (128, 4, "--nproc 3"),
+    (128, 4, "--tp 2"),
+    (128, 4, "--pp 2 --schedule 1f1b"),
+    (128, 4, "--pp 2 --schedule zero-bubble"),
+    (512, 1, "--cp 2 --cp-kind ring"),
+    (512, 1, "--cp 2 --cp-kind all-to-all --recompute selective"),
 ]
 RAGGED_SEQ_LEN = 512
 
@@ -55,9 +62,9 @@ def run_case(model: str, tokens: int, rows: int, pins: str, steps: int, scratch:
     )
     if done.returncode:
         sys.exit(done.stderr)
-    (stage,) = json.loads((out / "plan.json").read_text())["stages"]
+    layout = short_layout(load_plan(str(out / "plan.json")))
     shutil.rmtree(out)
-    return json.loads(done.stdout) | {"layout": f"{stage['dp']}, ZeRO {stage['zero']}"}
+    return json.loads(done.stdout) | {"layout": layout}
 
 
 def main() -> None:
@@ -67,7 +74,7 @@ def main() -> None:
     parser.add_argument("--cases", type=int, nargs="*", default=range(len(CASES)))
     options = parser.parse_args()
 
-    print("| Step | Pins | Ranks | Predicted s | Measured s | Error | Predicted GiB ", end="")
+    print("| Step | Pins | Layout | Predicted s | Measured s | Error | Predicted GiB ", end="")
     print("| Measured GiB | Error |\n" + "|---" * 9 + "|")
     errors: dict[str, list[float]] = {"step_s": [], "peak_memory_gib": []}
     with tempfile.TemporaryDirectory() as scratch:

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("support")
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="let the tests see accelerators")
@@ -62,3 +64,16 @@ def tokenizer_folder(tmp_path_factory):
     from support import tiny
 
     return tiny.save_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture
+def check(tmp_path, record_property):
+    """Holds one step of `meshfit train`, with these flags, against plain transformers."""
+    from support import parity
+
+    def checked(model, rows=parity.ROWS, **flags):
+        outcome, worst = parity.assert_parity(model, rows, tmp_path, **flags)
+        record_property("worst_error", worst)
+        return outcome
+
+    return checked

@@ -113,10 +113,10 @@ def test_names_of_targets_are_forgiving(tmp_path):
 
 
 def test_mistakes_leave_the_files_as_they_were(tmp_path):
-    plan, old = saved(planned("meshfit", tp=2), tmp_path / "plan.json"), tmp_path / "old"
+    plan, old = saved(planned("meshfit", precision="fp8"), tmp_path / "plan.json"), tmp_path / "old"
     old.write_text("old")
     before = plan.read_text()
-    meshfit("export", plan, "--to", "torchrun", "-o", old).assert_refused("tensor parallelism")
+    meshfit("export", plan, "--to", "torchrun", "-o", old).assert_refused("fp8")
     meshfit("export", plan, "--to", "megatron", "-o", plan).assert_refused("replace the plan")
     meshfit("export", plan, "--to", "megatron", "--out", old).assert_refused("-o names")
     meshfit("export", old, "--to", "megatron").assert_refused("not valid JSON")

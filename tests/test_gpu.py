@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import parity, reference, tiny
+from support import cli, parity, reference, tiny
 
 pytestmark = pytest.mark.gpu
 
@@ -14,7 +14,12 @@ WIDE_HEADS = {"hidden_size": 192}  # Fused kernels need a head's width to be a m
 @pytest.mark.parametrize("zero", range(4))
 def test_zero_levels(tiny_model, tmp_path, zero, precision, tolerance):
     model = tiny_model("llama", tie_word_embeddings=True, **WIDE_HEADS)
-    flags = {"zero": zero, "precision": precision, "micro_batch": 1}
+    flags = {
+        "dp": torch.cuda.device_count(),
+        "zero": zero,
+        "precision": precision,
+        "micro_batch": 1,
+    }
     outcome, _ = parity.assert_parity(model, ROWS, tmp_path, tolerance, **flags)
     assert not outcome.plan.cluster.on_cpu
     assert outcome.plan.world_size == torch.cuda.device_count()
@@ -23,6 +28,21 @@ def test_zero_levels(tiny_model, tmp_path, zero, precision, tolerance):
 @pytest.mark.parametrize("family", ["gemma2", "gpt2", "mistral", "qwen3_moe"])
 def test_families(tiny_model, tmp_path, family):
     parity.assert_parity(tiny_model(family), ROWS, tmp_path, recompute=2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "meta-llama/Llama-3.1-8B",
+        "google/gemma-2-9b",
+        "Qwen/Qwen3-30B-A3B",
+        "deepseek-ai/DeepSeek-V3",
+    ],
+)
+def test_every_axis_that_the_gpus_allow(model, precision):
+    """On one GPU too, selective recomputation reaches the ring's kernels."""
+    assert cli.meshfit("check", model, "--precision", precision, "--json").json["passed"]
 
 
 def test_resuming(tiny_model, tmp_path):

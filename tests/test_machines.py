@@ -13,8 +13,8 @@ import pytest
 from support import cli, failures, namespaces, parity, reference, tiny
 from support.jobs import is_running, started, wait_until
 
-RANKS_PER_NODE = 1
-LAYOUT = ("--dp", 2, "--zero", 3)  # Of two nodes with RANKS_PER_NODE each.
+RANKS_PER_NODE = 2
+LAYOUT = ("--pp", 2, "--tp", 2, "--micro-batch", 1)  # Of two nodes with RANKS_PER_NODE each.
 
 ROWS = tiny.ragged_rows([30, 7, 19, 44, 12])
 JOB = ("--global-batch", len(ROWS), "--seq-len", 64, *LAYOUT)

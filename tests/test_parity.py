@@ -1,7 +1,6 @@
-"""Every layout gives the gradients of plain transformers in one process."""
+"""Data parallelism, and every kind of row, give the gradients of plain transformers."""
 
 import json
-import random
 
 import pytest
 import torch
@@ -11,17 +10,7 @@ from support import parity, reference, tiny
 import meshfit
 from meshfit.training.assignment import assign
 
-ROWS = tiny.ragged_rows([40, 9, 23, 23, 2, 31, 17])
-
-
-@pytest.fixture
-def check(tmp_path, record_property):
-    def checked(model, rows=ROWS, **flags):
-        outcome, worst = parity.assert_parity(model, rows, tmp_path, **flags)
-        record_property("worst_error", worst)
-        return outcome
-
-    return checked
+ROWS = parity.ROWS
 
 
 @pytest.mark.parametrize("zero", range(4))
@@ -85,25 +74,12 @@ def test_packed_documents_do_not_see_each_other(check, tiny_model):
 @pytest.mark.parametrize("zero", [1, 3])
 def test_unequal_shares_from_a_plan_file(check, tiny_model, tmp_path, zero):
     model, path = tiny_model("llama", tie_word_embeddings=True), tmp_path / "plan.json"
-    meshfit.plan_training(model, seq_len=64, global_batch=7, dp=3, zero=zero, output=path)
+    with parity.untimed():
+        meshfit.plan_training(model, seq_len=64, global_batch=7, dp=3, zero=zero, output=path)
     plan = json.loads(path.read_text())
     plan["stages"][0] |= {"batch_shares": [3, 0, 1], "state_shares": [0, 5, 2]}
     path.write_text(json.dumps(plan))
     assert check(model, plan=path).plan.stages[0].state_shares == (0, 5, 2)
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_random_layouts(check, tiny_model, seed):
-    rng = random.Random(seed)
-    rows = tiny.ragged_rows([rng.randint(2, 60) for _ in range(rng.randint(3, 11))], seed)
-    check(
-        tiny_model(rng.choice(sorted(tiny.FAMILIES))),
-        rows,
-        dp=rng.choice([2, 3, 5]),
-        zero=rng.randrange(4),
-        micro_batch=rng.randint(1, 3),
-        recompute=rng.randrange(4),
-    )
 
 
 @pytest.mark.parametrize("zero", range(4))
@@ -133,8 +109,8 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path):
 def test_the_harness_notices_a_wrong_gradient(tiny_model, tmp_path, monkeypatch):
     true_gradients = reference.gradients
 
-    def slightly_off(folder, rows):
-        loss, gradients = true_gradients(folder, rows)
+    def slightly_off(*arguments):
+        loss, gradients = true_gradients(*arguments)
         gradients["model.layers.1.input_layernorm.weight"] *= 1 + 3e-5
         return loss, gradients
 

@@ -76,11 +76,17 @@ def test_a_rank_holds_only_its_share(tiny_model, tmp_path, monkeypatch, zero, pr
     assert results == [pytest.approx([state] * 3, rel=0.01)]
 
 
+@pytest.mark.parametrize("cp_kind", ["all-to-all", pytest.param("ring", marks=pytest.mark.matrix)])
+def test_the_collectives_of_gpus_give_the_same_gradients(check, tiny_model, monkeypatch, cp_kind):
+    with_other_work(monkeypatch, ranks.train_with_native_collectives)
+    check(tiny_model("mixtral"), dp=1, tp=2, cp=2, cp_kind=cp_kind, ep=2, expert_tp=2, zero=3)
+
+
 def test_a_large_model_is_written_in_shards(tiny_model, tmp_path, monkeypatch):
     with_other_work(monkeypatch, ranks.train_into_small_shards)
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.ragged_rows([9]))
     model = tiny_model("qwen3_moe")
-    outcome = parity.run(model, data, tmp_path / "out", dp=2, zero=3, lr=0)
+    outcome = parity.run(model, data, tmp_path / "out", dp=2, tp=2, zero=3, lr=0)
     assert len(list(outcome.model.glob("*.safetensors"))) > 2
     parity.assert_close(*(reference.load(f).state_dict() for f in (outcome.model, model)), 0)
 

@@ -110,7 +110,7 @@ def test_pins_hold_and_no_layer_is_lost():
     layers = [layer for s in plan["stages"] for layer in range(*s["chunks"][0])]
     assert layers == list(range(30))
     assert sum(s["recomputed_layers"] for s in plan["stages"]) == 30
-    assert (plan["micro_batch"], plan["runnable"]) == (2, False)
+    assert (plan["micro_batch"], plan["runnable"]) == (2, True)
 
 
 def test_a_faster_stage_gets_more_layers():

@@ -8,12 +8,13 @@ import safetensors.torch
 import torch
 import transformers
 from support import cli, parity, reference, tiny
+from support.layouts import pinned
 
 from meshfit.errors import RunError
 from meshfit.training.recipe import step_samples
 
 ROWS = tiny.ragged_rows([30, 7, 19, 44, 12, 25, 3, 38, 16, 21, 9])
-RECIPE = {"lr": 2e-3, "lr_schedule": "cosine", "warmup_steps": 2, "weight_decay": 0.1, "clip": 1.5}
+RECIPE = {"lr": 2e-3, "lr_schedule": "cosine", "warmup_steps": 2, "weight_decay": 0.1, "clip": 1.0}
 # Adam divides by a gradient's size, so rounding in one that is nearly 0 reaches the weight.
 WEIGHT_TOLERANCE = 1e-4
 
@@ -36,11 +37,20 @@ def assert_trained_as(outcome, model, history):
 
 
 @pytest.mark.parametrize(
-    ("family", "zero"), [("llama", 0), ("gemma2", 1), ("qwen3_moe", 2), ("mixtral", 3)]
+    ("family", "layout"),
+    [
+        ("llama", {"dp": 3, "zero": 0}),
+        ("gemma2", {"dp": 3, "zero": 1}),
+        ("qwen3_moe", {"dp": 3, "zero": 2}),
+        ("mixtral", {"dp": 2, "zero": 3, "expert_tp": 2}),
+        ("phi3", {"tp": 3}),
+        ("granitemoe", {"pp": 2, "cp": 2, "ep": 2, "zero": 1}),
+        ("deepseek_v3", {"tp": 2, "pp": 2, "ep": 2}),
+    ],
 )
-def test_losses_and_weights_follow_torchs_adamw(tiny_model, data, tmp_path, family, zero):
+def test_losses_and_weights_follow_torchs_adamw(tiny_model, data, tmp_path, family, layout):
     model = tiny_model(family)
-    flags = {"global_batch": 4, "steps": 7, "seed": 5, "nproc": 3, "zero": zero, "micro_batch": 1}
+    flags = {"global_batch": 4, "steps": 7, "seed": 5} | pinned(**layout)
     outcome = parity.run(model, data, tmp_path / "out", **flags, **RECIPE)
     trained, history = reference.train(model, batches(7, seed=5), **RECIPE)
     assert any(norm > RECIPE["clip"] for _, norm in history)
@@ -52,10 +62,16 @@ def test_losses_and_weights_follow_torchs_adamw(tiny_model, data, tmp_path, fami
     assert names[0] == names[1]
 
 
-def test_resuming_on_other_ranks_and_levels(tiny_model, data, tmp_path):
-    model = tiny_model("mixtral", tie_word_embeddings=True)
-    for steps, nproc, zero in [(2, 5, 3), (3, 3, 0), (5, 1, 0), (6, 2, 2)]:
-        flags = {"global_batch": 4, "lr": 2e-3, "steps": steps, "nproc": nproc, "zero": zero}
+def test_resuming_under_other_layouts(tiny_model, data, tmp_path):
+    model = tiny_model("deepseek_v3", tie_word_embeddings=True)
+    for steps, layout in {
+        2: {"dp": 5, "zero": 3},
+        3: {"tp": 2, "pp": 2, "expert_tp": 2},
+        4: {"cp": 3, "ep": 3, "zero": 1},
+        5: {},
+        6: {"dp": 2, "tp": 2, "ep": 2, "zero": 2},
+    }.items():
+        flags = {"global_batch": 4, "lr": 2e-3, "steps": steps} | pinned(**layout)
         outcome = parity.run(model, data, tmp_path / "out", **flags)
     assert outcome.resumed_from == 5
     assert_trained_as(outcome, *reference.train(model, batches(6), lr=2e-3))
@@ -88,12 +104,19 @@ def test_a_damaged_checkpoint_is_named(tiny_model, data, tmp_path):
         parity.run(tiny_model(), data, tmp_path / "out", steps=2, nproc=2)
 
 
-@pytest.mark.parametrize("zero", [1, 3])
-def test_held_out_loss_and_tensorboard(tiny_model, data, tmp_path, zero):
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"dp": 2, "zero": 1},
+        {"dp": 2, "zero": 3},
+        {"cp": 2, "pp": 2, "zero": 3, "schedule": "interleaved", "virtual_stages": 2},
+    ],
+)
+def test_held_out_loss_and_tensorboard(tiny_model, data, tmp_path, layout):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    model, rows = tiny_model("gpt2"), tiny.ragged_rows([50, 4, 33, 8, 20], seed=1)
+    model, rows = tiny_model("gpt2", n_layer=4), tiny.ragged_rows([50, 4, 33, 8, 20], seed=1)
     held_out = str(tiny.write_jsonl(tmp_path / "held.jsonl", rows))
-    flags = {"global_batch": 4, "steps": 3, "lr": 2e-3, "nproc": 2, "zero": zero, "micro_batch": 1}
+    flags = {"global_batch": 4, "steps": 3, "lr": 2e-3} | pinned(**layout)
     outcome = parity.run(
         model, data, tmp_path / "out", eval_data=held_out, eval_every=2, tensorboard=True, **flags
     )
@@ -105,8 +128,11 @@ def test_held_out_loss_and_tensorboard(tiny_model, data, tmp_path, zero):
     assert [event.value for event in logged] == pytest.approx([r.loss for r in outcome.records])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "mixtral"])
-def test_from_scratch_is_the_familys_own_start_on_any_layout(data, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("gpt2", {"tp": 2, "pp": 2}), ("gemma3_text", {"dp": 3}), ("mixtral", {"dp": 3, "ep": 3})],
+)
+def test_from_scratch_is_the_familys_own_start_on_any_layout(data, tmp_path, family, layout):
     config = tiny.config(family)
     config.to_json_file(tmp_path / "config.json")
 
@@ -124,7 +150,7 @@ def test_from_scratch_is_the_familys_own_start_on_any_layout(data, tmp_path, fam
 
     one, three, reseeded = (
         start("a", nproc=1),
-        start("b", nproc=3, zero=3),
+        start("b", **pinned(zero=3, **layout)),
         start("c", nproc=1, seed=1),
     )
     assert all(torch.equal(one[name], three[name]) for name in one)
@@ -206,7 +232,11 @@ def test_another_jobs_folder_is_never_overwritten(tiny_model, data, tmp_path):
     ("flags", "words"),
     [
         (["--nproc", 2, "--dp", 3], ["--dp 3", "--nproc 2"]),
-        (["--tp", 2], ["--tp 2", "cannot run"]),
+        (["--tp", 7], ["--tp 7", "6 heads"]),
+        (["--ep", 2], ["--ep 2", "no experts"]),
+        (["--tp", 2, "--cp", 4, "--cp-kind", "all-to-all"], ["--cp 4", "without a head"]),
+        (["--offload", "host"], ["--offload host"]),
+        (["--aux-loss", 0.01], ["--aux-loss"]),
         (["--cluster", "8xh100"], ["8xh100-sxm", "here there is"]),
         (["--lr", -1], ["--lr"]),
         (["--lr", "nan"], ["--lr", "finite"]),
@@ -220,6 +250,11 @@ def test_bad_flags_leave_nothing_behind(tiny_model, data, tmp_path, flags, words
     result = cli.meshfit("train", tiny_model(), "--data", data, "--out", tmp_path / "out", *flags)
     result.assert_refused(*words)
     assert not (tmp_path / "out").exists()
+
+
+def test_data_and_out_are_required(tiny_model, data):
+    cli.meshfit("train", tiny_model(), "--data", data).assert_refused("--out")
+    cli.meshfit("train", tiny_model(), "--out", data.parent / "out").assert_refused("--data")
 
 
 def test_a_job_that_cannot_fit_never_starts(data, tmp_path):
@@ -238,6 +273,7 @@ def test_a_plan_must_be_for_this_model_and_these_flags(tiny_model, data, tmp_pat
     common = ("--data", data, "--out", tmp_path / "out", "--plan", plan)
     cli.meshfit("train", tiny_model("gpt2"), *common).assert_refused("was made for")
     cli.meshfit("train", tiny_model(), *common, "--zero", 1).assert_refused("--zero 1", "has 2")
+    cli.meshfit("train", tiny_model(), *common, "--pp", 2).assert_refused("--pp 2", "has 1")
     assert cli.meshfit("train", tiny_model(), *common, *job).status == 0
     stages = [json.loads(p.read_text())["stages"] for p in (plan, tmp_path / "out/plan.json")]
     assert stages[0] == stages[1]

@@ -12,16 +12,19 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from meshfit import runtime
-from meshfit.hardware.cluster import Link
-from meshfit.hardware.device import Timing
-from meshfit.hardware.local import Prober, Timings
-from meshfit.runtime import probe, process
+from meshfit.runtime import probe
 from meshfit.runtime.run import Request
 from meshfit.training.job import Pins
 from meshfit.training.recipe import Recipe
 from support import reference, tiny
 
 TOLERANCE = 1e-5
+ROWS = tiny.ragged_rows([40, 9, 23, 23, 2, 31, 17])
+
+
+def untimed():
+    """Timing each number of ranks would take longer than the runs, and vary the plans chosen."""
+    return mock.patch.object(probe, "local_prober", probe.untimed_prober)
 
 
 def run(model, data, out, **flags):
@@ -29,20 +32,8 @@ def run(model, data, out, **flags):
     pins = {name: flags.pop(name) for name in Pins.model_fields if name in flags}
     recipe = {name: flags.pop(name) for name in Recipe.model_fields if name in flags}
     request = Request(model=str(model), data=str(data), out=out, pins=pins, recipe=recipe, **flags)
-    with mock.patch.object(probe, "local_prober", return_value=_untimed_prober()):
+    with untimed():
         return runtime.train(request, lambda event: None)
-
-
-def _untimed_prober():
-    """Timing each number of ranks would take longer than the runs, and vary the plans chosen."""
-    rates = {"matmul_gb_per_s": 10, "memory_gb_per_s": 10, "launch_s": 2e-6}
-    timing = Timing(fp32_matmul_tflops=0.05, bf16_matmul_tflops=0.05, **rates)
-    link = Link(kind="loopback", gb_per_s=2, latency_s=1e-4, measured=True)
-
-    def timings(ranks, threads):
-        return Timings(ranks=[timing] * ranks, link=link if ranks > 1 else None)
-
-    return Prober("untimed", process.accelerators(), timings)
 
 
 def read_checkpoint(out):
@@ -81,7 +72,7 @@ def assert_parity(model, rows, folder, tolerance=TOLERANCE, **flags):
         for key, moment in read_checkpoint(folder / "out").items()
         if key.startswith("exp_avg/")
     }
-    loss, expected = reference.gradients(model, rows)
+    loss, expected = reference.gradients(model, rows, flags.get("aux_loss", 0.0))
     worst = assert_close(found, expected, tolerance)
     (record,) = outcome.records
     norm = torch.cat([gradient.flatten() for gradient in expected.values()]).double().norm().item()

@@ -6,8 +6,10 @@ import itertools
 import torch
 
 from meshfit.runtime import export
+from meshfit.runtime.parallel import group
 from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.run_folder import RunFolder
+from meshfit.runtime.store import StateStore
 from meshfit.runtime.trainer import Trainer, train_rank
 
 
@@ -15,11 +17,11 @@ def collectives(cases, world, emit):
     """For each (native, edges): every rank's reduced slice, and its buffer after a gather."""
     results = []
     for native, edges in cases:
-        group = Group(tuple(range(world.size)), world.rank, native=native)
+        members = Group(tuple(range(world.size)), world.rank, native=native)
         whole = torch.arange(edges[-1], dtype=torch.float32, device=world.device) * (world.rank + 1)
-        group.reduce_scatter(whole, edges)()
+        members.reduce_scatter(whole, edges)()
         own = whole[slice(*list(itertools.pairwise(edges))[world.rank])].tolist()
-        group.gather(whole, edges)()
+        members.gather(whole, edges)()
         results.append(world.collect((own, whole.tolist())))
     return results
 
@@ -37,6 +39,17 @@ def live_bytes_after_a_step(run, world, emit):
     loaded = _live_bytes()
     trainer.step(1)
     return world.collect(max(loaded, _live_bytes()))
+
+
+def train_with_native_collectives(run, world, emit):
+    """Those that NCCL is given, and gloo has too."""
+    group.has_native_collectives = lambda device: True
+    train_rank(run, world, emit)
+
+
+def check_without_the_tied_sum(work, world, emit):
+    StateStore.finish_gradients = lambda store: None
+    return work(world, emit)
 
 
 def train_into_small_shards(run, world, emit):

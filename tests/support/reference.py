@@ -21,10 +21,18 @@ def mean_loss(model, rows):
     return total / max(labelled, 1)
 
 
-def gradients(folder, rows):
+def balancing_loss(model, rows):
+    """transformers' own, with all the rows in one padded batch."""
+    longest = max(len(row["input_ids"]) for row in rows)
+    ids = torch.tensor([(row["input_ids"] + [0] * longest)[:longest] for row in rows])
+    mask = torch.arange(longest) < torch.tensor([len(row["input_ids"]) for row in rows])[:, None]
+    return model(ids, mask.long(), output_router_logits=True, use_cache=False).aux_loss
+
+
+def gradients(folder, rows, aux_loss=0.0):
     model = load(folder)
     loss = mean_loss(model, rows)
-    loss.backward()
+    (loss + aux_loss * balancing_loss(model, rows) if aux_loss else loss).backward()
     return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters()}
 
 

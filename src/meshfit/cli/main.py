@@ -14,6 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from meshfit.cli.calibrate import calibrate
+from meshfit.cli.check import check
 from meshfit.cli.export import export
 from meshfit.cli.hardware import hardware
 from meshfit.cli.model import model
@@ -37,6 +38,7 @@ app.command()(hardware)
 app.add_typer(plan, name="plan")
 app.command()(export)
 app.command()(train)
+app.command()(check)
 app.command()(predict)
 app.command()(calibrate)
 

@@ -16,9 +16,18 @@ def _flag(panel: str, text: str, *names: str, metavar: str | None = None, **more
 def train(
     model: options.Model,
     data: Annotated[
-        str, _flag(_DATA, "A text, JSONL or Parquet file, a folder of them, or a Hub data set.")
-    ],
-    out: Annotated[Path, _flag(_OUTPUT, "The run's folder. The same command again resumes.")],
+        str | None,
+        _flag(_DATA, "A text, JSONL or Parquet file, a folder of them, or a Hub data set."),
+    ] = None,
+    out: Annotated[
+        Path | None, _flag(_OUTPUT, "The run's folder. The same command again resumes.")
+    ] = None,
+    dry_run: Annotated[
+        bool,
+        _flag(
+            _LAYOUT, "Step one rank without values, for any cluster. Needs no data.", "--dry-run"
+        ),
+    ] = False,
     seq_len: Annotated[
         int | None, _flag(_DATA, "Rows are cut at this many tokens.", show_default="1024")
     ] = None,
@@ -85,16 +94,26 @@ def train(
     flags = dict(locals())
 
     from meshfit import runtime
+    from meshfit.report.check import dry_run_json, show_dry_run
     from meshfit.report.run import RunDisplay, outcome_json, show_outcome
     from meshfit.report.text import make_console
-    from meshfit.runtime.run import Request
+    from meshfit.runtime.run import LayoutRequest, Request
     from meshfit.training.job import Pins
     from meshfit.training.recipe import Recipe
 
     flags["pins"] = Pins.from_flags(**{name: flags[name] for name in Pins.model_fields})
+    console = make_console(stderr=as_json)
+    if dry_run:
+        layout = LayoutRequest.from_flags(**{n: flags[n] for n in LayoutRequest.model_fields})
+        with RunDisplay(console) as display:
+            found = runtime.dry_run(layout, display)
+        if as_json:
+            options.print_json(dry_run_json(found))
+        else:
+            show_dry_run(console, found)
+        return
     flags["recipe"] = Recipe.from_flags(**{name: flags[name] for name in Recipe.model_fields})
     request = Request.from_flags(**{name: flags[name] for name in Request.model_fields})
-    console = make_console(stderr=as_json)
     with RunDisplay(console) as display:
         outcome = runtime.train(request, display)
     if outcome and as_json:

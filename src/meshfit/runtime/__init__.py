@@ -8,7 +8,7 @@ from meshfit.hardware.local import Prober
 from meshfit.model.architecture import Architecture
 from meshfit.model.config import Config
 from meshfit.model.families import Reader
-from meshfit.runtime.run import Event, Outcome, Request
+from meshfit.runtime.run import CheckRequest, DryRun, Event, LayoutRequest, Outcome, Parity, Request
 
 _TRAIN_PACKAGES = ("torch", "transformers")
 
@@ -38,7 +38,28 @@ def _missing_packages() -> list[str]:
 
 
 def train(request: Request, emit: Callable[[Event], None]) -> Outcome | None:
-    """Under torchrun, only rank 0 emits events and has an outcome."""
+    """Under torchrun, only rank 0 emits events and has an outcome. The same goes for `check`."""
+    _prepare(starts_ranks=True)
+    from meshfit.runtime import session
+
+    return session.train(request, emit)
+
+
+def check(request: CheckRequest, emit: Callable[[Event], None]) -> list[Parity] | None:
+    _prepare(starts_ranks=True)
+    from meshfit.runtime import checking
+
+    return checking.check(request, emit)
+
+
+def dry_run(request: LayoutRequest, emit: Callable[[Event], None]) -> DryRun:
+    _prepare(starts_ranks=False)
+    from meshfit.runtime import rehearsal
+
+    return rehearsal.dry_run(request, emit)
+
+
+def _prepare(starts_ranks: bool) -> None:
     if missing := _missing_packages():
         raise MeshfitError(
             f"Training needs {' and '.join(missing)}. Install meshfit with its train extra: "
@@ -47,8 +68,6 @@ def train(request: Request, emit: Callable[[Event], None]) -> Outcome | None:
     from meshfit.runtime.launch import preload
     from meshfit.runtime.world import started_by_torchrun
 
-    if not started_by_torchrun():  # The ranks' imports overlap our own, and reading the data.
+    # The ranks' imports overlap our own, and reading the data.
+    if starts_ranks and not started_by_torchrun():
         preload(training=True)
-    from meshfit.runtime import session
-
-    return session.train(request, emit)

@@ -38,8 +38,6 @@ def build_batch(
 ) -> Batch | None:
     """`samples` are the step's. None if the replica has nothing to do in this micro-batch."""
     own = [(samples[p.sample], slice(p.start, p.stop)) for p in pieces if p.replica == mesh.replica]
-    if not own and mesh.stage.ep * mesh.stage.expert_tp == 1:  # Or others' tokens need its experts.
-        return None
     nothing = np.zeros(0, np.int32)
     ids = np.concatenate([nothing, *(corpus.ids(sample)[span] for sample, span in own)])
     targets = np.concatenate([nothing, *(corpus.targets(sample)[span] for sample, span in own)])
@@ -47,8 +45,10 @@ def build_batch(
     return share_of(ids, targets, documents, mesh)
 
 
-def share_of(ids: Array, targets: Array, documents: tuple[int, ...], mesh: Mesh) -> Batch:
-    """This rank's part of a replica's tokens."""
+def share_of(ids: Array, targets: Array, documents: tuple[int, ...], mesh: Mesh) -> Batch | None:
+    """This rank's part of a replica's tokens. With none, others' may still need its experts."""
+    if not documents and mesh.stage.ep * mesh.stage.expert_tp == 1:
+        return None
     cp, tp, rank = mesh.stage.cp, mesh.stage.tp, mesh.context.index
     positions = np.concatenate([np.arange(length) for length in (0, *documents)])
     if cp > 1 and mesh.stage.cp_kind == "ring":

@@ -95,6 +95,12 @@ class FlatState:
         self._wait_for_weights: Wait = nothing_to_wait_for
         self.wait_for_copies: Wait = nothing_to_wait_for
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """All of them. Some may be views of others."""
+        whole, moments = (self.weights, self._gradients), (self.exp_avg, self.exp_avg_sq)
+        return *whole, self.master, self.gradient, *moments
+
     def values(self, held: Tensor, run: range) -> Tensor:
         """Those positions of the whole buffer, in one that is shaped like `master`."""
         return held[run.start - self.held.start : run.stop - self.held.start]

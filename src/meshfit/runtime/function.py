@@ -7,5 +7,5 @@ from torch import Tensor
 class Function(torch.autograd.Function):
     @classmethod
     def of(cls, *inputs: object) -> Tensor:
-        result: Tensor = cls.apply(*inputs)
+        result: Tensor = cls.apply(*inputs)  # type: ignore[no-untyped-call]
         return result

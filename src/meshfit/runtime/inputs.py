@@ -40,6 +40,14 @@ TRAINED_FAMILIES = (
 )
 
 
+def check_trainable(config: Path, name: str) -> None:
+    if (family := read_json(config).get("model_type")) not in TRAINED_FAMILIES:
+        raise MeshfitError(
+            f"{name} is a {family!r} model, which meshfit plans but does not train. It "
+            f"trains {', '.join(TRAINED_FAMILIES)}."
+        )
+
+
 def check_request(request: Request, config: Path) -> None:
     """The mistakes that can be found before any data is read."""
     if request.eval_every and not request.eval_data:
@@ -47,11 +55,7 @@ def check_request(request: Request, config: Path) -> None:
     if request.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise MeshfitError("--tensorboard needs that package. Run: pip install tensorboard")
     keys = read_json(config)
-    if (family := keys.get("model_type")) not in TRAINED_FAMILIES:
-        raise MeshfitError(
-            f"{request.model} is a {family!r} model, which meshfit plans but does not train. It "
-            f"trains {', '.join(TRAINED_FAMILIES)}."
-        )
+    check_trainable(config, request.model)
     if request.recipe.aux_loss:
         check_has_balancing_loss(read_config(config), request.model)
     if keys.get("quantization_config") and not request.from_scratch:

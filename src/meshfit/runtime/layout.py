@@ -1,12 +1,13 @@
 """Settles a run's plan: searches this hardware, or holds the user's plan or cluster against it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from meshfit.errors import MeshfitError, NoFitError
 from meshfit.hardware.cluster import Cluster
+from meshfit.hardware.local import Prober, local_clusters
 from meshfit.hardware.source import is_local, load_clusters
 from meshfit.model.architecture import Architecture
-from meshfit.runtime.run import Request
+from meshfit.runtime.run import LayoutRequest
 from meshfit.runtime.world import started_by_torchrun
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT
@@ -22,16 +23,12 @@ from meshfit.units import plural
 
 _SEQ_LEN, _GLOBAL_BATCH = 1024, 8
 
-# The clusters that the ranks could form here, given their number, or else a divisor of it.
-FindHere = Callable[[int | None, int], Sequence[Cluster]]
-
 
 class Layout:
     """Building it finds the contradictions among the flags, before any slow work."""
 
-    def __init__(self, request: Request, model: Architecture) -> None:
+    def __init__(self, request: LayoutRequest, model: Architecture) -> None:
         self._request, self._model = request, model
-        self._starts_ranks = not started_by_torchrun()
         check_pins_suit(request.pins, model)
         if request.precision and not features.computes_in(features.RUNTIME, request.precision):
             raise MeshfitError(
@@ -57,16 +54,40 @@ class Layout:
             return self._given.job.seq_len
         return self._request.seq_len or min(_SEQ_LEN, self._model.context)
 
-    def choose(self, lengths: Lengths, find_here: FindHere) -> Prediction:
+    @property
+    def ranks(self) -> int | None:
+        """How many are asked for. Pins say that once they count the replicas too."""
+        pins = self._request.pins
+        pinned = pins.least_ranks if pins.dp and not started_by_torchrun() else None
+        return self._wanted.size if self._wanted else self._request.nproc or pinned
+
+    @property
+    def pins(self) -> Pins:
+        """The flags', or all that the plan file fixes."""
+        if not self._given:
+            return self._request.pins
+        flags = _as_flags(self._given, self._given.stages[0], in_words=True)
+        flags["shard_width"] = self._given.stages[0].shard_width
+        return Pins.from_flags(**{name: flags.get(name) for name in Pins.model_fields})
+
+    def check_started(self, ranks: int) -> None:
+        multiple = self._request.pins.least_ranks
+        if self.ranks not in (None, ranks) or ranks % multiple:
+            raise MeshfitError(
+                f"The flags or the plan ask for {self.ranks or f'a multiple of {multiple}'} ranks, "
+                f"but torchrun started {ranks}. Make the two agree."
+            )
+
+    def local_clusters(self, prober: Prober) -> list[Cluster]:
+        return local_clusters(prober, self.ranks, self._request.pins.least_ranks)
+
+    def choose_anywhere(self, prober: Prober) -> Prediction:
+        """For the cluster that was named, wherever that is, and samples of the full length."""
+        return self.choose(None, [self._wanted] if self._wanted else self.local_clusters(prober))
+
+    def choose(self, lengths: Lengths | None, here: Sequence[Cluster]) -> Prediction:
+        """`here` are the clusters that the ranks could form."""
         request = self._request
-        ranks, least = (
-            self._wanted.size if self._wanted else request.nproc,
-            request.pins.least_ranks,
-        )
-        # Once the replicas are counted too, the pins say how many ranks are meant.
-        here = find_here(
-            ranks or (least if request.pins.dp and self._starts_ranks else None), least
-        )
         if self._wanted:
             _check_matches(self._wanted, here[0], str(request.plan or request.cluster))
         if self._given:

@@ -40,6 +40,18 @@ def local_prober() -> local.Prober:
     return local.Prober(_VERSION, process.accelerators(), partial(launch, _time_rank, emit=print))
 
 
+def untimed_prober() -> local.Prober:
+    """With made-up rates, for where the devices matter and their speed does not."""
+    rates = {"matmul_gb_per_s": 10, "memory_gb_per_s": 10, "launch_s": 2e-6}
+    timing = Timing(fp32_matmul_tflops=0.05, bf16_matmul_tflops=0.05, **rates)
+    link = Link(kind="loopback", gb_per_s=2, latency_s=1e-4, measured=True)
+
+    def timings(ranks: int, threads: int) -> local.Timings:
+        return local.Timings(ranks=(timing,) * ranks, link=link if ranks > 1 else None)
+
+    return local.Prober("untimed", process.accelerators(), timings)
+
+
 def local_threads(ranks: int) -> int:
     return local.threads_per_rank(detect_machine(()).cores, ranks)
 

@@ -9,15 +9,13 @@ from meshfit.training.job import MAX_GLOBAL_BATCH, MAX_SEQ_LEN, Pins
 from meshfit.training.plan import Plan
 from meshfit.training.price.prediction import Prediction
 from meshfit.training.recipe import Recipe
-from meshfit.values import Count, Dtype, Precision, Value
+from meshfit.values import Count, Dtype, Index, Precision, Value
 
 
-class Request(Value):
-    """The flags of `meshfit train`."""
+class LayoutRequest(Value):
+    """The flags that settle a plan."""
 
     model: str
-    data: str
-    out: Path
     plan: Path | None = None
     cluster: str | None = None
     nproc: Count | None = None
@@ -25,6 +23,17 @@ class Request(Value):
     seq_len: Annotated[Count, Field(ge=2, le=MAX_SEQ_LEN)] | None = None
     global_batch: Annotated[Count, Field(le=MAX_GLOBAL_BATCH)] | None = None
     precision: Precision | None = None
+
+
+class CheckRequest(LayoutRequest):
+    seed: Annotated[Index, Field(lt=2**32)] = 0
+
+
+class Request(LayoutRequest):
+    """The flags of `meshfit train`."""
+
+    data: str
+    out: Path
     steps: Count | None = None
     recipe: Recipe = Recipe()
     from_scratch: bool = False
@@ -100,3 +109,25 @@ class Outcome(NamedTuple):
     records: list[StepRecord]  # Of the whole run, from its first step.
     resumed_from: int
     model: Path
+
+
+class DryRun(NamedTuple):
+    prediction: Prediction
+    rank: int
+    stage: int
+    micro_batches: int
+    parameters: int  # That the rank computes with.
+    peak_bytes: int  # Of live tensors.
+
+
+class Parity(NamedTuple):
+    """One layout's step against plain transformers'. Errors are relative."""
+
+    plan: Plan
+    loss_error: float
+    grad_norm_error: float
+    # The parameter whose gradient is the furthest off, for what it is allowed.
+    parameter: str
+    gradient_error: float
+    tolerance: float
+    passed: bool

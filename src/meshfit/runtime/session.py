@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 
 from meshfit.errors import MeshfitError
-from meshfit.hardware.cluster import Cluster
-from meshfit.hardware.local import local_clusters
 from meshfit.model.source import config_path, read_config_file
 from meshfit.runtime import find_reader, probe
 from meshfit.runtime import inputs as run_inputs
@@ -36,7 +34,7 @@ def _train_locally(request: Request, emit: Emit) -> Outcome:
     folder = RunFolder(request.out)
     layout, inputs = _read(request, emit)
     emit(Status("Timing this machine and planning"))
-    prediction = layout.choose(_lengths(inputs), partial(local_clusters, probe.local_prober()))
+    prediction = layout.choose(_lengths(inputs), layout.local_clusters(probe.local_prober()))
     inputs = run_inputs.with_weights(request, inputs, emit)
     with folder.locked():
         run = _begin(request, inputs, prediction, emit)
@@ -48,20 +46,12 @@ def _train_locally(request: Request, emit: Emit) -> Outcome:
 def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | None:
     folder = RunFolder(request.out)
     layout, inputs = world.together(lambda: _read(request, emit))
+    layout.check_started(world.size)
     if len(set(world.collect(read_summary(inputs.corpus).digest))) > 1:
         raise MeshfitError(f"{request.data} differs between the nodes. Give each the same data.")
     emit(Status("Timing the ranks and planning"))
     cluster = probe.world_cluster(world)
-
-    def find_here(ranks: int | None, multiple: int) -> list[Cluster]:
-        if ranks not in (None, world.size) or world.size % multiple:
-            raise MeshfitError(
-                f"The flags or the plan ask for {ranks or f'a multiple of {multiple}'} ranks, but "
-                f"torchrun started {world.size}. Make the two agree."
-            )
-        return [cluster]
-
-    prediction = world.on_first(lambda: layout.choose(_lengths(inputs), find_here))
+    prediction = world.on_first(lambda: layout.choose(_lengths(inputs), [cluster]))
     fetched = world.together(lambda: run_inputs.with_weights(request, inputs, emit))
     with contextlib.ExitStack() as stack:
         world.on_first(lambda: stack.enter_context(folder.locked()))

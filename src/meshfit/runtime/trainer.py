@@ -1,33 +1,24 @@
 """One rank's training: the steps, the held-out loss, the checkpoints and the result."""
 
 import contextlib
-import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from meshfit.errors import RunError
 from meshfit.runtime import checkpoint, optimizer, process
-from meshfit.runtime.batch import Batch, build_batch
 from meshfit.runtime.data.corpus import Corpus
-from meshfit.runtime.executor import Executor
 from meshfit.runtime.export import export_model
-from meshfit.runtime.model import DTYPES, UnitModel, read_config
+from meshfit.runtime.model import read_config
 from meshfit.runtime.parallel.mesh import Mesh
-from meshfit.runtime.rank_model import RankModel
 from meshfit.runtime.run import Event, Run, Status, StepRecord
 from meshfit.runtime.run_folder import RunFolder
-from meshfit.runtime.store import StateStore
 from meshfit.runtime.weights import initialise_weights, load_weights
+from meshfit.runtime.worker import Worker
 from meshfit.runtime.world import World
-from meshfit.training import schedule, transfers
-from meshfit.training.assignment import assign
-from meshfit.training.job import Sample
-from meshfit.training.plan import Plan
 from meshfit.training.price.prediction import predict
 from meshfit.training.price.step_time import price_step
 from meshfit.training.recipe import step_samples
@@ -69,15 +60,10 @@ def train_rank(run: Run, world: World, emit: Callable[[Event], None]) -> None:
 class Trainer:
     def __init__(self, run: Run, world: World) -> None:
         self._run, self._plan, self._world = run, run.plan, world
-        self._corpus = Corpus(run.inputs.corpus)
+        self._corpus, config = Corpus(run.inputs.corpus), read_config(run.inputs.config)
         self.prediction = predict(run.plan)
-        self._mesh = Mesh(run.plan, world)
-        whole = UnitModel(read_config(run.inputs.config), world.device)
-        dtype, aux_loss = DTYPES[run.plan.job.precision], run.request.recipe.aux_loss
-        self.model = RankModel(whole, self._mesh, dtype, aux_loss)
-        self.store = StateStore(self.model, run.plan, self._mesh)
-        self._executor = Executor(run.plan, self._mesh, self.model, self.store)
-        self._table = functools.lru_cache(maxsize=16)(self._checked_table)
+        self._worker = Worker(run.plan, config, Mesh(run.plan, world), run.request.recipe.aux_loss)
+        self.model, self.store = self._worker.model, self._worker.store
         self._step_ended = time.perf_counter()
 
     def load(self, folder: RunFolder) -> None:
@@ -89,33 +75,23 @@ class Trainer:
         else:
             initialise_weights(self.store, read_config(run.inputs.config), run.request.recipe.seed)
         # Also makes the device's communicator, so that the first step starts level.
-        self._sum_over_ranks(torch.zeros(1, device=self._world.device))
+        self._worker.sum_over_ranks(torch.zeros(1, device=self._world.device))
         self._step_ended = time.perf_counter()
 
     def step(self, step: int) -> StepRecord:
         plan, recipe = self._plan, self._run.request.recipe
         lr = recipe.lr_at(step, self._run.steps)
         samples = step_samples(recipe.seed, step, plan.job.global_batch, len(self._corpus))
-        shapes, batches = self._batches(self._corpus, samples)
+        shapes, batches = self._worker.batches(self._corpus, samples)
         labelled = sum(shape.labelled for shape in shapes)
-        loss = grad_norm = math.nan
-
-        def update(own_loss: Tensor) -> None:
-            nonlocal loss, grad_norm
-            own = torch.stack([own_loss, optimizer.own_squared_norm(self.store)])
-            loss_sum, squared_norm = self._sum_over_ranks(own)
-            loss, grad_norm = loss_sum / max(labelled, 1), math.sqrt(squared_norm)
-            if not math.isfinite(loss + grad_norm):
-                raise RunError(
-                    f"Step {step} is not finite: its loss is {loss:.4g} and its gradient norm "
-                    f"{grad_norm:.4g}. The run has stopped, and nothing of that step was applied "
-                    "or saved. Try a lower --lr or more --warmup-steps, with a new --out."
-                )
-            optimizer.apply_update(self.store, recipe, step, lr, grad_norm)
-
-        aux_loss = self._count_routing(batches)
-        table = self._table(schedule.table, len(batches))
-        self._executor.run(table, batches, 1 / max(labelled, 1), update)
+        loss, aux_loss, grad_norm = self._worker.gradients(batches, labelled)
+        if not math.isfinite(loss + grad_norm):
+            raise RunError(
+                f"Step {step} is not finite: its loss is {loss:.4g} and its gradient norm "
+                f"{grad_norm:.4g}. The run has stopped, and nothing of that step was applied "
+                "or saved. Try a lower --lr or more --warmup-steps, with a new --out."
+            )
+        optimizer.apply_update(self.store, recipe, step, lr, grad_norm)
         # While the device updates. It uses the step's lengths, and nothing that was measured.
         priced = price_step(plan, self.prediction.setting.changed(), shapes)
         predicted_s = priced.total_s + (priced.forward_s if recipe.aux_loss else 0.0)
@@ -141,40 +117,12 @@ class Trainer:
         """The mean loss over all the corpus's labelled tokens."""
         total, labelled, size = 0.0, 0, self._plan.job.global_batch
         for first in range(0, len(corpus), size):
-            shapes, batches = self._batches(corpus, range(len(corpus))[first : first + size])
-            table = self._table(schedule.evaluation_table, len(batches))
-            total += self._sum_over_ranks(self._executor.run(table, batches)[None])[0]
+            shapes, batches = self._worker.batches(corpus, range(len(corpus))[first : first + size])
+            total += self._worker.summed_loss(batches)
             labelled += sum(shape.labelled for shape in shapes)
         if not math.isfinite(total):
             raise RunError("The held-out loss is not finite. Try a lower --lr, with a new --out.")
         return total / labelled
-
-    def _count_routing(self, batches: Sequence[Batch | None]) -> float | None:
-        if not (balance := self.model.balance):
-            return None
-        balance.start_counting()
-        unlabelled = [
-            b and b._replace(labelled=b.labelled[:0], targets=b.targets[:0]) for b in batches
-        ]
-        self._executor.run(self._table(schedule.evaluation_table, len(batches)), unlabelled)
-        return balance.finish_counting()
-
-    def _checked_table(
-        self, make: Callable[[Plan, int, int], list[schedule.Op]], micro_batches: int
-    ) -> list[schedule.Op]:
-        tables = [make(self._plan, index, micro_batches) for index in range(len(self._plan.stages))]
-        return transfers.executable(tables)[self._mesh.index]
-
-    def _batches(
-        self, corpus: Corpus, samples: Sequence[int]
-    ) -> tuple[list[Sample], list[Batch | None]]:
-        shapes = [corpus.shape(sample) for sample in samples]
-        micro_batches = assign(self._plan, [shape.tokens for shape in shapes])
-        return shapes, [build_batch(corpus, samples, m, self._mesh) for m in micro_batches]
-
-    def _sum_over_ranks(self, values: Tensor) -> list[float]:
-        self._mesh.world.all_reduce(values)()
-        return values.tolist()
 
 
 @contextlib.contextmanager

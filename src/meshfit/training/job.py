@@ -136,12 +136,15 @@ class Pins(Value):
         return self.pp or (len(self.layers_per_stage) if self.layers_per_stage else None)
 
     @property
+    def least_stages(self) -> int:
+        return self.stages or 1 + (self.layout.chunks > 1 or self.layout.schedule != "1f1b")
+
+    @property
     def least_ranks(self) -> int:
         """Any number of ranks that meets the pins is a multiple of this."""
         layout, split = self.layout, self.layout.split
-        stages = self.stages or 1 + (layout.chunks > 1 or layout.schedule != "1f1b")
         shards = (self.shard_width or 1) * split.tp
-        return stages * math.lcm(layout.stage_size, split.ep * split.expert_tp, shards)
+        return self.least_stages * math.lcm(layout.stage_size, split.ep * split.expert_tp, shards)
 
     @cached_property
     def layout(self) -> Layout:

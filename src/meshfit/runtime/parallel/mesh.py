@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from meshfit.runtime.parallel.data import Replicas
-from meshfit.runtime.parallel.group import Group, has_native_collectives
+from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.world import TIMEOUT, World
 from meshfit.training.plan import Plan
 from meshfit.training.transfers import Channel
@@ -17,13 +17,14 @@ Ranks = tuple[int, ...]
 class Mesh:
     """Every rank must build it at once."""
 
-    def __init__(self, plan: Plan, world: World) -> None:
+    def __init__(self, plan: Plan, world: World, native: bool | None = None) -> None:
+        """`native` overrides the device's choice of collectives."""
         self.device, self.world = world.device, Group.of_world(world.device)
         self.index, self.stage = next(
             (index, stage) for index, stage in enumerate(plan.stages) if world.rank in stage.ranks
         )
         self.replica = self._replica_of(world.rank)
-        self._groups = _join(plan, world)
+        self._groups = _join(plan, world, self.world.native if native is None else native)
         self.tensor, self.context = self.group("tensor"), self.group("context")
         self.expert, self.expert_tensor = self.group("expert"), self.group("expert tensor")
         self.dense_replicas = self._replicas("dense", self.tensor)
@@ -31,6 +32,11 @@ class Mesh:
 
     def group(self, purpose: Hashable) -> Group:
         return self._groups.get(purpose, Group())
+
+    def close(self) -> None:
+        """Frees the communicators, for a process that goes on to another plan."""
+        for group in self._groups.values():
+            dist.destroy_process_group(group.handle)
 
     def _replica_of(self, rank: int) -> int:
         return self.stage.ranks.index(rank) // (self.stage.cp * self.stage.tp)
@@ -85,15 +91,15 @@ def _cut(ranks: Sequence[int], stride: int, size: int) -> Iterator[Ranks]:
             yield tuple(ranks[first : block + stride * size : stride])
 
 
-def _join(plan: Plan, world: World) -> dict[Hashable, Group]:
+def _join(plan: Plan, world: World, native: bool) -> dict[Hashable, Group]:
     own = {}
     for purpose, ranks in groups_of(plan):
         if len(ranks) == 1:
             continue
         handle = dist.new_group(sorted(ranks), TIMEOUT)  # Also on the ranks that are not in it.
         if world.rank in ranks:
-            native = has_native_collectives(world.device) and list(ranks) == sorted(ranks)
-            own[purpose] = Group(ranks, ranks.index(world.rank), handle, native)
+            rising = list(ranks) == sorted(ranks)
+            own[purpose] = Group(ranks, ranks.index(world.rank), handle, native and rising)
     # NCCL makes a communicator at its first use, for which all the members must be there.
     for group in own.values():
         group.all_reduce(torch.zeros(1, device=world.device))()

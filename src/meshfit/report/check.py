@@ -1,0 +1,114 @@
+"""What `meshfit check` and `meshfit train --dry-run` show."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+
+from meshfit.report.hardware import summary
+from meshfit.report.plans import describe_layout, details, short_layout
+from meshfit.report.text import count, figure, say, table
+from meshfit.runtime.run import DryRun, Parity
+from meshfit.training.plan import Plan
+from meshfit.units import GIB, plural
+
+_LAYOUT = {"stages", "schedule", "micro_batch"}
+
+
+def checks_json(results: Sequence[Parity]) -> dict[str, Any]:
+    def finite(value: object) -> object:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    first = results[0].plan
+    return {
+        "model": first.model.name,
+        "ranks": first.world_size,
+        "precision": first.job.precision,
+        "passed": all(result.passed for result in results),
+        "checks": [
+            {name: finite(value) for name, value in result._asdict().items() if name != "plan"}
+            | result.plan.model_dump(mode="json", include=_LAYOUT)
+            for result in results
+        ],
+    }
+
+
+def show_checks(console: Console, results: Sequence[Parity]) -> None:
+    plan = results[0].plan
+    say(console, f"A shrunken {plan.model.name} on {summary(plan.cluster)}", "bold")
+    say(console, f"Relative errors in {plan.job.precision}, against transformers in one process:")
+    rows = (
+        (
+            _named(each.plan),
+            *(f"{error:.1e}" for error in (each.loss_error, each.grad_norm_error)),
+            *(f"{error:.1e}" for error in (each.gradient_error, each.tolerance)),
+            "ok" if each.passed else "WRONG",
+        )
+        for each in results
+    )
+    console.print(table(["layout", "loss", "norm", "worst gradient", "allowed", ""], rows, left=1))
+    if all(result.passed for result in results):
+        say(console, "Every gradient agrees.", "bold")
+
+
+def check_failure(results: Sequence[Parity]) -> str | None:
+    if not (wrong := [result for result in results if not result.passed]):
+        return None
+    first = wrong[0]
+    routed = " A tie in a router can do that once: try another --seed." * bool(
+        first.plan.model.fewest_experts
+    )
+    return (
+        f"{len(wrong)} of {plural(len(results), 'layout')} did not agree with one process. Under "
+        f"{_named(first.plan)}, the loss is off by {first.loss_error:.1e} and the gradient of "
+        f"{first.parameter} by {first.gradient_error:.1e}.{routed} Do not train with that layout "
+        "here."
+    )
+
+
+def _named(plan: Plan) -> str:
+    stage = plan.stages[0]
+    words = {
+        plan.schedule: len(plan.stages) > 1,
+        stage.cp_kind: stage.cp > 1,
+        f"expert-tp {stage.expert_tp}": stage.expert_tp > 1,
+        "selective": stage.selective,
+        "recomputed": stage.recomputed_layers > 0,
+    }
+    return ", ".join([short_layout(plan), *(word for word, used in words.items() if used)])
+
+
+def dry_run_json(found: DryRun) -> dict[str, Any]:
+    plan = found.prediction.plan
+    return plan.model_dump(mode="json", include=_LAYOUT) | {
+        "ranks": plan.world_size,
+        "rank": found.rank,
+        "stage": found.stage,
+        "micro_batches": found.micro_batches,
+        "parameters": found.parameters,
+        "tensors_gib": found.peak_bytes / GIB,
+        "predicted_tensors_gib": found.prediction.stage_memory[found.stage].memory.allocated_gib,
+        "predicted_peak_memory_gib": found.prediction.peak_memory_gib,
+        "predicted_step_s": found.prediction.step_s,
+    }
+
+
+def show_dry_run(console: Console, found: DryRun) -> None:
+    plan, result = found.prediction.plan, dry_run_json(found)
+    say(console, f"Plan: {describe_layout(plan)}.", "bold")
+    if sentences := details(plan):
+        say(console, " ".join(sentences))
+    say(
+        console,
+        f"Rank {found.rank} of {plan.world_size:,}, in the fullest stage, computes with "
+        f"{count(found.parameters)} parameters. It took a whole step of "
+        f"{found.micro_batches:,} micro-batch{'es' * (found.micro_batches > 1)}, without values.",
+    )
+    say(
+        console,
+        f"Its tensors peaked at {figure(result['tensors_gib'])} GiB, where "
+        f"{figure(result['predicted_tensors_gib'])} were predicted. With the allocator's gaps and "
+        f"the process itself, expect {figure(result['predicted_peak_memory_gib'])} GiB.",
+        "bold",
+    )

@@ -1,0 +1,130 @@
+"""`meshfit check`: layouts of a shrunken model, on the user's own devices, against one process."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from meshfit.errors import MeshfitError
+from meshfit.hardware.cluster import Cluster
+from meshfit.model.architecture import Architecture
+from meshfit.runtime import parity, probe
+from meshfit.runtime.described import described, from_keys
+from meshfit.runtime.launch import launch
+from meshfit.runtime.layout import Layout
+from meshfit.runtime.run import CheckRequest, Event, Parity, Status
+from meshfit.runtime.shrink import shrunk_config
+from meshfit.runtime.world import World, join, started_by_torchrun
+from meshfit.training import features
+from meshfit.training.job import Job, Pins
+from meshfit.training.plan import Plan
+from meshfit.training.price.setting import Setting
+from meshfit.training.search.fastest import search
+from meshfit.training.search.space import Space
+
+Emit = Callable[[Event], None]
+_MOST_SAMPLES = 64  # Beyond that, one process would take minutes over them.
+
+
+class _Trial(NamedTuple):
+    plan: Plan
+    config: Any
+
+
+def check(request: CheckRequest, emit: Emit) -> list[Parity] | None:
+    if not started_by_torchrun():
+        layout, model, config = _read(request)
+        # Where a CPU could do with one rank, two are more of a test.
+        found = layout.local_clusters(probe.untimed_prober())
+        cluster = next((each for each in found if each.size > 1), found[0])
+        work = partial(_run, _trials(request, layout.pins, model, config, cluster), request.seed)
+        return launch(work, cluster.size, probe.local_threads(cluster.size), emit)
+    with join() as world:
+        layout, model, config = world.together(lambda: _read(request))
+        layout.check_started(world.size)
+        cluster = probe.world_cluster(world)
+        trials = world.on_first(lambda: _trials(request, layout.pins, model, config, cluster))
+        results = _run(trials, request.seed, world, emit if world.rank == 0 else lambda _: None)
+        return None if world.rank else results
+
+
+def _read(request: CheckRequest) -> tuple[Layout, Architecture, Any]:
+    model, config = described(request.model)
+    return Layout(request, model), model, config
+
+
+def _trials(
+    request: CheckRequest, pins: Pins, model: Architecture, config: Any, cluster: Cluster
+) -> list[_Trial]:
+    trial = partial(_trial, request, config, cluster)
+    if pins.flags:
+        return [trial(pins)]
+    found = []
+    for each in _tour(cluster.size, model):
+        with contextlib.suppress(MeshfitError):  # What this model cannot take is left out.
+            found.append(trial(each))
+    distinct = {each.plan.model_dump_json(): each for each in found}
+    return list(distinct.values()) or [trial(pins)]
+
+
+def _tour(ranks: int, model: Architecture) -> Iterator[Pins]:
+    """Each way to use the ranks, as wide as the model allows, and then several together."""
+
+    def widest(most: int) -> int:
+        return max(n for n in range(1, min(ranks, most) + 1) if ranks % n == 0)
+
+    yield Pins(zero=0, recompute="selective")
+    yield Pins(zero=3, recompute="full")
+    if ranks == 1:
+        return
+    heads, stages, experts = widest(model.fewest_heads), widest(model.layers // 2 or 1), 1
+    yield Pins(zero=1)
+    yield Pins(tp=heads)
+    yield Pins(pp=widest(min(8, model.layers)))
+    yield Pins(pp=min(stages, widest(4)), schedule="interleaved")
+    yield Pins(pp=min(stages, widest(4)), schedule="zero-bubble")
+    yield Pins(cp=widest(8), cp_kind="ring")
+    yield Pins(cp=widest(min(8, model.fewest_heads)), cp_kind="all-to-all")
+    if model.fewest_experts:
+        experts = 2
+        yield Pins(ep=widest(model.fewest_experts))
+    if ranks % 4 == 0:
+        yield Pins(tp=2, pp=2, cp=1 + (ranks % 8 == 0), ep=experts, zero=3)
+
+
+def _trial(request: CheckRequest, config: Any, cluster: Cluster, pins: Pins) -> _Trial:
+    pins = _completed(pins)
+    spare = cluster.size // pins.least_ranks  # For more replicas, or else for any other axis.
+    stages = pins.stages or pins.least_stages * spare
+    # One layer more than the chunks makes the stages unequal.
+    layers = stages * (pins.virtual_stages or 1) + 1
+    model, small = from_keys(shrunk_config(config, layers).to_dict(), request.model)
+    rows = pins.layout.micro_batch
+    samples = min(_MOST_SAMPLES, rows * (pins.dp or spare) * (stages + 1) + 1)
+    precision = request.precision or "fp32"
+    job = Job(seq_len=parity.SEQ_LEN, global_batch=max(samples, rows), precision=precision)
+    space = Space(Setting(model, cluster, job), pins, features.RUNTIME)
+    return _Trial(search([space], top=1).ranked[0].plan, small)
+
+
+def _completed(pins: Pins) -> Pins:
+    """With plain choices for what is open, and counts of layers that suit a shrunken model."""
+    plain = {"ep": 1, "expert_tp": 1, "micro_batch": 1, "recompute": "none"}
+    plain |= {"zero": int(bool(pins.shard_width)), "schedule": pins.layout.schedule}
+    plain["virtual_stages"] = 1 + (pins.schedule == "interleaved")
+    if pins.dp is None:
+        plain |= {"tp": 1, "cp": 1, "pp": pins.least_stages}
+    given = pins.model_dump(exclude={"layers_per_stage"}) | {"pp": pins.stages}
+    if isinstance(pins.recompute, int):
+        given["recompute"] = min(pins.recompute, 1)
+    return Pins.from_flags(**plain | {name: v for name, v in given.items() if v is not None})
+
+
+def _run(trials: Sequence[_Trial], seed: int, world: World, emit: Emit) -> list[Parity]:
+    results = []
+    for number, (plan, config) in enumerate(trials, start=1):
+        emit(Status(f"Checking layout {number} of {len(trials)}"))
+        samples = parity.random_samples(plan.job.global_batch, plan.model.vocab, seed)
+        plain = partial(parity.plain_reference, config, samples, plan.job.precision, seed)
+        results.append(parity.compare(plan, config, samples, world.on_first(plain), world))
+    return results

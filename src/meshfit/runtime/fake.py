@@ -1,0 +1,85 @@
+"""Tensors with shapes and no values, and a count of the memory that they would take."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed._tools.fake_collectives  # Lets collectives take fake tensors.
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_aten = torch.ops.aten
+
+
+class Trace(TorchDispatchMode):
+    """Whole numbers stay real, since they decide shapes. Routers choose every expert in turn."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.peak_bytes = self._live_bytes = 0
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._resized: list[torch.UntypedStorage] = []
+
+    def start_counting(self, state: Sequence[Tensor]) -> None:
+        """From now on. The `state` may grow and shrink outside any operator."""
+        self._resized = list({id(s): s for s in (t.untyped_storage() for t in state)}.values())
+        self._seen.update(self._resized)
+        self.peak_bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or func.is_view:
+            return self._run(func, args, kwargs)
+        result = self._run(func, args, kwargs)
+        if func is _aten.topk.default:
+            result = result[0], _in_turn(result[1].shape, args[0].shape[-1])
+        if self._resized:
+            self._note(result)
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        dtype = kwargs.get("dtype")
+        whole = not dtype.is_floating_point if dtype else bool(tensors) or _counts(func, args)
+        if whole and not any(isinstance(tensor, FakeTensor) for tensor in tensors):
+            return _on_real_tensors(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _note(self, result: Any) -> None:
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and not tensor.is_sparse:
+                storage = tensor.untyped_storage()
+                if storage not in self._seen:
+                    self._seen.add(storage)
+                    self._live_bytes += storage.nbytes()
+                    weakref.finalize(storage, self._forget, storage.nbytes())
+        state_bytes = sum(map(torch.UntypedStorage.nbytes, self._resized))
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes + state_bytes)
+
+    def _forget(self, size_bytes: int) -> None:
+        self._live_bytes -= size_bytes
+
+
+@contextlib.contextmanager
+def without_values() -> Iterator[Trace]:
+    with FakeTensorMode(allow_non_fake_inputs=True), Trace() as trace:
+        yield trace
+
+
+def _counts(func: Any, args: Any) -> bool:
+    return func.overloadpacket is _aten.arange and all(isinstance(arg, int) for arg in args)
+
+
+def _on_real_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with unset_fake_temporarily():
+        return func(*args, **kwargs)
+
+
+def _in_turn(shape: Sequence[int], choices: int) -> Tensor:
+    with unset_fake_temporarily():
+        return (torch.arange(math.prod(shape)) % choices).view(*shape)

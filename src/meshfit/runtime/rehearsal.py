@@ -1,0 +1,75 @@
+"""`meshfit train --dry-run`: builds one rank of a plan of any size, and steps it without values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from meshfit.errors import MeshfitError
+from meshfit.runtime.batch import Batch, share_of
+from meshfit.runtime.described import described
+from meshfit.runtime.fake import without_values
+from meshfit.runtime.layout import Layout
+from meshfit.runtime.optimizer import apply_update
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.probe import local_prober
+from meshfit.runtime.run import DryRun, Event, LayoutRequest, Status
+from meshfit.runtime.worker import Worker
+from meshfit.runtime.world import World, started_by_torchrun
+from meshfit.training.assignment import assign
+from meshfit.training.plan import Plan
+from meshfit.training.price.prediction import Prediction
+from meshfit.training.recipe import Recipe
+
+
+def dry_run(request: LayoutRequest, emit: Callable[[Event], None]) -> DryRun:
+    if started_by_torchrun():
+        raise MeshfitError("--dry-run needs one process only. Start it without torchrun.")
+    model, config = described(request.model)
+    emit(Status("Planning"))
+    prediction = Layout(request, model).choose_anywhere(local_prober())
+    stage = prediction.stage_memory.index(prediction.fullest)
+    emit(Status("Stepping one rank"))
+    return step_one_rank(prediction, config, stage)
+
+
+def step_one_rank(prediction: Prediction, config: Any, stage: int) -> DryRun:
+    """The first rank of that stage, on samples of the full length."""
+    plan = _in_order(prediction.plan)
+    world = World(plan.stages[stage].ranks[0], plan.world_size, 0, 0, torch.device("cpu"))
+    dist.init_process_group("fake", rank=world.rank, world_size=world.size, store=FakeStore())
+    try:
+        mesh = Mesh(plan, world, native=True)
+        batches = _full_batches(plan, mesh)
+        with without_values() as trace:
+            worker = Worker(plan, config, mesh)
+            worker.store.master_changed()
+            trace.start_counting([tensor for s in worker.store.states for tensor in s.tensors])
+            worker.backward(batches, labelled=1)
+            apply_update(worker.store, Recipe(), step=1, lr=0.0, grad_norm=1.0)
+    finally:
+        dist.destroy_process_group()
+    rank = prediction.plan.stages[stage].ranks[0]
+    parameters = sum(p.stop - p.start for state in worker.store.states for p in state.places)
+    return DryRun(prediction, rank, stage, len(batches), parameters, trace.peak_bytes)
+
+
+def _in_order(plan: Plan) -> Plan:
+    """The fake group answers a native gather with copies of this rank's part, and no other."""
+    width = len(plan.stages[0].ranks)
+    ranks = (range(index * width, (index + 1) * width) for index in range(len(plan.stages)))
+    return plan.replace(
+        stages=[s.replace(ranks=r) for s, r in zip(plan.stages, ranks, strict=True)]
+    )
+
+
+def _full_batches(plan: Plan, mesh: Mesh) -> list[Batch | None]:
+    batches: list[Batch | None] = []
+    for pieces in assign(plan, [plan.job.longest] * plan.job.global_batch):
+        documents = tuple(p.stop - p.start for p in pieces if p.replica == mesh.replica)
+        ids = np.zeros(sum(documents), np.int32)
+        batches.append(share_of(ids, ids, documents, mesh))
+    return batches

@@ -1,0 +1,89 @@
+"""One rank's share of a plan, ready to run steps: its groups, its modules and its state."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshfit.runtime.batch import Batch, build_batch
+from meshfit.runtime.data.corpus import Corpus
+from meshfit.runtime.executor import Executor
+from meshfit.runtime.model import DTYPES, UnitModel
+from meshfit.runtime.optimizer import own_squared_norm
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.rank_model import RankModel
+from meshfit.runtime.store import StateStore
+from meshfit.training import schedule, transfers
+from meshfit.training.assignment import assign
+from meshfit.training.job import Sample
+from meshfit.training.plan import Plan
+
+
+class Totals(NamedTuple):
+    """Of a whole step, and the same on every rank."""
+
+    loss: float
+    aux_loss: float | None
+    grad_norm: float
+
+
+class Worker:
+    """Every rank must build it, and call each of its methods, at once."""
+
+    def __init__(self, plan: Plan, config: Any, mesh: Mesh, aux_loss: float = 0.0) -> None:
+        self._plan, self.mesh = plan, mesh
+        whole = UnitModel(config, mesh.device)
+        self.model = RankModel(whole, self.mesh, DTYPES[plan.job.precision], aux_loss)
+        self.store = StateStore(self.model, plan, self.mesh)
+        self._executor = Executor(plan, self.mesh, self.model, self.store)
+        self._table = functools.lru_cache(maxsize=16)(self._checked_table)
+
+    def batches(
+        self, corpus: Corpus, samples: Sequence[int]
+    ) -> tuple[list[Sample], list[Batch | None]]:
+        shapes = [corpus.shape(sample) for sample in samples]
+        micro_batches = assign(self._plan, [shape.tokens for shape in shapes])
+        return shapes, [build_batch(corpus, samples, m, self.mesh) for m in micro_batches]
+
+    def backward(self, batches: Sequence[Batch | None], labelled: int) -> Tensor:
+        """Leaves the gradients of the mean loss in the store.
+
+        Gives this rank's terms of that loss and of the gradients' squared norm.
+        """
+        scale = 1 / max(labelled, 1)
+        loss = self._executor.run(self._table(schedule.table, len(batches)), batches, scale)
+        self.store.finish_gradients()
+        return torch.stack([loss * scale, own_squared_norm(self.store)])
+
+    def gradients(self, batches: Sequence[Batch | None], labelled: int) -> Totals:
+        aux_loss = self._count_routing(batches)
+        loss, squared_norm = self.sum_over_ranks(self.backward(batches, labelled))
+        return Totals(loss, aux_loss, math.sqrt(squared_norm))
+
+    def summed_loss(self, batches: Sequence[Batch | None]) -> float:
+        return self.sum_over_ranks(self._forward(batches)[None])[0]
+
+    def sum_over_ranks(self, values: Tensor) -> list[float]:
+        self.mesh.world.all_reduce(values)()
+        return values.tolist()
+
+    def _forward(self, batches: Sequence[Batch | None]) -> Tensor:
+        return self._executor.run(self._table(schedule.evaluation_table, len(batches)), batches)
+
+    def _count_routing(self, batches: Sequence[Batch | None]) -> float | None:
+        if not (balance := self.model.balance):
+            return None
+        balance.start_counting()
+        self._forward(
+            [b and b._replace(labelled=b.labelled[:0], targets=b.targets[:0]) for b in batches]
+        )
+        return balance.finish_counting()
+
+    def _checked_table(
+        self, make: Callable[[Plan, int, int], list[schedule.Op]], micro_batches: int
+    ) -> list[schedule.Op]:
+        tables = [make(self._plan, index, micro_batches) for index in range(len(self._plan.stages))]
+        return transfers.executable(tables)[self.mesh.index]

@@ -1,0 +1,215 @@
+"""The pure parts of the axes: cuts of parameters, tiles of scores, groups, and transfers."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.plans import architecture, make_plan
+
+from meshfit.errors import RunError
+from meshfit.runtime.attention import kernels, tiles
+from meshfit.runtime.attention.ring import Ring
+from meshfit.runtime.attention.rule import Rule
+from meshfit.runtime.cut import Box, Cut, among
+from meshfit.runtime.parallel.group import Group
+from meshfit.runtime.parallel.mesh import groups_of
+from meshfit.runtime.tape import Tape
+from meshfit.training import schedule, transfers
+from meshfit.training.assignment import zigzag
+from meshfit.training.schedule import Do, Op
+
+quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+SCHEDULES = [("gpipe", 1), ("1f1b", 1), ("interleaved", 3), ("zero-bubble", 1), ("zero-bubble", 2)]
+
+
+@quick
+@given(st.lists(st.integers(2, 6), min_size=1, max_size=3), st.data())
+def test_a_cuts_pieces_are_where_they_say(shape, data):
+    whole = own = torch.arange(math.prod(shape)).view(shape)
+    cut = Cut.of(shape)
+    for dim, size in enumerate(shape):
+        edges = sorted(data.draw(st.sets(st.integers(0, size), min_size=2, max_size=4)))
+        runs = list(map(range, edges[::2], edges[1::2]))
+        cut = cut.along(dim, *runs)
+        own = own.index_select(dim, torch.tensor([i for run in runs for i in run]))
+    start = data.draw(st.integers(0, own.numel() - 1))
+    values = own.flatten()[start : data.draw(st.integers(start + 1, own.numel()))]
+    pieces = list(cut.pieces(values, start))
+    assert all(torch.equal(view, whole[box.within(Box.whole(shape))]) for box, view in pieces)
+    assert sorted(v for _, view in pieces for v in view.flatten().tolist()) == values.tolist()
+
+
+def test_shared_rows_by_hand():
+    cuts = [Cut.of((4, 10)).along(0, run) for run in (range(2), range(1, 2), range(1, 4))]
+    assert among(cuts, 0).shared == ((10, 20, (0, 1, 2)),)
+    assert among(cuts, 2).shared == ((0, 10, (0, 1, 2)),)
+    assert among([cut.along(1, range(i, i + 1)) for i, cut in enumerate(cuts)], 1).shared == ()
+
+
+@quick
+@given(
+    st.lists(st.sampled_from([1, 2, 7, 30, 30, 41]), min_size=1, max_size=4),
+    st.integers(1, 5),
+    st.sampled_from([None, 1, 3, 12]),
+    st.booleans(),
+)
+def test_tiles_cover_each_visible_pair_once(documents, ranks, window, small):
+    starts = list(itertools.accumulate(documents, initial=0))
+    held = [
+        torch.tensor(
+            [
+                s + i
+                for s, n in zip(starts, documents, strict=False)
+                for run in zigzag(n, ranks, r)
+                for i in run
+            ]
+        )
+        for r in range(ranks)
+    ]
+    seen = Counter()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiles, "QUERY_BLOCK", 4)
+        for pair in itertools.product(range(ranks), repeat=2):
+            for tile in tiles.tiles(documents, ranks, pair, window, small):
+                hidden = tile.hidden("cpu")
+                assert not hidden.all(1).any()
+                assert tile.masked or torch.equal(
+                    hidden, torch.ones_like(hidden).triu(1) & tile.causal
+                )
+                queries, keys = (
+                    s.of(held[r][:, None])[:, 0] for s, r in zip(tile, pair, strict=False)
+                )
+                for (i, j), (q, k) in itertools.product(
+                    (~hidden).nonzero(), zip(queries, keys, strict=True)
+                ):
+                    seen[int(q[i]), int(k[j])] += 1
+    assert seen == Counter(
+        (start + q, start + k)
+        for start, length in zip(starts, documents, strict=False)
+        for q in range(length)
+        for k in range(max(0, q + 1 - (window or length)), q + 1)
+    )
+
+
+def test_a_zigzag_evens_out_the_work():
+    work = [sum(i + 1 for run in zigzag(4096, 8, rank) for i in run) for rank in range(8)]
+    assert len(set(work)) == 1
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (9, None), (9, 1.5)])
+def test_merged_tiles_are_dense_attention(monkeypatch, window, cap, fused):
+    monkeypatch.setattr(tiles, "QUERY_BLOCK", 4)
+    if not fused:
+        monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: False)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(23, *rest, requires_grad=True) for rest in ((3, 8), (2, 8), (2, 6)))
+    key_heads, weights = (0, 0, 1), torch.randn(23, 3, 6)
+    found = Ring(Group(), [23], Rule(0.4, window, cap, key_heads)).attend(q, k, v, Tape())
+
+    scores = torch.einsum("qhd,khd->hqk", q, k[:, key_heads, :]) * 0.4
+    scores = scores if cap is None else cap * torch.tanh(scores / cap)
+    seen = torch.ones(23, 23, dtype=torch.bool).tril().triu(1 - (window or 23))
+    chances = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", chances, v[:, key_heads, :])
+    both = [(out, *torch.autograd.grad(out, (q, k, v), weights)) for out in (found, expected)]
+    torch.testing.assert_close(*both)
+
+
+def test_the_calls_of_cudas_kernel_fit_its_signature(monkeypatch):
+    """On tensors without values, which take the same branch."""
+    monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: True)
+    shapes = ((1100, 4, 16), (1100, 2, 16), (1100, 2, 8))
+    inputs = [torch.empty(s, dtype=torch.bfloat16, device="meta").requires_grad_() for s in shapes]
+    output = Ring(Group(), [1100], Rule(0.25, 600, None)).attend(*inputs, Tape())
+    assert tuple(each.shape for each in torch.autograd.grad(output, inputs, output)) == shapes
+
+
+def test_experts_fold_onto_the_ranks_of_attention():
+    model = architecture("mixtral", num_local_experts=8, num_experts_per_tok=2)
+    plan = make_plan(model, dp=3, cp=2, tp=2, layers=[3, 3], ep=2, expert_tp=3, zero=1)
+    groups = defaultdict(list)
+    for purpose, ranks in groups_of(plan):
+        groups[purpose].append(ranks)
+    for purpose, found in groups.items():
+        assert sorted(rank for ranks in found for rank in ranks) == list(range(24))
+        assert not isinstance(purpose, str) or all(max(r) < 12 or min(r) >= 12 for r in found)
+    own = {p: next(r for r in found if 5 in r) for p, found in groups.items() if isinstance(p, str)}
+    assert own == {
+        "tensor": (4, 5),
+        "context": (5, 7),
+        "dense shards": (1, 3, 5, 7, 9, 11),
+        "dense copies": (5,),
+        "expert tensor": (3, 4, 5),
+        "expert": (2, 5),
+        "expert peers": (0, 1, 2, 3, 4, 5),
+        "expert shards": (5, 11),
+        "expert copies": (5,),
+    }
+
+
+def tables_of(kind, stages, count, make=schedule.table):
+    layers = [1] * (stages * kind[1])
+    model = architecture(num_hidden_layers=len(layers))
+    plan = make_plan(model, layers=layers, chunks=kind[1], schedule=kind[0])
+    return [make(plan, index, count) for index in range(stages)]
+
+
+@quick
+@given(
+    st.sampled_from(SCHEDULES),
+    st.integers(2, 7),
+    st.integers(1, 20),
+    st.sampled_from([schedule.table, schedule.evaluation_table]),
+)
+def test_every_table_finishes_and_only_gains_early_receives(kind, stages, count, make):
+    tables = tables_of(kind, stages, count, make)
+    for plain, early in zip(tables, transfers.executable(tables), strict=True):
+        assert [op for op in early if op.do is not Do.EXPECT] == plain
+        receives = [op for op in early if op.do in (Do.EXPECT, Do.RECEIVE)]
+        assert [op._replace(do=Do.RECEIVE) for op in receives[::2]] == receives[1::2]
+
+
+def test_a_receive_overlaps_a_turn_unless_it_needs_that_turn():
+    def spelt(count):
+        first = transfers.executable(tables_of(("1f1b", 1), 2, count))[0]
+        return " ".join(f"{op.do.name[0]}{op.micro_batch}" for op in first if op.unit == 1)
+
+    assert spelt(3) == "F0 S0 E0 F1 S1 R0 E1 B0 F2 S2 R1 E2 B1 R2 B2"
+    assert spelt(1) == "F0 S0 E0 R0 B0"
+
+
+def receiving(micro_batch, unit, backward=False):
+    return [Op(do, micro_batch, unit, backward) for do in (Do.EXPECT, Do.RECEIVE)]
+
+
+def sending(micro_batch, unit, backward=False):
+    return [Op(Do.SEND, micro_batch, unit, backward)]
+
+
+def test_faulty_tables_are_named():
+    each_waits = [receiving(0, 1, True) + sending(0, 1), receiving(0, 2) + sending(0, 2, True)]
+    swapped = [sending(0, 1) + sending(1, 1), receiving(1, 2) + receiving(0, 2)]
+    # With unlimited buffers this one would finish.
+    many = range(transfers.SENDS_IN_FLIGHT + 1)
+    both_send = [
+        [
+            op
+            for do in (sending, receiving)
+            for m in many
+            for op in do(m, unit, (do is sending) == back)
+        ]
+        for unit, back in ((1, False), (2, True))
+    ]
+    for tables, words in (
+        (each_waits, "for ever: stage 0 to receive the gradient of micro-batch 0"),
+        (swapped, "out of order: stage 1 would receive the activations of micro-batch 0"),
+        (both_send, "for ever: stage 0 to send the activations of micro-batch 2"),
+        ([sending(0, 1), []], "for ever: stage 0 to send"),
+    ):
+        with pytest.raises(RunError, match=words):
+            transfers.check_finishes(tables)
