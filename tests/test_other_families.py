@@ -98,12 +98,12 @@ def names_on_disk(folder):
         return set(file.keys())
 
 
-def assert_trains(model, folder, rows=ROWS, expected=None, **flags):
+def assert_trains(model, folder, rows=ROWS, **flags):
     """One step has plain transformers' gradients, and its result loads. Gives the worst error."""
     data, out = tiny.write_jsonl(folder / "rows.jsonl", rows), folder / "out"
     outcome = parity.run(model, data, out, steps=1, clip=0, global_batch=len(rows), **flags)
     stored = parity.read_checkpoint(out)
-    loss, gradients = expected or reference.gradients(model, rows)
+    loss, gradients = reference.gradients(model, rows, flags.get("aux_loss", 0.0))
     assert outcome.records[0].loss == pytest.approx(loss, rel=parity.TOLERANCE)
     whole = torch.stack([each.norm() for each in gradients.values() if each is not None]).norm()
     errors = {}
@@ -121,7 +121,7 @@ def assert_trains(model, folder, rows=ROWS, expected=None, **flags):
 
 
 def described(model):
-    return admission.admit(model / "config.json", "", 0, lambda _: None)
+    return admission.admit(model / "config.json", "")
 
 
 @pytest.mark.parametrize("family", cases(["olmo2", "bloom", "llama4_text"], KNOWN))
@@ -252,18 +252,13 @@ def test_a_proven_family_is_tried_only_if_its_config_is_unusual(tmp_path):
 )
 def test_the_auxiliary_loss(family, tmp_path):
     model, rows = saved(tmp_path, family), [{"input_ids": ROWS[0]["input_ids"]}]
-    plain = reference.load(model)
-    loss = reference.mean_loss(plain, rows)
-    ids = torch.tensor([rows[0]["input_ids"]])
-    (loss + 0.5 * plain(ids, use_cache=False, output_router_logits=True).aux_loss).backward()
-    expected = loss.item(), {name: each.grad for name, each in plain.named_parameters()}
-    assert_trains(model, tmp_path, rows, expected, dp=2, ep=2, aux_loss=0.5)
+    assert_trains(model, tmp_path, rows, dp=2, ep=2, aux_loss=0.5)
 
 
 def test_an_auxiliary_loss_that_is_not_understood_is_refused(tmp_path):
     small_config("llama4_text").save_pretrained(tmp_path)
     with pytest.raises(MeshfitError, match="--aux-loss: meshfit cannot reproduce"):
-        admission.admit(tmp_path / "config.json", "", 0.1, lambda _: None)
+        admission.admit(tmp_path / "config.json", "", aux_loss=0.1)
 
 
 @pytest.mark.parametrize("family", cases([], ["gpt_neox", "jamba", "mamba2", "opt", "rwkv"]))

@@ -22,10 +22,18 @@ PROVEN_FAMILIES = (
 Emit = Callable[[Event], None]
 
 
-def admit(path: Path, name: str, aux_loss: float, emit: Emit) -> Architecture:
+def _silent(_: Event) -> None:
+    pass
+
+
+def read_any(path: Path, name: str, emit: Emit = _silent) -> Architecture:
+    """Also in outline, where the planner would refuse it."""
+    return read_config_file(path, name, lambda keys: _read_unknown(keys, name, emit))
+
+
+def admit(path: Path, name: str, aux_loss: float = 0.0, emit: Emit = _silent) -> Architecture:
     """`path` is the model's config. Its own trial counts, whatever is usual for its family."""
-    model = read_config_file(path, name, lambda keys: _read_unknown(keys, name, emit))
-    config = read_config(path)
+    model, config = read_any(path, name, emit), read_config(path)
     # The readers refuse these families' other ways of not being causal.
     proven = config.model_type in PROVEN_FAMILIES and getattr(config, "is_causal", True)
     if not proven:

@@ -80,6 +80,7 @@ class Specimen:
         rows = self._rows[mesh.replica :: mesh.stage.dp]
         ids, targets = np.concatenate(rows, axis=1)
         batch = share_of(ids, targets, tuple(row.shape[1] for row in rows), mesh)
+        assert batch is not None
         whole = in_units(self._config, mesh.device, lacks)
         model = RankModel(whole, mesh, torch.float32, self._aux_loss)
         return Step(model, self._model.state_dict(), batch)
