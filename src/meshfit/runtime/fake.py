@@ -9,9 +9,17 @@ from typing import Any
 import torch
 import torch.distributed._tools.fake_collectives  # Lets collectives take fake tensors.
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from meshfit.errors import MeshfitError
 
 _aten = torch.ops.aten
 
@@ -35,6 +43,11 @@ class Trace(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim" or func.is_view:
             return self._run(func, args, kwargs)
+        if func is _aten._grouped_mm.default and args[0].dtype == torch.float32:
+            # The fake kernel takes bf16 alone, though the real one has no such limit.
+            func, args, kwargs = _aten.mm.default, (args[0], args[1][0]), {}
+        if func is _aten.index.Tensor:
+            args = args[0], [each for index in args[1] for each in _unmasked(index)]
         result = self._run(func, args, kwargs)
         if func is _aten.topk.default:
             result = result[0], _in_turn(result[1].shape, args[0].shape[-1])
@@ -67,8 +80,14 @@ class Trace(TorchDispatchMode):
 
 @contextlib.contextmanager
 def without_values() -> Iterator[Trace]:
-    with FakeTensorMode(allow_non_fake_inputs=True), Trace() as trace:
-        yield trace
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), Trace() as trace:
+            yield trace
+    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise MeshfitError(
+            f"--dry-run cannot step this model, whose code needs values at {error.func}. Try its "
+            "layout with `meshfit check` instead."
+        ) from error
 
 
 def _counts(func: Any, args: Any) -> bool:
@@ -78,6 +97,14 @@ def _counts(func: Any, args: Any) -> bool:
 def _on_real_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with unset_fake_temporarily():
         return func(*args, **kwargs)
+
+
+def _unmasked(index: Tensor | None) -> Sequence[Tensor | None]:
+    """A real mask as the positions that it picks, which give the result its shape."""
+    if index is None or isinstance(index, FakeTensor) or index.dtype != torch.bool:
+        return [index]
+    with unset_fake_temporarily():
+        return index.nonzero(as_tuple=True)
 
 
 def _in_turn(shape: Sequence[int], choices: int) -> Tensor:
