@@ -35,7 +35,14 @@ from meshfit.runtime.world import World, process_group
 _LOOPBACK = "127.0.0.1"
 _AGENT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _POLL_S = 0.05
-_TRAINING_MODULES = ("meshfit.runtime.trainer", "transformers.modeling_utils")
+_TRAINING_MODULES = (
+    "meshfit.runtime.trainer",
+    "transformers.generation.utils",
+    "transformers.masking_utils",
+    "transformers.modeling_layers",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+)
 
 T = TypeVar("T")
 Emit = Callable[[Any], None]
