@@ -41,8 +41,8 @@ def admit(path: Path, name: str, aux_loss: float = 0.0, emit: Emit = _silent) ->
     model = model.replace(lacks=() if proven else find_lacks(config, model))
     if "training" in model.lacks:
         raise MeshfitError(
-            f"{name}: meshfit trains causal language models, and transformers builds none from "
-            f"this {config.model_type!r} config. Choose another model."
+            f"{name}: meshfit trains causal language models. From this {config.model_type!r} "
+            "config transformers builds none, or one whose tokens see later ones. Choose another."
         )
     if aux_loss and not hasattr(config, "router_aux_loss_coef"):
         raise MeshfitError(
