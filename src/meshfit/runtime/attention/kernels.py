@@ -37,7 +37,7 @@ def has_fused_kernel(q: Tensor, v: Tensor, rule: Rule) -> bool:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, tile: Tile, rule: Rule) -> tuple[Tensor, Tensor]:
     if not _is_fused(q, v, tile, rule):
-        scores = _scores(q, k, tile, rule)[0]
+        scores = _scores(q, k, tile, rule, with_slope=False)[0]
         log_sum = scores.logsumexp(-1)
         weights = scores.sub_(log_sum[..., None]).exp_().to(v.dtype)
         return (weights @ v[:, :, None]).flatten(1, 2), log_sum.flatten(1, 2)
@@ -93,11 +93,14 @@ def _grouped(heads: Tensor, k: Tensor) -> Tensor:
     return torch.unflatten(heads, 1, (k.shape[1], -1))
 
 
-def _scores(q: Tensor, k: Tensor, tile: Tile, rule: Rule) -> tuple[Tensor, Tensor | None]:
+def _scores(
+    q: Tensor, k: Tensor, tile: Tile, rule: Rule, with_slope: bool
+) -> tuple[Tensor, Tensor | None]:
     """In fp32, by group. With them, the slope of a soft cap."""
     scores, slope = (_grouped(q, k) @ k[:, :, None].mT).float().mul_(rule.scale), None
     if rule.cap is not None:
-        slope = scores.div_(rule.cap).tanh_().square().neg_().add_(1)
+        scores.div_(rule.cap).tanh_()
+        slope = scores.square().neg_().add_(1) if with_slope else None
         scores.mul_(rule.cap)
     if tile.causal or tile.masked:
         scores.masked_fill_(tile.hidden(q.device), -torch.inf)
@@ -107,7 +110,7 @@ def _scores(q: Tensor, k: Tensor, tile: Tile, rule: Rule) -> tuple[Tensor, Tenso
 def _plain_backward(
     q: Tensor, k: Tensor, v: Tensor, row: Row, tile: Tile, rule: Rule
 ) -> tuple[Tensor, Tensor, Tensor]:
-    scores, slope = _scores(q, k, tile, rule)
+    scores, slope = _scores(q, k, tile, rule, with_slope=True)
     weights = scores.sub_(_grouped(row.log_sum, k)[..., None]).exp_()
     gradient = _grouped(row.gradient, k)
     of_v = (weights.to(v.dtype).mT @ gradient).sum(2)
