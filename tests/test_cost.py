@@ -1,5 +1,7 @@
 """The cost model against worked examples, published rates, and what torch really does."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import tiny
@@ -10,7 +12,11 @@ from meshfit.cost import tiles
 from meshfit.cost.profile import shipped_profile
 from meshfit.hardware.shorthand import parse_shorthand
 from meshfit.model.source import catalogue, load_model
+from meshfit.runtime.batch import Batch
 from meshfit.runtime.model import UnitModel
+from meshfit.runtime.parallel.context import ContextAxis
+from meshfit.runtime.parallel.group import Group
+from meshfit.runtime.tape import Tape
 from meshfit.training.job import Load, Sample
 from meshfit.training.layout import Split
 from meshfit.training.price.prediction import predict
@@ -196,10 +202,12 @@ def test_a_step_is_priced_by_its_own_lengths():
 def real_block(family, dtype, tokens):
     """A block's matmul FLOPs and the bytes that autograd keeps, counted in torch."""
     model = UnitModel(tiny.config(family), torch.device("cpu"))
-    shapes = {name: p.shape for unit in model.named_parameters() for name, p in unit.items()}
+    shapes = model.shapes
     model.bind({n: torch.nn.Parameter(torch.randn(s, dtype=dtype) / 9) for n, s in shapes.items()})
-    ids = torch.arange(tokens)[None] % tiny.VOCAB
-    hidden, calls = model.embed(ids, torch.arange(tokens)[None], (tokens,))
+    places = torch.arange(tokens)
+    batch = Batch(places[None] % tiny.VOCAB, places[None], places, (tokens,), tokens, None, None)
+    context = ContextAxis(SimpleNamespace(context=Group(), stage=Split()), Tape())
+    hidden, calls = model.embed(batch, lambda _, *inputs: context.attend(*inputs, batch))
     ignored = {p.untyped_storage().data_ptr() for p in model.module.parameters()}
     ignored |= {
         t.untyped_storage().data_ptr() for t in calls[0].kwargs.get("position_embeddings", ())
