@@ -27,6 +27,8 @@ class Engine(Value):
     borrows: str | None = None
     # transformers' modules, other eager ones, or fused kernels with merged projections.
     kernels: Literal["transformers", "eager", "fused"] = "eager"
+    # Whether it is `meshfit train`, whose tensors and transfers are counted one by one.
+    own_runtime: bool = False
     fused_norm: bool = False  # Even where the other kernels are eager.
     chunks_loss: bool = False
     # Each tensor rank's share of the vocabulary is padded to a multiple of this.

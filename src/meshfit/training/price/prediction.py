@@ -11,6 +11,7 @@ from meshfit.training.plan import Plan
 from meshfit.training.price.footprint import stage_memory
 from meshfit.training.price.memory import RankMemory
 from meshfit.training.price.replica_time import Times
+from meshfit.training.price.sent import Sent, stage_sent
 from meshfit.training.price.setting import Setting
 from meshfit.training.price.stage_time import replica_of, state_of
 from meshfit.training.price.step_time import Step, placed_stages, price_step
@@ -31,6 +32,12 @@ class Prediction:
     @cached_property
     def stage_memory(self) -> tuple[RankMemory, ...]:
         return tuple(stage_memory(self.plan, self.setting, i) for i in range(len(self.plan.stages)))
+
+    @cached_property
+    def sent_bytes(self) -> tuple[Sent, ...]:
+        """By stage, what its busiest rank sends in a step."""
+        stages, loads = enumerate(placed_stages(self.plan)), self.step.loads
+        return tuple(stage_sent(self.setting, stage, index, loads) for index, stage in stages)
 
     @property
     def step_s(self) -> float:
@@ -132,7 +139,7 @@ class Prediction:
         }[cause]
 
     def as_json(self) -> dict[str, Any]:
-        plan = self.plan
+        plan, busiest = self.plan, max(self.sent_bytes, key=sum)
         return {
             "step_s": self.step_s,
             "step_s_range": list(self.step_s_range),
@@ -143,6 +150,7 @@ class Prediction:
             "memory_gib": {
                 kind: size / GIB for kind, size in self.fullest.memory._asdict().items()
             },
+            "sent_gib": {axis: size / GIB for axis, size in busiest._asdict().items()},
             "usd_per_hour": plan.cluster.usd_per_hour,
             "usd_per_billion_tokens": self.usd_per_billion_tokens,
             "limit": self.limit,

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from meshfit.training.job import Load
 from meshfit.training.layout import Split
+from meshfit.training.price import volumes
+from meshfit.training.price.replay import repeated
 from meshfit.training.price.setting import Content, Setting
 from meshfit.training.price.unit_time import Pass, imbalance, price_unit
-from meshfit.training.price.work import Heads, Work
+from meshfit.training.price.work import Heads, Routed, Work
 
 
 class Times(NamedTuple):
@@ -61,7 +63,7 @@ class Replica:
         self.context = setting.axis(ranks, split.tp, split.cp)
         self.expert_tensor = setting.axis(ranks, 1, split.expert_tp)
         self.expert = setting.axis(ranks, split.expert_tp, split.ep)
-        self._expert_nodes = max(
+        expert_nodes = max(
             (
                 leg.parts
                 for route in setting.topology.routes(ranks, split.expert_tp, split.ep)
@@ -72,6 +74,7 @@ class Replica:
         )
         # A fused dispatch streams tokens to whole experts, and cannot serve those that are split.
         self._streams = "fused-dispatch" in setting.options and split.expert_tp == 1
+        self.stops = (expert_nodes if expert_nodes > 1 else split.ep) if self._streams else None
         self._priced: dict[tuple[int, Load], _Priced] = {}
 
     def turns(self, content: Content, load: Load, selective: bool) -> Turns:
@@ -104,7 +107,7 @@ class Replica:
         unit = setting.kept(price_unit, device, self._split, kind, load)
         tokens, split = load.tokens / self._split.cp, self._split
         tensor_s, context_s = self._tensor_s(work, tokens), self._context_s(work.attentions, tokens)
-        expert_s = sum(self._expert_s(*each, tokens) for each in work.routed) if tokens else 0.0
+        expert_s = sum(self._expert_s(each, tokens) for each in work.routed) if tokens else 0.0
         constants, ring = setting.constants, split.cp_kind == "ring"
         mode = "all" if "async-tp" in setting.options else setting.engine.overlaps_tensor
 
@@ -132,43 +135,34 @@ class Replica:
         forward_s = sum(unit.forward) + sum(there)
         backward_s = sum(causes) - forward_s
         urgent_s = min(backward_s, sum(unit.urgent) + sum(waits(unit.urgent, True)))
-        # Recomputing operators repeats the gathers before them, and attention's own transfers.
-        gathers = setting.engine.selective == "operators" and split.sequence_parallel
-        again_s = gathers * tensor_s / 2 + context_s * (not ring) if unit.selective_s else 0.0
+        again = repeated(setting, split, work)
+        again_s = again.tensor * tensor_s + again.context * context_s + again.expert * expert_s
         turns = Turns(forward_s, urgent_s, backward_s - urgent_s)
-        return _Priced(causes, turns, unit.selective_s + again_s)
+        return _Priced(causes, turns, unit.selective_s and unit.selective_s + again_s)
 
     def _tensor_s(self, work: Work, tokens: float) -> float:
         """A pass's time on the wire, as for the next two."""
         if self._split.tp == 1 or not tokens:
             return 0.0
-        size = tokens * self._setting.model.hidden * self._setting.value_bytes
+        size = volumes.hidden_bytes(self._setting, tokens)
         if self._split.sequence_parallel:
             return work.exchanges * self.tensor.gather_s(size)
         return work.exchanges * self.tensor.all_reduce_s(size) / 2
 
     def _context_s(self, attentions: Sequence[Heads], tokens: float) -> float:
-        cp, size = self._split.cp, tokens * self._setting.value_bytes
+        setting, cp, deal_s = self._setting, self._split.cp, self.context.all_to_all_s
         if cp == 1 or not attentions or not tokens:
             return 0.0
         if self._split.cp_kind == "ring":
-            keys = size * sum(a.kv_heads * (a.qk_dim + a.v_dim) for a in attentions)
-            return (cp - 1) * self.context.send_s(keys)
-        # Queries and outputs, keys and values. With too few key heads, they are repeated.
-        queries = size * sum(a.heads * (a.qk_dim + a.v_dim) for a in attentions)
-        keys = size * sum(max(a.kv_heads, cp) * (a.qk_dim + a.v_dim) for a in attentions)
-        return 2 * (self.context.all_to_all_s(queries / 2) + self.context.all_to_all_s(keys / 2))
+            return (cp - 1) * self.context.send_s(volumes.ring_bytes(setting, attentions, tokens))
+        queries, keys = volumes.by_head_bytes(setting, cp, attentions, tokens)
+        if setting.engine.own_runtime:  # Queries, keys and values are one parcel.
+            return deal_s(queries.taken / 2 + keys.taken) + deal_s(queries.taken / 2)
+        return 2 * (deal_s(queries.taken / 2) + deal_s(keys.taken / 2))
 
-    def _expert_s(self, active: int, width: int, tokens: float) -> float:
+    def _expert_s(self, routed: Routed, tokens: float) -> float:
         """Tokens go to their experts and come home, once in each direction."""
         setting, split = self._setting, self._split
-        size = tokens / split.tp * width * setting.value_bytes
-        size *= imbalance(setting, split)
-        copies: float = active
-        if self._streams:  # One copy for each node, or each rank, it visits.
-            stops = self._expert_nodes if self._expert_nodes > 1 else split.ep
-            copies = stops * (1 - (1 - 1 / stops) ** active)
-            if setting.job.precision == "fp8":  # They go out in fp8, and come home in bf16.
-                copies *= 3 / 4
-        gathered_s = self.expert_tensor.gather_s(size * active * split.expert_tp)
-        return 2 * (self.expert.all_to_all_s(size * copies) + gathered_s)
+        load = imbalance(setting, split)
+        dealt, whole = volumes.routed_bytes(setting, split, routed, tokens, self.stops, load)
+        return 2 * (self.expert.all_to_all_s(dealt.taken) + self.expert_tensor.gather_s(whole))

@@ -151,6 +151,7 @@ class Setting:
                 written_out_gelu=kernels == "transformers" and not compiled,
                 fp8=self.job.precision == "fp8",
                 vocab_multiple=self.engine.vocab_multiple,
+                own_runtime=self.engine.own_runtime,
             )
             self._shapes[key] = unit_works(self.model, key, style)
         works: list[Work] = self._shapes[key]

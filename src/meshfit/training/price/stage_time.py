@@ -10,6 +10,7 @@ from meshfit.training.price.pipeline import Pace, StageClock
 from meshfit.training.price.replica_time import Replica, Times, Turns
 from meshfit.training.price.setting import Content, Setting
 from meshfit.training.price.state_time import State
+from meshfit.training.price.volumes import hidden_bytes
 
 # What each of some replicas, which wait for each other in every turn, has in one micro-batch.
 Loads = tuple[Load, ...]
@@ -40,10 +41,7 @@ def wires_s(
     """A micro-batch's way from each stage to the next, and from the last to the first."""
     if layout.pp == 1:
         return [0.0]
-    size, tp = (
-        tokens / layout.split.cp * setting.model.hidden * setting.value_bytes,
-        layout.split.tp,
-    )
+    size, tp = hidden_bytes(setting, tokens / layout.split.cp), layout.split.tp
     # Each tensor rank sends its own part. If they hold the same values, they gather them again.
     again_s = (
         0.0 if layout.split.sequence_parallel else setting.axis(ranks[0], 1, tp).gather_s(size)

@@ -7,7 +7,8 @@ from meshfit.cost.collectives import Group
 from meshfit.training.layout import Layout
 from meshfit.training.price.replica_time import Turns, overlapped_s
 from meshfit.training.price.setting import Content, Setting
-from meshfit.training.price.work import FP32_BYTES
+from meshfit.training.price.volumes import stays_gathered
+from meshfit.training.price.work import FP32_BYTES, Work
 
 # A sum in place is two reads and a write.
 ADD_PASSES = 3
@@ -19,7 +20,7 @@ class Wire(NamedTuple):
     gather: float = 0.0
     reduce: float = 0.0  # Among the ranks that share one copy of the state.
     across: float = 0.0  # Between the copies, once a step.
-    local: float = 0.0  # The device's own part in a reduction.
+    local: float = 0.0  # The device's own part in a reduction, and the tensor ranks' before it.
 
 
 class Ends(NamedTuple):
@@ -42,6 +43,7 @@ class State:
             inner = setting.axis(ranks, stride, shards)
             return inner, setting.axis(ranks, stride * shards, copies // shards)
 
+        self._tensor = setting.axis(ranks, 1, split.tp)
         self.dense = self._experts = groups(split.tp, layout.shards, layout.copies)
         if setting.model.fewest_experts:
             stride = split.ep * split.expert_tp
@@ -60,7 +62,7 @@ class State:
         whole = self._wire(content)
         first, last = (self._unit(content[end][0]) if edges else Wire() for end in (0, -1))
         # The head's backward follows its forward at once, so its weights stay gathered.
-        kept_s = self._unit(content[-1][0]).gather if content[-1][0] < 0 else 0.0
+        kept_s = sum(self._unit(kind).gather for kind in stays_gathered(self._setting, content))
         edge_s = gathers * first.gather
         forward_s = edge_s + overlapped_s(compute.forward, gathers * whole.gather - edge_s, share)
         edge_s = first.reduce + gathers * last.gather * (not kept_s)
@@ -138,8 +140,16 @@ class State:
             if work.expert_parameters:
                 experts = self._sharing(work.expert_parameters, *self._experts)
                 wire = Wire._make(map(sum, zip(wire, experts, strict=True)))
+            if self._setting.engine.own_runtime and self._tensor.size > 1:
+                wire = wire._replace(local=wire.local + self._common_s(work))
             self._wires[kind] = wire
         return wire
+
+    def _common_s(self, work: Work) -> float:
+        """The tensor ranks add up the gradients of the weights that several of them have."""
+        common, swapped = work.common_parameters, work.swapped_parameters
+        summed_s = self._tensor.all_reduce_s(common * FP32_BYTES) if common else 0.0
+        return summed_s + (self._tensor.send_s(swapped * FP32_BYTES) if swapped else 0.0)
 
     def _sharing(self, parameters: int, shards: Group, copies: Group) -> Wire:
         setting = self._setting

@@ -16,7 +16,7 @@ from meshfit.training.price.replica_time import Times
 from meshfit.training.price.setting import Setting
 from meshfit.training.price.stage_time import StageTime, replica_of, sends_of, state_of, wires_s
 from meshfit.training.price.state_time import Ends
-from meshfit.training.price.work import EMBEDDING_KIND
+from meshfit.training.price.volumes import tied_bytes
 from meshfit.training.schedule import Turn, turn_numbers, turns
 
 # A longer table than this is run to a few times its depth, and its steady pace gives the rest.
@@ -55,8 +55,7 @@ def once_s(setting: Setting, layout: Layout, first: Sequence[int], last: Sequenc
     """The host's time between steps, the gradients' norm, and a tied embedding's two ends."""
     total_s = setting.constants.step_s
     total_s += setting.axis(first, layout.split.tp, layout.copies).all_reduce_s(0)
-    if setting.model.tied_head and layout.pp > 1:
-        size = setting.works(layout.split)[EMBEDDING_KIND].parameters * setting.gradient_bytes
+    if size := tied_bytes(setting, layout):
         total_s += setting.group(2, setting.topology.sends(first, last)).all_reduce_s(size)
     return total_s
 
@@ -96,6 +95,12 @@ class Step:
         paces = [stage.pace for stage in self._stages]
         self._earliest = earliest_ends(self._layout, paces, self.micro_batches, len(counts) == 1)
         self._once_s = once_s(setting, self._layout, placed[0].ranks, placed[-1].ranks)
+
+    @property
+    def loads(self) -> Counter[Load]:
+        """The micro-batches of the lane with the most tokens."""
+        lanes = zip(*self._micro_batches, strict=True)
+        return Counter(max(lanes, key=lambda lane: sum(load.tokens for load in lane)))
 
     @property
     def least_s(self) -> float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from meshfit.cost.kernels import Kernels, Linear
 from meshfit.training.job import Load
 from meshfit.training.layout import Split
+from meshfit.training.price.replay import redone_matmuls
 from meshfit.training.price.setting import Setting
 from meshfit.training.price.work import (
     EMBEDDING_KIND,
@@ -25,10 +26,12 @@ _BACKWARD_TRAFFIC = 2.0
 _BACKWARD_OPERATORS = 2
 # Fused attention skips masked keys a tile at a time, so it computes half a tile too many.
 _ATTENTION_TILE = 128
-# meshfit's attention goes through its queries in blocks, under a window or a soft cap. The cap
-# then takes this many reads and writes of each score.
+# meshfit's attention goes through its queries in blocks, under a window or a soft cap.
 QUERY_BLOCK = 512
-_CAPPED_SCORE_PASSES = 14
+# Its reads and writes of a score that no fused kernel takes, forward and backward.
+_PLAIN_SCORE_PASSES, _CAPPED_SCORE_PASSES = (16, 20), (22, 35)
+# A tile's result joins the others' in fp32, which is two reads and a write.
+_MERGE_PASSES = 3
 _UNFUSED_OPERATORS, _LOSS_OPERATORS, _CALL_OPERATORS = 6, 16, 6
 # A fused loss reads a logit twice and writes its gradient, all in the compute's precision.
 _FUSED_LOGIT_PASSES = 3
@@ -112,7 +115,7 @@ def _block(
         back_traffic_s += cast_s * sum(m.uses * m.outputs for m in work.matmuls)
         operators += 2 * len(work.matmuls)
     # meshfit adds the embedding's gradient as sparse rows.
-    dense = not (embeds and setting.engine.kernels == "transformers")
+    dense = not (embeds and setting.engine.own_runtime)
     adding_s = dense * _adding_s(setting, kernels, work.parameters + work.expert_parameters)
 
     forward = _with_host(kernels, operators, forward_s, attention_s, traffic_s)
@@ -120,8 +123,9 @@ def _block(
     back = partial(_with_host, kernels, _BACKWARD_OPERATORS * operators)
     selective_s = attention_s
     if setting.engine.selective == "operators":
-        again_s = sum(linear.forward for linear in linears[1::2])
-        selective_s = sum(_with_host(kernels, operators, again_s, 0.0, traffic_s))
+        own, of = setting.engine.own_runtime, dict(zip(work.matmuls, linears, strict=True))
+        again_s = sum(of[m].forward for m in (redone_matmuls(work) if own else work.matmuls[1::2]))
+        selective_s = sum(_with_host(kernels, operators, again_s, 0.0, traffic_s)) + own * routing_s
     return Unit(
         forward._replace(launch=forward.launch + routing_s),
         back(inputs_s + weights_s, attention_backward_s, back_traffic_s + adding_s),
@@ -161,8 +165,10 @@ def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Un
 
 
 def _adding_s(setting: Setting, kernels: Kernels, parameters: int) -> float:
-    """A micro-batch's gradient joins the step's. Fused engines do it inside the matmul."""
-    if setting.engine.kernels == "fused" and not setting.engine.keeps_narrow_gradients:
+    """A micro-batch's gradient joins the step's. Some engines do it inside the matmul."""
+    engine = setting.engine
+    fused = engine.kernels == "fused" and not engine.keeps_narrow_gradients
+    if fused or (engine.own_runtime and setting.value_bytes == FP32_BYTES):
         return kernels.memory_s(
             parameters * 2 * setting.gradient_bytes * kernels.constants.operand_share
         )
@@ -183,7 +189,9 @@ def _attention_s(
     setting: Setting, kernels: Kernels, attention: Heads, split: Split, length: int, count: int
 ) -> tuple[float, float]:
     """Forward and backward, over `count` documents."""
-    batch = count * attention.heads / split.cp
+    batch, own = count * attention.heads / split.cp, setting.engine.own_runtime
+    if own and split.cp_kind == "all-to-all":
+        batch = count * ceil_div(attention.heads, split.cp)
     if "unfused-attention" in setting.options:  # Masked scores are computed too.
         scores = kernels.linear_s(length, attention.qk_dim, length, batch)
         values = kernels.linear_s(length, length, max(attention.v_dim, 1), batch)
@@ -196,15 +204,36 @@ def _attention_s(
     stops = split.cp if split.cp_kind == "ring" else 1
     pairs = attended_pairs(attention.window, length) + stops * length * _ATTENTION_TILE / 2
     pairs = min(pairs, length**2) * batch
-    forward_s = kernels.attention_s(pairs, attention.qk_dim + attention.v_dim)
+    # meshfit pads narrow values to the keys' width.
+    v_dim = max(attention.qk_dim, attention.v_dim) if own and attention.v_dim else attention.v_dim
+    forward_s = kernels.attention_s(pairs, attention.qk_dim + v_dim)
     if kernels.has_async_cores and not setting.engine.tuned_attention:
         forward_s /= kernels.constants.untuned_attention_efficiency
-    if setting.engine.kernels != "transformers":
-        return forward_s, _BACKWARD_ATTENTION * forward_s
-    if attention.soft_cap:
-        forward_s += kernels.memory_s(pairs * _CAPPED_SCORE_PASSES * FP32_BYTES)
-    in_blocks = attention.soft_cap or length > (attention.window or length)
-    return forward_s, (_BACKWARD_ATTENTION + in_blocks) * forward_s
+    there, back = _tiled_values(kernels, attention, stops, length, batch, pairs) if own else (0, 0)
+    return (
+        forward_s + kernels.memory_s(there * FP32_BYTES),
+        _BACKWARD_ATTENTION * forward_s + kernels.memory_s(back * FP32_BYTES),
+    )
+
+
+def _tiled_values(
+    kernels: Kernels, attention: Heads, stops: int, length: int, batch: float, pairs: float
+) -> tuple[float, float]:
+    """What meshfit reads and writes, forward and backward, where one causal call will not do."""
+    beyond = max(0, length - (attention.window or length))
+    if not (stops > 1 or beyond or attention.soft_cap or attention.qk_dim != attention.v_dim):
+        return 0.0, 0.0
+    unfused = pairs
+    if not attention.soft_cap and (kernels.on_cpu or kernels.value_bytes != FP32_BYTES):
+        # A GPU's kernel takes no mask, which the tiles at a window's edge need.
+        unfused = 0.0 if kernels.on_cpu else min(pairs, batch * beyond * QUERY_BLOCK)
+    there, back = _CAPPED_SCORE_PASSES if attention.soft_cap else _PLAIN_SCORE_PASSES
+    merged = _MERGE_PASSES * stops * batch * length
+    keys = attention.kv_heads / attention.heads * (attention.qk_dim + attention.v_dim)
+    return (
+        unfused * there + merged * attention.v_dim,
+        unfused * back + merged * (attention.qk_dim + keys),
+    )
 
 
 def _with_host(

@@ -5,7 +5,7 @@ Eager counts follow transformers' own modules. Fused ones follow Megatron's, as 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from meshfit.model.architecture import (
     Architecture,
@@ -17,6 +17,7 @@ from meshfit.model.architecture import (
     Sublayer,
 )
 from meshfit.training.layout import Split
+from meshfit.training.price.heads import key_heads
 from meshfit.units import ceil_div
 
 FP32_BYTES = 4
@@ -38,6 +39,7 @@ class Style(NamedTuple):
     dropout: bool = False
     fp8: bool = False
     vocab_multiple: int = 1
+    own_runtime: bool = False
 
 
 class Matmul(NamedTuple):
@@ -47,6 +49,16 @@ class Matmul(NamedTuple):
     copies: int = 1
     uses: float = 1
     routed: bool = False
+    # It reads an earlier one's input, is summed over the tensor ranks, or picks the experts.
+    role: Literal["", "beside", "summed", "router"] = ""
+
+
+class Routed(NamedTuple):
+    """A set of experts."""
+
+    active: int  # How many of them a token goes to.
+    width: int  # A token's, on the way.
+    excess: float = 1.0  # The rank's experts over the mean, where they do not divide.
 
 
 class Heads(NamedTuple):
@@ -73,8 +85,12 @@ class Work(NamedTuple):
     operators: int = 0
     # Gathers and scatters of the hidden states among the tensor ranks.
     exchanges: int = 0
-    # For each set of experts, how many of them a token goes to, and its width on the way.
-    routed: tuple[tuple[int, int], ...] = ()
+    routed: tuple[Routed, ...] = ()
+    # Only meshfit's own runtime is priced by the rest.
+    routed_bytes: float = 0.0  # Those of `saved_bytes` that grow with the experts' load.
+    working_bytes: float = 0.0  # A feed-forward's gradients, while it still has all it saved.
+    common_parameters: int = 0  # Every tensor rank has these.
+    swapped_parameters: int = 0  # The copies that other tensor ranks have of its key heads.
 
 
 def _sum(*works: Work) -> Work:
@@ -118,6 +134,11 @@ class _Rank:
         return 1 if self.style.fp8 and self.style.merged else self.style.value_bytes
 
     @property
+    def _own_whole_stream(self) -> bool:
+        """There each tensor rank has every token, and a term of its gradient."""
+        return self.style.own_runtime and not self.split.sequence_parallel
+
+    @property
     def _vocab(self) -> int:
         multiple = self.style.vocab_multiple
         return ceil_div(self._share(self.model.vocab), multiple) * multiple
@@ -130,7 +151,8 @@ class _Rank:
             parameters=self._vocab * (model.embedding_width or model.hidden) + rows * model.hidden,
             moved_bytes=4 * self.model.hidden * self.style.value_bytes,
             operators=20,
-            exchanges=1,
+            exchanges=1 + self._own_whole_stream,
+            common_parameters=rows * model.hidden,
         )
 
     def head(self, tied: bool) -> Work:
@@ -140,7 +162,7 @@ class _Rank:
         weights = Work(
             parameters=self._vocab * ((not tied) * width + model.head_bias) + narrow * model.hidden,
             matmuls=(Matmul(width, self._vocab),),
-            exchanges=1,
+            exchanges=1 - self._own_whole_stream,
         )
         return _sum(weights, *[self._block_norm()] * model.outer_norms)
 
@@ -161,17 +183,21 @@ class _Rank:
             1 / self.style.value_bytes if self.style.dropout and self.model.norm == "layer" else 0.0
         )
         first_input = bool(sub.norms) * self._input_bytes / self.style.value_bytes
+        if self.style.own_runtime and self.split.sequence_parallel and self.split.tp > 1:
+            # It keeps the gathered input, and so need not gather it again.
+            first_input = first_input if inner.routed else self.split.tp
         around = Work(
             moved_bytes=(3 + dropout) * self._residual_bytes,
             saved_bytes=(first_input + dropout) * self._residual_bytes,
             operators=1,
-            exchanges=0 if inner.routed else 2,
+            exchanges=int(self._own_whole_stream) if inner.routed else 2,
         )
         return _sum(inner, around, *[self._block_norm()] * sub.norms)
 
     def _block_norm(self) -> Work:
         norm = self._norm(self._residual_bytes / self.style.value_bytes)
-        return norm._replace(parameters=self.model.norm_parameters)
+        parameters = self.model.norm_parameters
+        return norm._replace(parameters=parameters, common_parameters=parameters)
 
     def _norm(self, values: float) -> Work:
         size = self.style.value_bytes
@@ -193,8 +219,16 @@ class _Rank:
         passes, operators = (2, 2) if self.style.fused else (10, 14)
         return Work(moved_bytes=passes * values * self.style.value_bytes, operators=operators)
 
+    def _there_and_back(self, outputs: list[int], inner: int) -> tuple[Matmul, ...]:
+        """Projections from the hidden state, and the one that returns to it."""
+        hidden = self.model.hidden
+        beside = (Matmul(hidden, width, role="beside") for width in outputs[1:])
+        return Matmul(hidden, outputs[0]), *beside, Matmul(inner, hidden, role="summed")
+
     def _attention(self, whole: Attention) -> Work:
         heads, kv_heads = self._share(whole.heads), self._share(whole.kv_heads)
+        keys = key_heads(whole.heads, whole.kv_heads, self.split.tp)
+        kv_heads = keys.most if self.style.own_runtime else kv_heads
         sub = whole.model_copy(update={"heads": heads, "kv_heads": kv_heads})
         hidden, q, kv = self.model.hidden, heads * sub.head_dim, kv_heads * sub.head_dim
         merged = sub.fused_qkv or self.style.merged
@@ -202,15 +236,20 @@ class _Rank:
         rotated = self.model.rotary * (q + kv)
         # Values that are a view of a merged projection keep all of it alive.
         kept = sub.qkv_width + q + (rotated if merged and not self.style.fused else 0)
+        kept += 2 * (q - kv) * (self.style.own_runtime and keys.ragged)
+        one_key = whole.kv_heads == 1
+        common = whole.model_copy(update={"heads": 0, "kv_heads": int(one_key)})
         work = Work(
             parameters=sub.parameters(hidden),
-            matmuls=(*(Matmul(hidden, width) for width in outputs), Matmul(q, hidden)),
+            matmuls=self._there_and_back(outputs, q),
             attentions=(
                 Heads(heads, kv_heads, sub.head_dim, sub.head_dim, sub.window, sub.soft_cap),
             ),
             moved_bytes=(sub.qkv_width + q) * self.style.value_bytes,
             saved_bytes=kept * self.style.value_bytes,
             operators=8 if self.style.fused else 20,
+            common_parameters=common.parameters(hidden),
+            swapped_parameters=0 if one_key else keys.elsewhere * 2 * sub.head_dim * hidden,
         )
         norms = (self._norm(q), self._norm(kv)) if sub.qk_norm else ()
         return _sum(work, *norms, *[self._rotary(rotated)] * self.model.rotary)
@@ -219,13 +258,17 @@ class _Rank:
         """Training expands the latent into every head's key and value."""
         heads, hidden, size = self._share(whole.heads), self.model.hidden, self.style.value_bytes
         q, out, latent = heads * whole.qk_dim, heads * whole.v_dim, whole.kv_rank + whole.rope_dim
-        # The narrow projections are not split, so each tensor rank takes a share of the tokens.
-        share = 1 / self.split.tp if self.split.sequence_parallel else 1
+        # The narrow projections are not split. Other engines give each rank a share of the tokens.
+        own = self.style.own_runtime
+        share = 1 / self.split.tp if self.split.sequence_parallel and not own else 1
         queries = [Matmul(hidden, q)]
         if whole.q_rank:
             queries = [Matmul(hidden, whole.q_rank, uses=share), Matmul(whole.q_rank, q)]
         expanded = q - heads * whole.rope_dim + out
-        matmuls = [*queries, Matmul(hidden, latent, uses=share), Matmul(whole.kv_rank, expanded)]
+        narrow = Matmul(hidden, latent, uses=share, role="beside")
+        matmuls = [*queries, narrow, Matmul(whole.kv_rank, expanded)]
+        # Values that are a view of the expansion keep the keys' part of it alive too.
+        values = expanded if own else out
         attentions = [Heads(heads, heads, whole.qk_dim, whole.v_dim, whole.attended)]
         if whole.index_heads:  # It scores every key, to choose those that are attended to.
             index_heads = self._share(whole.index_heads)
@@ -233,11 +276,12 @@ class _Rank:
             attentions.append(Heads(index_heads, 1, whole.index_dim, 0))
         work = Work(
             parameters=whole.model_copy(update={"heads": heads}).parameters(hidden),
-            matmuls=(*matmuls, Matmul(out, hidden)),
+            matmuls=(*matmuls, Matmul(out, hidden, role="summed")),
             attentions=tuple(attentions),
             moved_bytes=(4 * q + 3 * out) * size,  # Keys and queries are joined from two parts.
-            saved_bytes=(2 * q + 2 * out + latent + (whole.q_rank or 0)) * size,
+            saved_bytes=(2 * q + values + out + latent + (whole.q_rank or 0)) * size,
             operators=20,
+            common_parameters=whole.model_copy(update={"heads": 0}).parameters(hidden),
         )
         norms = map(self._norm, filter(None, (whole.q_rank, whole.kv_rank)))
         return _sum(work, *norms, self._rotary((heads + 1) * whole.rope_dim))
@@ -248,9 +292,10 @@ class _Rank:
         wide, inner, mixed = map(self._share, (sub.in_width, sub.inner, sub.conv_width))
         states = inner * sub.state / _SCAN_TOKENS
         steps = (Matmul(inner, sub.step_rank + 2 * sub.state), Matmul(sub.step_rank, inner))
+        first, last = self._there_and_back([wide], inner)
         return Work(
             parameters=self._share(sub.parameters(hidden)),
-            matmuls=(Matmul(hidden, wide), *steps * bool(sub.step_rank), Matmul(inner, hidden)),
+            matmuls=(first, *steps * bool(sub.step_rank), last),
             scan_flops=inner * (4 * sub.state + 2 * _SCAN_TOKENS),
             moved_bytes=(wide + 3 * mixed + 6 * inner) * size + 4 * states * FP32_BYTES,
             saved_bytes=(wide + mixed + 2 * inner) * size,
@@ -267,40 +312,56 @@ class _Rank:
             moved_bytes=passes * values * size,
             saved_bytes=values * (kept * size + self._input_bytes),
             operators=operators,
+            working_bytes=2 * values * size,
         )
 
     def _feed_forward(self, whole: FeedForward) -> Work:
         sub = whole.model_copy(update={"width": self._share(whole.width)})
         hidden, ups = self.model.hidden, 1 + sub.gated
-        widths = [ups * sub.width] if self.style.merged else [sub.width] * ups
+        # In transformers, a family that merges attention's projections merges these too.
+        subs = (each for block in self.model.kinds for each in block.sublayers)
+        fused_qkv = any(isinstance(each, Attention) and each.fused_qkv for each in subs)
+        merged = self.style.merged or (self.style.own_runtime and fused_qkv)
+        widths = [ups * sub.width] if merged else [sub.width] * ups
         work = Work(
             parameters=sub.parameters(hidden),
-            matmuls=(*(Matmul(hidden, width) for width in widths), Matmul(sub.width, hidden)),
+            matmuls=self._there_and_back(widths, sub.width),
+            common_parameters=sub.bias * hidden,
         )
         return _sum(work, self._activation(sub.gated, sub.width, self.style.fused))
 
     def _experts(self, whole: Experts) -> Work:
-        tp, expert_tp = self.split.tp, self.split.expert_tp
+        tp, expert_tp, own = self.split.tp, self.split.expert_tp, self.style.own_runtime
         sub = whole.model_copy(update={"width": ceil_div(whole.width, expert_tp)})
         hidden, size = self.model.hidden, self.style.value_bytes
-        copies, uses = ceil_div(sub.count, self.split.ep), sub.active * expert_tp / tp
+        copies = ceil_div(sub.count, self.split.ep)
+        excess = copies * self.split.ep / sub.count if own else 1.0
+        uses, scored = sub.active * expert_tp / tp * excess, 1 if self._own_whole_stream else tp
         each, sent = sub.expert_parameters(hidden), sub.latent or hidden
         down_and_up = (Matmul(hidden, sent, uses=1 / tp), Matmul(sent, hidden, uses=1 / tp))
         # Each token is copied out to its experts, weighted, put back in order and summed. Fused,
         # the weighting is part of the activation, so the outputs are not kept.
         passes, kept = (5, self._input_bytes) if self.style.fused_routing else (8, 3 * size)
+        # meshfit keeps the rows as they reach the experts, and as they come home.
+        kept, at_home = (size, size * sent * sub.active / tp) if own else (kept, 0.0)
+        inner = self._activation(sub.gated, sub.width * uses, self.style.fused_routing)
+        dense = sub.parameters(hidden) - sub.count * each
         work = Work(
-            parameters=sub.parameters(hidden) - sub.count * each,
+            parameters=dense,
             expert_parameters=copies * each,
             matmuls=(
-                Matmul(hidden, sub.count, uses=1 / tp),
+                Matmul(hidden, sub.count, uses=1 / scored, role="router"),
                 *down_and_up * bool(sub.latent),
                 Matmul(sent, (1 + sub.gated) * sub.width, copies, uses, routed=True),
                 Matmul(sub.width, sent, copies, uses, routed=True),
             ),
             moved_bytes=passes * sent * uses * size,
-            saved_bytes=kept * sent * uses + sub.count * FP32_BYTES / tp,
+            saved_bytes=kept * sent * uses + at_home + sub.count * FP32_BYTES / scored,
             operators=25,
-            routed=((sub.active, sent),),
+            routed=(Routed(sub.active, sent, excess),),
+            routed_bytes=kept * sent * uses + inner.saved_bytes,
+            # Narrow experts need less than two copies of their rows' gradient do.
+            working_bytes=max(0.0, 2 * sent * uses * size - inner.working_bytes),
+            common_parameters=dense,
         )
-        return _sum(work, self._activation(sub.gated, sub.width * uses, self.style.fused_routing))
+        return _sum(work, inner)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 
 from meshfit.training.layout import Layout
-from meshfit.training.schedule import turns_in_flight
+from meshfit.training.schedule import ahead, turns_in_flight
 from meshfit.training.search.lines import Line
 from meshfit.training.search.space import Space
 from meshfit.units import ceil_div
@@ -14,14 +14,18 @@ from meshfit.units import ceil_div
 Counts = tuple[int, ...]  # Each stage's layers.
 # Of a stage with so many layers: by how many layers it overflows, and then a micro-batch's time.
 _Cost = Callable[[int, int], tuple[float, float]]
+# The micro-batches that a stage holds: before their backward turn, and then before their weights'.
+_Held = tuple[float, float]
 # Room is counted generously, so a stage within this factor of it may be full.
 _CROWDED = 1.15
 
 
 @lru_cache(maxsize=4096)
-def _held(layout: Layout, count: int) -> Sequence[float]:
-    """The micro-batches whose activations each stage holds, on average over its chunks."""
-    return [turns_in_flight(layout, index, count) / layout.chunks for index in range(layout.pp)]
+def _held(layout: Layout, count: int) -> Sequence[_Held]:
+    """By stage, on average over its chunks."""
+    stages, chunks = range(layout.pp), layout.chunks
+    turns = ((ahead(layout, i, count), turns_in_flight(layout, i, count)) for i in stages)
+    return [(forwards / chunks, (both - forwards) / chunks) for forwards, both in turns]
 
 
 def alike_in_every_chunk(
@@ -72,7 +76,8 @@ class Dealer:
         if self._space.pins.schedule != "gpipe":
             held = min(held, 1.5 * stages if stages > 1 else 1.0)
         return any(
-            _CROWDED * (most * (r.state + held * r.kept) + r.embedding + r.head) > r.spare
+            _CROWDED * (most * (r.state + held * max(r.kept, r.deferred)) + r.embedding + r.head)
+            > r.spare
             for r in {line.room for line in self._lines}
         )
 
@@ -118,14 +123,15 @@ class Dealer:
         each, odd = divmod(self._layers, last + 1)
         return tuple(each + (last - odd <= index < last) for index in range(last + 1))
 
-    def _held(self, layout: Layout) -> Sequence[float]:
+    def _held(self, layout: Layout) -> Sequence[_Held]:
         shape = Layout(pp=layout.pp, schedule=layout.schedule, chunks=layout.chunks)
         return _held(shape, self._most_held)
 
-    def _least_redone(self, index: int, count: int, held: float) -> float:
+    def _least_redone(self, index: int, count: int, holds: _Held) -> float:
         """Above `count` if recomputing all that it may is not enough."""
         room, pinned = self._lines[index].room, self._space.pins.recompute
-        spare = room.spare - count * (room.state + held * room.kept)
+        held, waiting = holds
+        spare = room.spare - count * (room.state + held * room.kept + waiting * room.deferred)
         spare -= (index == 0) * room.embedding + (index == self._layout.pp - 1) * room.head
         needed = -spare / (held * max(room.kept - room.input, 1.0))
         if pinned is None and (self._engine.recomputes == "any" or not self._layout.selective):

@@ -1,0 +1,109 @@
+"""The bytes that the busiest rank of a stage sends in a step."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from meshfit.training.job import Load
+from meshfit.training.layout import Layout, Split
+from meshfit.training.price import volumes
+from meshfit.training.price.replay import repeated
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.stage_time import replica_of
+from meshfit.training.price.step_time import Placed
+from meshfit.training.price.work import FP32_BYTES, Work
+
+
+class Sent(NamedTuple):
+    """Bytes, by the axis whose ranks they go to."""
+
+    tensor: float = 0.0
+    context: float = 0.0
+    expert: float = 0.0
+    data: float = 0.0
+    pipeline: float = 0.0
+
+
+def stage_sent(setting: Setting, stage: Placed, index: int, loads: Counter[Load]) -> Sent:
+    tokens = sum(count * load.tokens for load, count in loads.items()) / stage.layout.split.cp
+    parts = (
+        *_in_units(setting, stage, tokens),
+        *_of_state(setting, stage, loads.total()),
+        _between_stages(setting, stage.layout, index, tokens),
+    )
+    return Sent._make(map(sum, zip(*parts, strict=True)))
+
+
+def _gathered(whole: float, ranks: int) -> float:
+    """A rank's part in a gather or a scatter. An all-reduce is one of each."""
+    return whole * (ranks - 1) / ranks
+
+
+def _there_and_back(dealt: volumes.Dealt, ranks: int) -> float:
+    return dealt.given - dealt.taken / ranks + _gathered(dealt.taken, ranks)
+
+
+def _in_units(setting: Setting, stage: Placed, tokens: float) -> list[Sent]:
+    layout, split, parts = stage.layout, stage.layout.split, []
+    works, stops = setting.works(split), replica_of(setting, layout, stage.ranks).stops
+    for content in setting.contents(stage.chunks, stage.recomputed):
+        for kind, count, redone in content:
+            forward = _forward(setting, split, works[kind], tokens, stops)
+            replayed = (count - redone) * (layout.selective and kind >= 0)
+            # Back around a ring, the keys' gradients travel with them.
+            passes = (2, 2 + (split.cp_kind == "ring"), 2)
+            each = zip(forward, passes, repeated(setting, split, works[kind]), strict=False)
+            parts.append(
+                Sent(*(size * (count * n + redone + replayed * again) for size, n, again in each))
+            )
+    return parts
+
+
+def _forward(setting: Setting, split: Split, work: Work, tokens: float, stops: int | None) -> Sent:
+    tensor = work.exchanges * _gathered(volumes.hidden_bytes(setting, tokens), split.tp)
+    context = expert = 0.0
+    if split.cp_kind == "ring":
+        context = (split.cp - 1) * volumes.ring_bytes(setting, work.attentions, tokens)
+    elif work.attentions:  # Each tensor goes one way, and its gradient the other.
+        both = volumes.by_head_bytes(setting, split.cp, work.attentions, tokens)
+        context = sum(_there_and_back(dealt, split.cp) for dealt in both) / 2
+    for routed in work.routed:  # Each layer has another busiest rank, which evens out in a step.
+        dealt, whole = volumes.routed_bytes(setting, split, routed, tokens, stops, load=1.0)
+        expert += _there_and_back(dealt, split.ep) + 2 * _gathered(whole, split.expert_tp)
+    return Sent(tensor, context, expert)
+
+
+def _of_state(setting: Setting, stage: Placed, micro_batches: int) -> list[Sent]:
+    layout, level, parts = stage.layout, setting.level(stage.layout), []
+    works, reductions = setting.works(layout.split), micro_batches if level >= 2 else 1
+
+    def sharing(parameters: int, shards: int, copies: int, gathers: int) -> float:
+        own = parameters * (stage.state_share if stage.state_share and shards > 1 else 1 / shards)
+        gradients = reductions * (parameters - own) + 2 * _gathered(own, copies // shards)
+        return (
+            gathers * own * (shards - 1) * setting.value_bytes + gradients * setting.gradient_bytes
+        )
+
+    for content in setting.contents(stage.chunks):
+        for kind, count, _ in content:
+            work, passes = works[kind], 2 - (kind in volumes.stays_gathered(setting, content))
+            gathers = passes * micro_batches if level == 3 else 1
+            data = sharing(work.parameters, layout.shards, layout.copies, gathers)
+            if experts := work.expert_parameters:
+                data += sharing(experts, layout.expert_shards, layout.expert_copies, gathers)
+            summed = 2 * _gathered(work.common_parameters, layout.split.tp)
+            summed = setting.engine.own_runtime * (summed + work.swapped_parameters) * FP32_BYTES
+            parts.append(Sent(tensor=count * reductions * summed, data=count * data))
+    return parts
+
+
+def _between_stages(setting: Setting, layout: Layout, index: int, tokens: float) -> Sent:
+    """Each tensor rank sends its own part of the stream, even where all have the whole."""
+    size, tp = volumes.hidden_bytes(setting, tokens), layout.split.tp
+    first, last = index == 0, index == layout.pp - 1
+    onward, back = layout.chunks - last, layout.chunks - first
+    again = 0.0 if layout.split.sequence_parallel else _gathered(size, tp)
+    # meshfit gathers what comes in and scatters that one's gradient. Others gather both.
+    exchanges = 2 * back if setting.engine.own_runtime else onward + back
+    tied = (first or last) * 2 * _gathered(volumes.tied_bytes(setting, layout), 2)
+    sends = (onward + back) * (layout.pp > 1)
+    return Sent(tensor=exchanges * again * (layout.pp > 1), pipeline=sends * size / tp + tied)
