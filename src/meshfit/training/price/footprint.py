@@ -77,7 +77,7 @@ class Footprint:
         churned = 1 + constants.allocator_slack * constants.stuck_share
         lasting = 1 + constants.state_slack * constants.stuck_share
         peak = self._peak
-        buffers = min(peak.buffers((kind,))[1] for kind in blocks)
+        buffers = min(map(peak.least_buffers, blocks))
         working = min(peak.layers[kind].working for kind in blocks)
         head = HEAD_KIND if self._layout.pp > 1 else content[-1][0]
         logits = max(0.0, peak.logits(self._works[head]) - working - buffers)

@@ -1,5 +1,6 @@
 """The worst moment of a rank of meshfit's own runtime, whose tensors are known one by one."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class OwnPeak(Peak):
         defers = layout.schedule == "zero-bubble"
         held = in_flight(layout._replace(schedule="1f1b") if defers else layout, index, count)
         kept = turn_kept = turn_deferred = working = 0.0
+        lightest = math.inf
         for micro_batches, content in zip(held, contents, strict=True):
             stays, whole = 0.0, any(kind >= 0 and n > redone for kind, n, redone in content)
             for kind, n, redone in content:
@@ -48,6 +50,7 @@ class OwnPeak(Peak):
                 if kind >= 0:  # It is rebuilt in the room of any later layers that kept theirs.
                     rebuilt = 0.0 if whole else layer.kept - self.input_bytes
                     working = max(working, layer.working + rebuilt)
+                    lightest = min(lightest, self.input_bytes if redone else layer.kept)
             # A graph holds on to its result.
             stays += self.input_bytes * (content[-1][0] < 0 or (whole and not layout.selective))
             kept, turn_kept = kept + micro_batches * stays, turn_kept + stays / layout.chunks
@@ -63,10 +66,16 @@ class OwnPeak(Peak):
             lowest = max(layers[k].saved - layers[k].deferred for k in kinds if k >= 0)
             unbuilt = max(layers[k].saved - layers[k].kept for k in kinds if k >= 0)
             working = max(working, grown + lowest + layers[max(kinds)].working - unbuilt)
-        logits, in_block, at_loss, at_embedding = self.buffers(kinds)
+        logits, in_block, at_loss, at_embedding, leaving = self.buffers(kinds)
+        if not (defers or logits):  # No gradient leaves until the top block's tensors are gone.
+            in_block -= min(leaving, lightest)
         moments = [Held(kept + working, 0.0, in_block), Held(after, 0.0, at_embedding)]
         activations, logits, buffers = max(*moments, Held(kept, logits, at_loss), key=sum)
         return Held(activations, logits, buffers + self._parcels(index))
+
+    def least_buffers(self, kind: int) -> float:
+        _, in_block, *_, leaving = self.buffers((kind,))
+        return in_block - (self._layout.pp > 1) * min(leaving, self.layers[kind].kept)
 
     def logits(self, head: Work) -> float:
         (matmul,) = head.matmuls
@@ -137,7 +146,7 @@ class OwnPeak(Peak):
         return _SCORE_COPIES * FP32_BYTES * self._tokens * max(scores, default=0)
 
     def _buffers_by_moment(self, kinds: Kinds) -> tuple[float, ...]:
-        """In a block's backward pass, at the loss, and in the embedding's.
+        """In a block's backward pass, at the loss, in the embedding's, and the part that leaves.
 
         While a unit computes, the weights of the one below it arrive, and the gradient of the one
         above it leaves. A tied embedding stays throughout.
@@ -158,7 +167,7 @@ class OwnPeak(Peak):
             rows = volumes.hidden_bytes(self._setting, self._tokens)
             at_loss += self.layers[last].working + 2 * rows
         below = table.weights + block.gradient + block.arriving
-        return in_block, at_loss, table.gradient + max(below, table.arriving)
+        return in_block, at_loss, table.gradient + max(below, table.arriving), leaving
 
     def _transit(self, work: Work) -> _Transit:
         """State that one rank has to itself keeps its gradient, and is gathered only to be cast."""

@@ -82,6 +82,10 @@ class Peak:
             self._buffers[kinds] = (logits, *self._buffers_by_moment(kinds))
         return self._buffers[kinds]
 
+    def least_buffers(self, kind: int) -> float:
+        """What any stage with that kind of block has, beyond its activations."""
+        return self.buffers((kind,))[1]
+
     def logits(self, head: Work) -> float:
         setting, size, vocab = self._setting, self._setting.value_bytes, head.matmuls[0].outputs
         if not setting.engine.chunks_loss:

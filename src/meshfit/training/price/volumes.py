@@ -71,5 +71,7 @@ def tied_bytes(setting: Setting, layout: Layout) -> float:
     """The gradient that a tied weight's two stages add up."""
     if not setting.model.tied_head or layout.pp == 1:
         return 0.0
-    size = setting.works(layout.split)[EMBEDDING_KIND].parameters * setting.gradient_bytes
-    return size / layout.shards if setting.engine.own_runtime else size
+    work = setting.works(layout.split)[EMBEDDING_KIND]
+    if setting.engine.own_runtime:  # A rank's slice of it, and no table of positions.
+        return (work.parameters - work.common_parameters) * setting.gradient_bytes / layout.shards
+    return work.parameters * setting.gradient_bytes

@@ -94,7 +94,9 @@ class Work(NamedTuple):
 
 
 def _sum(*works: Work) -> Work:
-    return Work._make(sum(rest, first) for first, *rest in zip(Work(), *works, strict=True))
+    total = Work._make(sum(rest, first) for first, *rest in zip(Work(), *works, strict=True))
+    # Backward passes take turns, and so need their working bytes one at a time.
+    return total._replace(working_bytes=max((work.working_bytes for work in works), default=0.0))
 
 
 def unit_works(model: Architecture, split: Split, style: Style) -> list[Work]:
@@ -360,8 +362,7 @@ class _Rank:
             operators=25,
             routed=(Routed(sub.active, sent, excess),),
             routed_bytes=kept * sent * uses + inner.saved_bytes,
-            # Narrow experts need less than two copies of their rows' gradient do.
-            working_bytes=max(0.0, 2 * sent * uses * size - inner.working_bytes),
+            working_bytes=2 * sent * uses * size,  # Their rows' gradient, as it is reordered.
             common_parameters=dense,
         )
         return _sum(work, inner)
