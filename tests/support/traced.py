@@ -5,7 +5,6 @@ import warnings
 import weakref
 from collections import Counter
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -186,8 +185,7 @@ class _StoreTracker(TorchDispatchMode):
 def _trace_meshfit(case, config):
     """As `Trainer.step`, which itself reads values, and so cannot run here."""
     plan, whole, tokens = case.plan, UnitModel(config, _CPU), case.micro_batch * case.seq_len
-    with mock.patch("meshfit.runtime.parallel.mesh.has_native_collectives", return_value=True):
-        mesh = Mesh(plan, World(0, case.ranks, 0, 0, _CPU))
+    mesh = Mesh(plan, World(0, case.ranks, 0, 0, _CPU), native=True)
     model = RankModel(whole, mesh, torch.bfloat16)
     with FakeTensorMode(allow_non_fake_inputs=True):
         store = StateStore(model, plan, mesh)

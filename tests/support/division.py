@@ -1,0 +1,222 @@
+"""One real step on real ranks: what each holds, sends and computes, beside the prediction."""
+
+import gc
+import itertools
+import random
+from collections import Counter
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
+
+import torch.distributed as dist
+import transformers
+from torch.profiler import record_function
+
+from meshfit.hardware.local import local_clusters
+from meshfit.model.source import load_model
+from meshfit.runtime import inputs
+from meshfit.runtime.launch import launch
+from meshfit.runtime.parallel.mesh import groups_of
+from meshfit.runtime.probe import untimed_prober
+from meshfit.runtime.run import Request, Run
+from meshfit.runtime.run_folder import RunFolder
+from meshfit.runtime.trainer import Trainer
+from meshfit.training.price.prediction import predict
+from meshfit.training.price.replay import redone_matmuls
+from meshfit.training.price.sent import Sent
+from meshfit.training.transfers import Channel
+from meshfit.units import GIB
+from support import meters, tiny
+from support.plans import make_plan
+
+_STEP = "the measured step"
+_OF_THE_JOB = ("seq_len", "micro_batch", "precision", "recompute")
+_AXES = {
+    "tensor": "tensor",
+    "context": "context",
+    **dict.fromkeys(["expert", "expert tensor", "expert peers"], "expert"),
+    **dict.fromkeys(["dense shards", "dense copies", "expert shards", "expert copies"], "data"),
+    "tied": "pipeline",
+}
+
+
+class Case(NamedTuple):
+    config: dict  # With its `model_type`.
+    layout: dict  # Arguments of `make_plan`, and `pp` and `recompute` as the flags have them.
+
+    @property
+    def ranks(self):
+        tp, cp, dp, pp = (self.layout.get(axis, 1) for axis in ("tp", "cp", "dp", "pp"))
+        return tp * cp * dp * pp
+
+    @property
+    def alone(self):
+        """One of its micro-batches on one rank, with as many layers recomputed."""
+        layout = {key: self.layout[key] for key in _OF_THE_JOB if key in self.layout}
+        if isinstance(layout.get("recompute"), int):
+            layout["recompute"] *= self.layout.get("pp", 1)
+        return Case(self.config, layout | {"global_batch": layout.get("micro_batch", 1)})
+
+
+class Measured(NamedTuple):
+    """One rank's step."""
+
+    usage: meters.Usage
+    sent_bytes: dict  # By axis.
+
+
+class Pair(NamedTuple):
+    predicted: float
+    measured: float
+
+    @property
+    def error(self):
+        return self.predicted / max(self.measured, 1) - 1
+
+
+class Compared(NamedTuple):
+    """A stage. Each measured figure is the most of any of its ranks."""
+
+    peak_bytes: Pair
+    sent_bytes: dict  # A pair for each axis on which either is more than nothing.
+    matmul_flops: Pair
+    left_bytes: int
+    # Over what one rank has for the same job: between steps, at the peak, and in all its FLOPs.
+    state_share: float
+    peak_share: float
+    flops_share: float
+
+
+def compare(cases, folder):
+    """For each case, by name, its stages."""
+    every = {repr(each): each for case in cases.values() for each in (case, case.alone)}
+    runs = [_prepare(case, folder / str(index)) for index, case in enumerate(every.values())]
+    plans = (run.plan for run in runs)
+    found = dict(zip(every, zip(plans, _measure(runs), strict=True), strict=True))
+    return {
+        name: _stages(*found[repr(case)], alone=found[repr(case.alone)][1][0].usage)
+        for name, case in cases.items()
+    }
+
+
+def _stages(plan, by_rank, alone):
+    prediction, stages = predict(plan), []
+    whole_flops = alone.flops * plan.job.global_batch / plan.micro_batch
+    for index, stage in enumerate(plan.stages):
+        usages, sent = zip(*(by_rank[rank] for rank in stage.ranks), strict=True)
+        pairs = {
+            axis: Pair(size, max(each.get(axis, 0) for each in sent))
+            for axis, size in zip(Sent._fields, prediction.sent_bytes[index], strict=True)
+        }
+        allocated = prediction.stage_memory[index].memory.allocated_gib * GIB
+        most = meters.Usage._make(map(max, zip(*usages, strict=True)))
+        stages.append(
+            Compared(
+                Pair(allocated, most.peak_bytes),
+                {axis: pair for axis, pair in pairs.items() if any(pair)},
+                Pair(_priced_flops(prediction, stage), most.matmul_flops),
+                most.left_bytes,
+                most.start_bytes / alone.start_bytes,
+                most.peak_bytes / alone.peak_bytes,
+                most.flops / whole_flops,
+            )
+        )
+    return stages
+
+
+def _priced_flops(prediction, stage):
+    """Of the matmuls with weights that the step's time is made of."""
+    setting, total = prediction.setting, 0
+    works = setting.works(prediction.plan.layout(stage).split)
+    for kind, count, redone in itertools.chain(
+        *setting.contents(stage.chunks, stage.recomputed_layers)
+    ):
+        matmuls = list(works[kind].matmuls) * (3 * count + redone)
+        matmuls += redone_matmuls(works[kind]) * (count - redone) * stage.selective
+        total += sum(2 * m.uses * m.inputs * m.outputs for m in matmuls)
+    return total * sum(n * load.tokens for load, n in prediction.step.loads.items()) / stage.cp
+
+
+def _prepare(case, folder):
+    """The run of a case: random weights, and random rows of the full length."""
+    folder.mkdir(parents=True, exist_ok=True)
+    transformers.AutoConfig.for_model(**case.config).save_pretrained(folder)
+    model = load_model(str(folder))
+    plan = _plan(case, model)
+    job, rng = plan.job, random.Random(0)
+    rows = [
+        {"input_ids": rng.choices(range(model.vocab), k=job.seq_len)}
+        for _ in range(job.global_batch)
+    ]
+    data = tiny.write_jsonl(folder / "rows.jsonl", rows)
+    request = Request(model=str(folder), data=str(data), out=folder / "out", from_scratch=True)
+    files = inputs.tokenise(request, folder / "config.json", model, job.seq_len, lambda _: None)
+    return Run(request, files, plan, steps=1, done=0)
+
+
+def _plan(case, model):
+    layout = {"precision": "fp32"} | case.layout
+    stages, recompute = layout.pop("pp", 1), layout.pop("recompute", "none")
+    chunks = stages * layout.get("chunks", 1)
+    plan = make_plan(
+        model,
+        local_clusters(untimed_prober(), case.ranks, 1)[0],
+        **{"layers": [model.layers // chunks] * chunks} | layout,
+        selective=recompute == "selective",
+    )
+    redone = {"none": 0, "selective": 0, "full": model.layers}.get(recompute, recompute)
+    return plan.replace(
+        stages=[s.replace(recomputed_layers=min(redone, s.layer_count)) for s in plan.stages]
+    )
+
+
+def _measure(runs):
+    """For each run, each rank's step. Runs of one size share their processes."""
+    found = {}
+    for size in sorted({run.plan.world_size for run in runs}):
+        batch = {i: run for i, run in enumerate(runs) if run.plan.world_size == size}
+        results = launch(partial(_on_a_rank, list(batch.values())), size, 1, print)
+        found |= zip(batch, results, strict=True)
+    return [found[index] for index in range(len(runs))]
+
+
+def _on_a_rank(runs, world, emit):
+    gc.freeze()  # Collections then skip all that was imported.
+    results = []
+    for run in runs:
+        results.append(world.collect(_one_step(run, world)))
+        gc.collect()  # Or the next record would see this model's tensors go.
+    return results
+
+
+def _one_step(run, world):
+    with meters.recording() as record:
+        trainer, axes, groups = _trainer_and_its_sockets(run, world)
+        trainer.load(RunFolder(run.request.out))
+        gc.collect()
+        before = meters.written_by_socket()
+        with record_function(_STEP):
+            trainer.step(1)
+        sent = Counter()
+        for inode, size in meters.written_by_socket().items():
+            sent[axes.get(inode, "other")] += size - before.get(inode, 0)
+    dist.barrier()
+    for group in groups:
+        dist.destroy_process_group(group)
+    return Measured(meters.since(record, _STEP), dict(sent))
+
+
+def _trainer_and_its_sockets(run, world):
+    """gloo connects a group's members as it is made, so each socket belongs to one axis."""
+    purposes = (purpose for purpose, ranks in groups_of(run.plan) if len(ranks) > 1)
+    new_group, axes, groups = dist.new_group, {}, []
+
+    def watched(*args, **kwargs):
+        known, purpose = meters.written_by_socket(), next(purposes)
+        groups.append(new_group(*args, **kwargs))
+        axis = "pipeline" if isinstance(purpose, Channel) else _AXES[purpose]
+        axes.update(zip(meters.written_by_socket().keys() - known, itertools.repeat(axis)))
+        return groups[-1]
+
+    with mock.patch.object(dist, "new_group", watched):
+        return Trainer(run, world), axes, groups
