@@ -214,14 +214,15 @@ class Architecture(Value):
     @property
     def fewest_heads(self) -> int:
         subs = (sub for block in self.kinds for sub in block.sublayers)
-        mixers = Attention | LatentAttention | Recurrent
-        return min((sub.heads for sub in subs if isinstance(sub, mixers)), default=1)
+        # The search asks this of every layout, and `isinstance` is slow on pydantic's classes.
+        heads = (sub.heads for sub in subs if sub.kind != "feed_forward" and sub.kind != "experts")
+        return min(heads, default=1)
 
     @property
     def fewest_experts(self) -> int:
         """0 for a dense model."""
         subs = (sub for block in self.kinds for sub in block.sublayers)
-        return min((sub.count for sub in subs if isinstance(sub, Experts)), default=0)
+        return min((sub.count for sub in subs if sub.kind == "experts"), default=0)
 
     @property
     def norm_parameters(self) -> int:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshfit.training.layout import Layout
+from meshfit.training.price.layer_bytes import layers_of
 from meshfit.training.price.setting import Content, Setting
-from meshfit.training.price.unit_time import imbalance, loss_chunk_tokens
+from meshfit.training.price.unit_time import loss_chunk_tokens
 from meshfit.training.price.volumes import hidden_bytes
 from meshfit.training.price.work import (
     EMBEDDING_KIND,
@@ -28,15 +29,6 @@ class Held(NamedTuple):
     buffers: float
 
 
-class Layer(NamedTuple):
-    """One micro-batch's bytes in a unit."""
-
-    saved: float  # All that its backward pass needs.
-    kept: float  # What stays of that, under selective recomputation.
-    working: float  # What its backward pass adds to that.
-    deferred: float  # The least that stays of it until the weights' gradients are done.
-
-
 class Peak:
     """Of an engine that leaves its backward pass to autograd, and is known only in outline."""
 
@@ -53,7 +45,7 @@ class Peak:
         )
         # The whole hidden state, where tensor ranks exchange it.
         self.hidden_bytes = hidden_bytes(setting, self._tokens) * (layout.split.tp > 1)
-        self.layers = [self._layer(work) for work in self._works]
+        self.layers = setting.kept(layers_of, layout.split, layout.selective, self._tokens)
         self._buffers: dict[Kinds, tuple[float, ...]] = {}
 
     def at(self, index: int, contents: Sequence[Content], kinds: Kinds) -> Held:
@@ -98,32 +90,6 @@ class Peak:
             return fp32_bytes
         # The logits exist in both precisions, and the weight's gradient before it is added in fp32.
         return fp32_bytes + (chunk + setting.model.hidden) * vocab * size
-
-    def _layer(self, work: Work) -> Layer:
-        setting, size, tokens = self._setting, self._setting.value_bytes, self._tokens
-        crowding = imbalance(setting, self._layout.split) if work.routed else 1.0
-        kept = saved = tokens * work.saved_bytes * crowding
-        if "unfused-attention" in setting.options:
-            saved += self._unfused_scores(work)
-        selective = self._layout.selective and bool(work.matmuls)
-        if not selective:
-            kept = saved
-        elif setting.engine.selective == "operators":
-            outputs = sum(
-                m.uses * m.outputs
-                for m in work.matmuls[::2]
-                if m.outputs != setting.model.hidden or m.inputs == m.outputs
-            )
-            outputs += sum(a.heads * a.v_dim for a in work.attentions)
-            kept = min(kept, tokens * outputs * size + 2 * self.input_bytes)
-        # Gradients need about half the saved bytes again.
-        return Layer(saved, kept, saved * (0.5 + selective), self.input_bytes)
-
-    def _unfused_scores(self, work: Work) -> float:
-        """The softmax, and dropout's mask and result."""
-        setting, size = self._setting, self._setting.value_bytes
-        each = size + setting.engine.dropout * (1 + size)
-        return self._tokens * each * setting.job.longest * sum(a.heads for a in work.attentions)
 
     def _buffers_by_moment(self, kinds: Kinds) -> tuple[float, ...]:
         """In a block's backward pass, and at the loss."""

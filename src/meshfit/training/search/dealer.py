@@ -161,6 +161,7 @@ def _balance(cost: _Cost, start: Counts, fewest: int) -> Counts:
         best = min(reversed(stages), key=more.__getitem__)
         if counts[worst] == fewest or more[best] >= now[worst]:
             return tuple(counts)
-        for index, change in ((worst, -1), (best, 1)):
-            counts[index] += change
-            now[index], more[index] = cost(index, counts[index]), cost(index, counts[index] + 1)
+        counts[worst] -= 1
+        now[worst], more[worst] = cost(worst, counts[worst]), now[worst]
+        counts[best] += 1
+        now[best], more[best] = more[best], cost(best, counts[best] + 1)
