@@ -86,12 +86,14 @@ class Footprint:
             + churned * (buffers + working)
             + constants.stuck_share * self._stream_bytes
         )
+        kept = churned * sum(n * peak.layers[k].kept for k, n in blocks.items()) / layers
         return Room(
             spare=self._allowed_gib * GIB - taken,
             state=lasting * sum(self._state(blocks)[:3]) / layers,
-            kept=churned * sum(n * peak.layers[k].kept for k, n in blocks.items()) / layers,
+            kept=kept,
             input=churned * peak.input_bytes,
             deferred=churned * sum(n * peak.layers[k].deferred for k, n in blocks.items()) / layers,
+            saving=max(kept - churned * peak.input_bytes, 1.0),
             embedding=lasting * sum(self._state({EMBEDDING_KIND: 1})[:3]),
             head=lasting * sum(self._state({head: 1})[:3]) + churned * logits,
             buffers=churned * buffers,

@@ -57,10 +57,11 @@ class Room(NamedTuple):
     """A rank's bytes as a straight line: what is spare, and what each part takes of that."""
 
     spare: float
-    state: float  # Of the mean layer, as are the next three, which are for one micro-batch.
+    state: float  # Of the mean layer, as are the next four, which are for one micro-batch.
     kept: float
     input: float
     deferred: float  # Until a zero-bubble schedule adds the weights' gradients.
+    saving: float  # By recomputing it. Never 0.
     embedding: float
     head: float
     buffers: float  # Already taken from `spare`.

@@ -135,10 +135,14 @@ class Replica:
         forward_s = sum(unit.forward) + sum(there)
         backward_s = sum(causes) - forward_s
         urgent_s = min(backward_s, sum(unit.urgent) + sum(waits(unit.urgent, True)))
-        again = repeated(setting, split, work)
-        again_s = again.tensor * tensor_s + again.context * context_s + again.expert * expert_s
+        selective_s = unit.selective_s
+        if selective_s:
+            again = repeated(setting, split, work)
+            selective_s += (
+                again.tensor * tensor_s + again.context * context_s + again.expert * expert_s
+            )
         turns = Turns(forward_s, urgent_s, backward_s - urgent_s)
-        return _Priced(causes, turns, unit.selective_s and unit.selective_s + again_s)
+        return _Priced(causes, turns, selective_s)
 
     def _tensor_s(self, work: Work, tokens: float) -> float:
         """A pass's time on the wire, as for the next two."""

@@ -107,9 +107,9 @@ class Bounds:
         room, layers = leanest_room(self._space, layout), self._setting.model.layers
         most = ceil_div(ceil_div(self._setting.job.global_batch, layout.dp), layout.micro_batch)
         speed = free = 0.0
-        for held in range(1, layout.pp + 1):
-            saving = (full - base) / (min(held, most) * max(room.kept - room.input, 1.0))
-            cost = 1 + full + saving * (room.state + min(held, most) * room.input)
+        for held in (*range(1, min(most, layout.pp) + 1), *[most] * (layout.pp - most)):
+            saving = (full - base) / (held * room.saving)
+            cost = 1 + full + saving * (room.state + held * room.input)
             speed, free = speed + 1 / cost, free + saving * room.spare / cost
         needed = (layers - free) / speed * layout.pp / layers - 1
         return min(max(base, needed), full) * _MEAN_LAYER_MARGIN ** (len(self._blocks) > 1)

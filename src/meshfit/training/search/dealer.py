@@ -133,9 +133,9 @@ class Dealer:
         held, waiting = holds
         spare = room.spare - count * (room.state + held * room.kept + waiting * room.deferred)
         spare -= (index == 0) * room.embedding + (index == self._layout.pp - 1) * room.head
-        needed = -spare / (held * max(room.kept - room.input, 1.0))
+        needed = -spare / (held * room.saving)
         if pinned is None and (self._engine.recomputes == "any" or not self._layout.selective):
-            return max(0.0, needed)
+            return needed if needed > 0 else 0.0  # Not `max`, which is slower, as in `_cost`.
         given = min(pinned, count) if isinstance(pinned, int) else count * (pinned == "full")
         return given if needed <= given else count + needed - given
 
@@ -145,9 +145,9 @@ class Dealer:
 
         def cost(index: int, count: int) -> tuple[float, float]:
             needed = self._least_redone(index, count, held[index])
-            redone = min(needed, count) if share is None else share * count
+            redone = (needed if needed < count else count) if share is None else share * count
             turn_s = self.plain_s(index, count) + redone * self._lines[index].redo_s
-            return max(0.0, needed - redone), turn_s
+            return (needed - redone if needed > redone else 0.0), turn_s
 
         return cost
 
