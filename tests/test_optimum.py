@@ -61,7 +61,7 @@ def best_by_widths(space):
     return best
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 78])
 def test_the_search_finds_what_enumeration_does(seed):
     space = random_space(seed)
     best, found = best_by_widths(space), fastest([space], 3)

@@ -83,12 +83,12 @@ class Sketch:
         blocked, delays = sends_of(self._setting, layout, self._wires, index)
         # Its first chunk.
         layers, heads = ceil_div(count, layout.chunks), is_last and layout.chunks == 1
-        first = [layers * a + heads * b for a, b in zip(line.layer, line.head, strict=True)]
+        parts = list(zip(line.layer, line.embedding, line.head, strict=True))
+        first = [layers * a + (index == 0) * b + heads * c for a, b, c in parts]
         backward_s = first[1] + first[2] * (layout.schedule != "zero-bubble")
         backward_s += redone // layout.chunks * line.redo_s
         quickest = (first[0] + blocked[0], backward_s + blocked[1]) if self._alike else (0.0, 0.0)
         # All its chunks.
-        parts = zip(line.layer, line.embedding, line.head, strict=True)
         forward_s, backward_s, weights_s = (
             count * a + (index == 0) * b + is_last * c for a, b, c in parts
         )
