@@ -25,7 +25,7 @@ from meshfit.training.price.prediction import predict
 from meshfit.training.price.replay import redone_matmuls
 from meshfit.training.price.sent import Sent
 from meshfit.training.transfers import Channel
-from meshfit.units import GIB
+from meshfit.units import GIB, even_runs
 from support import meters, tiny
 from support.plans import make_plan
 
@@ -161,7 +161,7 @@ def _plan(case, model):
     plan = make_plan(
         model,
         local_clusters(untimed_prober(), case.ranks, 1)[0],
-        **{"layers": [model.layers // chunks] * chunks} | layout,
+        **{"layers": list(map(len, even_runs(model.layers, chunks)))} | layout,
         selective=recompute == "selective",
     )
     redone = {"none": 0, "selective": 0, "full": model.layers}.get(recompute, recompute)
