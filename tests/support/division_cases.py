@@ -33,8 +33,8 @@ _LATENT = {
     "moe_intermediate_size": 48,
 }
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 192}
-# With the usual first weights, attention's mean drowns the tokens, and a router sends most of a
-# row to the same few experts. With smaller ones it spreads them, as a trained router does.
+# With the usual first weights, a router loads its experts unevenly. With smaller ones it sees
+# little but each token's own embedding, and spreads them, as a balancing loss would.
 _SPREAD = {"initializer_range": 0.002}
 _WINDOWED = {"head_dim": 16, "sliding_window": 128}
 MODELS = {
