@@ -1,5 +1,6 @@
 """Everything that meshfit predicts of a plan."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -85,7 +86,7 @@ class Prediction:
         job = self.plan.job
         return job.global_batch * job.typical_load.tokens / self.step_s
 
-    @property
+    @cached_property
     def mfu(self) -> float:
         """The model's own arithmetic, as a share of what the devices' peaks allow in a step."""
         plan, setting, load = self.plan, self.setting, self.plan.job.typical_load
@@ -94,7 +95,7 @@ class Prediction:
             useful_flops(works[k], load, load.tokens) for k in (EMBEDDING_KIND, *plan.model.pattern)
         )
         flops += useful_flops(works[HEAD_KIND], load, load.labelled)
-        used = setting.topology.count(rank for stage in plan.stages for rank in stage.ranks)
+        used = setting.topology.count(itertools.chain(*(stage.ranks for stage in plan.stages)))
         peak = sum(count * setting.kernels(name).peak_flops_per_s for name, count in used.items())
         return flops * plan.job.global_batch / (peak * self.step_s)
 

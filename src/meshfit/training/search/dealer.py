@@ -141,12 +141,12 @@ class Dealer:
 
     def _cost(self, layout: Layout, share: float | None = None) -> _Cost:
         """With that share of every stage's layers recomputed, or else as few as must be."""
-        held = self._held(layout)
+        held, each_s, outer_s = self._held(layout), self._each_s, self._outer_s
 
         def cost(index: int, count: int) -> tuple[float, float]:
             needed = self._least_redone(index, count, held[index])
             redone = (needed if needed < count else count) if share is None else share * count
-            turn_s = self.plain_s(index, count) + redone * self._lines[index].redo_s
+            turn_s = count * each_s[index] + outer_s[index] + redone * self._lines[index].redo_s
             return (needed - redone if needed > redone else 0.0), turn_s
 
         return cost

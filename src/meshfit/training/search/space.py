@@ -201,9 +201,13 @@ class Space:
     def most_chunks(self, layout: Layout) -> int:
         """That `with_schedule` could give."""
         most = self.setting.model.layers // layout.pp if layout.pp > 1 else 1
-        return min(most, max((chunks for _, chunks in self._engine_schedules), default=1))
+        return min(most, self._engine_chunks)
 
-    @property
+    @cached_property
+    def _engine_chunks(self) -> int:
+        return max((chunks for _, chunks in self._engine_schedules), default=1)
+
+    @cached_property
     def defers(self) -> bool:
         """Whether `with_schedule` could give the zero-bubble schedule."""
         return any(name == "zero-bubble" for name, _ in self._engine_schedules)
