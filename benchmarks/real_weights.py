@@ -66,7 +66,9 @@ def plain_steps(name: str, rows: list[list[int]], steps: int) -> list[tuple[floa
             adamw.zero_grad()
         loss = 0.0
         for ids in map(torch.tensor, rows):
-            term = model(ids[None], labels=ids[None]).loss * (len(ids) - 1) / labelled
+            # Over 49,152 logits, torch's cross-entropy in fp32 is itself off by 1e-5.
+            logits = model(ids[None]).logits[0, :-1].double()
+            term = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum") / labelled
             term.backward()
             loss += term.item()
         norms = (p.grad.double().norm().item() for p in model.parameters())

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -23,14 +24,11 @@ from meshfit.model.config import Config
 from meshfit.model.families import read_architecture
 from meshfit.model.source import catalogue
 from meshfit.runtime import optimizer
-from meshfit.runtime.batch import Batch
-from meshfit.runtime.executor import Executor
-from meshfit.runtime.model import UnitModel
+from meshfit.runtime.batch import share_of
+from meshfit.runtime.fake import without_values
 from meshfit.runtime.parallel.mesh import Mesh
-from meshfit.runtime.rank_model import RankModel
-from meshfit.runtime.store import StateStore
+from meshfit.runtime.worker import Worker
 from meshfit.runtime.world import World
-from meshfit.training import schedule
 from meshfit.training.price.prediction import predict
 from meshfit.training.recipe import Recipe
 from meshfit.units import GIB
@@ -184,24 +182,14 @@ class _StoreTracker(TorchDispatchMode):
 
 def _trace_meshfit(case, config):
     """As `Trainer.step`, which itself reads values, and so cannot run here."""
-    plan, whole, tokens = case.plan, UnitModel(config, _CPU), case.micro_batch * case.seq_len
-    mesh = Mesh(plan, World(0, case.ranks, 0, 0, _CPU), native=True)
-    model = RankModel(whole, mesh, torch.bfloat16)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        store = StateStore(model, plan, mesh)
-        ids = torch.zeros(1, tokens, dtype=torch.long)
-        labelled, documents = (
-            torch.arange(tokens - case.micro_batch),
-            (case.seq_len,) * case.micro_batch,
-        )
-        batch = Batch(ids, ids, ids[0], documents, tokens, labelled, labelled)
-        executor, table = Executor(plan, mesh, model, store), schedule.table(plan, 0, case.turns)
-
-        def update(_):
-            optimizer.own_squared_norm(store)
-            optimizer.apply_update(store, Recipe(), step=1, lr=1e-4, grad_norm=1.0)
-
-        store.master_changed()
-        with _StoreTracker(store, config.vocab_size) as tracker:
-            executor.run(table, [batch] * case.turns, 1.0, update)
+    mesh = Mesh(case.plan, World(0, case.ranks, 0, 0, _CPU), native=True)
+    ids = np.zeros(case.micro_batch * case.seq_len, np.int32)
+    batch = share_of(ids, ids, (case.seq_len,) * case.micro_batch, mesh)
+    with without_values():
+        worker = Worker(case.plan, config, mesh)
+        worker.store.make_moments()
+        worker.store.master_changed()
+        with _StoreTracker(worker.store, config.vocab_size) as tracker:
+            worker.backward([batch] * case.turns, labelled=1)
+            optimizer.apply_update(worker.store, Recipe(), step=1, lr=1e-4, grad_norm=1.0)
     return tracker.peak

@@ -1,7 +1,7 @@
 """Interprets a schedule table: one rank's forward and backward passes, unit by unit."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -68,9 +68,8 @@ class Executor:
         table: Sequence[Op],
         batches: Sequence[Batch | None],
         scale: float | None = None,
-        update: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        """Returns this rank's term of the summed loss, which `update` is also given.
+        """Returns this rank's term of the summed loss. The update itself is the caller's.
 
         The gradients are those of `scale` times that sum; without a scale there are none. A
         micro-batch of None computes nothing, but still joins every gather and reduction.
@@ -102,10 +101,8 @@ class Executor:
                     flow.carried = self._neighbours.receive(op)
                 case Do.SEND if flow:
                     self._neighbours.send(op, flow.take())
-                case Do.UPDATE if update:
-                    self._neighbours.finish_sends()
+                case Do.UPDATE:
                     self._store.finish_gradients()
-                    update(loss)
         self._neighbours.finish_sends()
         return loss
 

@@ -90,10 +90,13 @@ class FlatState:
         self.weights = torch.zeros(size, dtype=dtype, device=device)
         self.master = held_zeros() if self._has_master else self._slice(self.weights)
         self.gradient = self._slice(self._gradients) if self._keeps_gradients else held_zeros()
-        self.exp_avg, self.exp_avg_sq = held_zeros(), held_zeros()
         self._current = False
         self._wait_for_weights: Wait = nothing_to_wait_for
         self.wait_for_copies: Wait = nothing_to_wait_for
+
+    def make_moments(self) -> None:
+        """They are half of the state, and only an update needs them."""
+        self.exp_avg, self.exp_avg_sq = torch.zeros_like(self.master), torch.zeros_like(self.master)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -46,6 +46,7 @@ def step_one_rank(prediction: Prediction, config: Any, stage: int) -> DryRun:
         batches = _full_batches(plan, mesh)
         with without_values() as trace:
             worker = Worker(plan, config, mesh)
+            worker.store.make_moments()
             worker.store.master_changed()
             trace.start_counting([tensor for s in worker.store.states for tensor in s.tensors])
             worker.backward(batches, labelled=1)

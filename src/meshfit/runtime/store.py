@@ -63,6 +63,10 @@ class StateStore:
         if self._tied:
             self._mesh.group("tied").all_reduce(self._tied.gradient)()
 
+    def make_moments(self) -> None:
+        for state in self.states:
+            state.make_moments()
+
     def master_changed(self) -> None:
         for state in self.states:
             state.master_changed()

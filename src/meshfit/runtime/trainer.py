@@ -64,6 +64,7 @@ class Trainer:
         self.prediction = predict(run.plan)
         self._worker = Worker(run.plan, config, Mesh(run.plan, world), run.request.recipe.aux_loss)
         self.model, self.store = self._worker.model, self._worker.store
+        self.store.make_moments()
         self._step_ended = time.perf_counter()
 
     def load(self, folder: RunFolder) -> None:

@@ -56,7 +56,6 @@ class Worker:
         """
         scale = 1 / max(labelled, 1)
         loss = self._executor.run(self._table(schedule.table, len(batches)), batches, scale)
-        self.store.finish_gradients()
         return torch.stack([loss * scale, own_squared_norm(self.store)])
 
     def gradients(self, batches: Sequence[Batch | None], labelled: int) -> Totals:
