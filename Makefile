@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 ENGINES ?= build/engines
 ENGINES_PIP := $(ENGINES)/bin/python -m pip install --quiet
 
@@ -20,10 +21,10 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-all: $(READY)
-	$(BIN)/python -m pytest --matrix
+	$(PYTEST) --matrix
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest --gpu -m gpu
