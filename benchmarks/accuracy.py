@@ -5,6 +5,7 @@ Each prediction is made before its run starts. Errors are predicted over measure
 
 import argparse
 import json
+import os
 import random
 import shutil
 import statistics
@@ -57,8 +58,10 @@ def run_case(model: str, tokens: int, rows: int, pins: str, steps: int, scratch:
     write_rows(data, tokens, meshfit.describe_model(model)["vocab_size"])
     job = f"--seq-len {tokens or RAGGED_SEQ_LEN} --global-batch {rows} --steps {steps} {pins}"
     command = ["train", model, "--data", str(data), "--out", str(out), "--json", *job.split()]
+    # A cache of its own, so that the machine is timed now.
+    own = os.environ | {"MESHFIT_CACHE": str(scratch / "cache")}
     done = subprocess.run(
-        [sys.executable, "-m", "meshfit", *command], capture_output=True, text=True
+        [sys.executable, "-m", "meshfit", *command], capture_output=True, text=True, env=own
     )
     if done.returncode:
         sys.exit(done.stderr)

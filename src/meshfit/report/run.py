@@ -15,6 +15,8 @@ from meshfit.runtime.run import Event, Note, Outcome, Started, Status, StepRecor
 # About this many steps get a line of their own, however long the run.
 _LINES = 40
 _LOG_BAR_WIDTH = 20
+# The machine's timings are kept, and are suspect once a run is this much faster than they say.
+_STALE = 2
 
 
 class RunDisplay:
@@ -124,6 +126,8 @@ def show_outcome(console: Console, outcome: Outcome) -> None:
         )
         rows = ((name, figure(p), figure(m), f"{p / m - 1:+.0%}") for name, p, m in pairs)
         console.print(table(["", "predicted", "measured", "error"], rows, left=1))
+        if result["predicted_step_s"] > _STALE * result["step_s"]:
+            say(console, "Was this machine busy when it was timed? Run: meshfit hardware --refresh")
         held_out = "" if result["eval_loss"] is None else f" (held out: {result['eval_loss']:.4f})"
         say(
             console,

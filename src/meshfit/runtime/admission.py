@@ -53,13 +53,9 @@ def admit(path: Path, name: str, aux_loss: float = 0.0, emit: Emit = _silent) ->
             f"--aux-loss: meshfit cannot reproduce transformers' auxiliary loss for {name}. Drop "
             "the flag."
         )
-    if "packing" in model.lacks:
-        emit(
-            Note(
-                f"{name} takes one document at a time, through transformers' own layers. It may "
-                "need more time and memory than predicted."
-            )
-        )
+    if not proven:
+        way = "takes one document at a time, and " * ("packing" in model.lacks)
+        emit(Note(f"{name} {way}may need more memory than predicted. --dry-run measures that."))
     return model
 
 

@@ -54,7 +54,7 @@ class _MicroBatch:
         setting, size, tokens = self.setting, self.setting.value_bytes, self.tokens
         crowding = imbalance(setting, self.split) if work.routed else 1.0
         kept = saved = tokens * work.saved_bytes * crowding
-        if "unfused-attention" in setting.options:  # The softmax, and dropout's mask and result.
+        if setting.unfused_attention:  # The softmax, and dropout's mask and result.
             each = size + setting.engine.dropout * (1 + size)
             saved += tokens * each * setting.job.longest * sum(a.heads for a in work.attentions)
         selective = self.selective and bool(work.matmuls)
@@ -107,6 +107,9 @@ class _MicroBatch:
         setting, cp, tokens, attentions = self.setting, self.split.cp, self.tokens, work.attentions
         log_sums = tokens * FP32_BYTES * sum(a.heads for a in attentions)
         outputs = tokens * setting.value_bytes * sum(a.heads * a.v_dim for a in attentions)
+        if setting.unfused_attention:  # Each score's softmax in fp32, and its cast.
+            each = FP32_BYTES + setting.value_bytes * (setting.value_bytes != FP32_BYTES)
+            return each * tokens * setting.job.longest * sum(a.heads for a in attentions), 0.0
         if cp == 1 or self.split.cp_kind == "ring" or not attentions:
             return log_sums, log_sums + outputs
         # By head it has other keys, and its output is kept both by head and by token.

@@ -123,6 +123,11 @@ class Setting:
         return self.group(size, self.topology.routes(ranks, stride, size))
 
     @cached_property
+    def unfused_attention(self) -> bool:
+        forced = self.engine.own_runtime and "fused_attention" in self.model.lacks
+        return forced or "unfused-attention" in self.options
+
+    @cached_property
     def gradient_bytes(self) -> int:
         """fp16 engines scale the loss, and so can add gradients up in fp16."""
         narrow = self.job.precision == "fp16" and self.engine.name != MESHFIT

@@ -106,7 +106,7 @@ def _block(
         # Documents of one length share a call, and a ring makes a call at each of its stops.
         calls = len(load.documents) * (split.cp if split.cp_kind == "ring" else 1)
         operators += _CALL_OPERATORS * (calls - 1)
-        operators += _UNFUSED_OPERATORS * ("unfused-attention" in setting.options)
+        operators += _UNFUSED_OPERATORS * setting.unfused_attention
     traffic_s = kernels.activation_s(work.moved_bytes * tokens)
     back_traffic_s = _BACKWARD_TRAFFIC * traffic_s
     if kernels.fp8_flops_per_s:
@@ -192,7 +192,7 @@ def _attention_s(
     batch, own = count * attention.heads / split.cp, setting.engine.own_runtime
     if own and split.cp_kind == "all-to-all":
         batch = count * ceil_div(attention.heads, split.cp)
-    if "unfused-attention" in setting.options:  # Masked scores are computed too.
+    if setting.unfused_attention:  # Masked scores are computed too.
         scores = kernels.linear_s(length, attention.qk_dim, length, batch)
         values = kernels.linear_s(length, length, max(attention.v_dim, 1), batch)
         passes = kernels.constants.score_passes
