@@ -28,7 +28,7 @@ def test_without_pins_it_tours_every_axis(tiny_model):
 
 def test_it_takes_a_plans_layout_and_shrinks_a_model_that_it_has_no_files_of(tmp_path):
     pins = ("--dp", 1, "--tp", 2, "--pp", 2, "--schedule", "zero-bubble", "--recompute", 3)
-    job = ("--cluster", "4xh100", "--seq-len", 2048, "--global-batch", 8)
+    job = ("--cluster", "4xh100", "--seq-len", 2048, "--global-batch", 8, "--precision", "fp32")
     assert cli.meshfit("plan", "train", TIED, *job, *pins, "-o", tmp_path / "plan.json").status == 0
     flags = ("--plan", tmp_path / "plan.json", "--precision", "bf16", "--json")
     (found,) = cli.meshfit("check", TIED, *flags).json["checks"]
@@ -38,6 +38,14 @@ def test_it_takes_a_plans_layout_and_shrinks_a_model_that_it_has_no_files_of(tmp
     )
     assert found["passed"]
     assert found["gradient_error"] > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("flags", "axis"), [(["--cp-kind", "all-to-all"], "cp"), (["--schedule", "gpipe"], "pp")]
+)
+def test_a_pin_on_how_an_axis_works_gets_that_axis_on_any_number_of_ranks(tiny_model, flags, axis):
+    (found,) = cli.meshfit("check", tiny_model(), "--nproc", 3, *flags, "--json").json["checks"]
+    assert widths(found)[axis] == 3
 
 
 def test_it_fails_on_a_wrong_gradient_under_a_right_loss(monkeypatch):

@@ -15,6 +15,7 @@ from meshfit.runtime.attention import kernels, tiles
 from meshfit.runtime.attention.ring import Ring
 from meshfit.runtime.attention.rule import Rule
 from meshfit.runtime.cut import Box, Cut, among
+from meshfit.runtime.matmuls import Matmuls
 from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.parallel.mesh import groups_of
 from meshfit.runtime.tape import Tape
@@ -165,22 +166,50 @@ def tables_of(kind, stages, count, make=schedule.table):
     st.integers(2, 7),
     st.integers(1, 20),
     st.sampled_from([schedule.table, schedule.evaluation_table]),
+    st.booleans(),
 )
-def test_every_table_finishes_and_only_gains_early_receives(kind, stages, count, make):
+def test_every_table_finishes_and_only_gains_early_receives(kind, stages, count, make, on_gpu):
     tables = tables_of(kind, stages, count, make)
-    for plain, early in zip(tables, transfers.executable(tables), strict=True):
+    for plain, early in zip(tables, transfers.executable(tables, on_gpu), strict=True):
         assert [op for op in early if op.do is not Do.EXPECT] == plain
-        receives = [op for op in early if op.do in (Do.EXPECT, Do.RECEIVE)]
-        assert [op._replace(do=Do.RECEIVE) for op in receives[::2]] == receives[1::2]
+        for backward in (False, True):
+            started, received = (
+                [op[1:] for op in early if (op.do, op.backward) == (do, backward)]
+                for do in (Do.EXPECT, Do.RECEIVE)
+            )
+            assert started == received
 
 
-def test_a_receive_overlaps_a_turn_unless_it_needs_that_turn():
-    def spelt(count):
-        first = transfers.executable(tables_of(("1f1b", 1), 2, count))[0]
-        return " ".join(f"{op.do.name[0]}{op.micro_batch}" for op in first if op.unit == 1)
+def test_a_gpu_starts_no_receive_that_its_compute_could_wait_for_in_vain():
+    tables = tables_of(("1f1b", 1), 2, 3)
+    eager, careful = (transfers.executable(tables, on_gpu) for on_gpu in (False, True))
+    spelt = [
+        " ".join(f"{op.do.name[0]}{op.micro_batch}" for op in each[0] if op.unit == 1)
+        for each in (eager, careful)
+    ]
+    assert spelt[0] == "E0 F0 S0 F1 S1 R0 E1 B0 F2 S2 R1 E2 B1 R2 B2"
+    assert spelt[1] == "F0 S0 F1 S1 E0 R0 B0 F2 S2 E1 R1 B1 E2 R2 B2"
+    with pytest.raises(RunError, match="stage 0 to compute"):
+        transfers.check_finishes(eager, on_gpu=True)
 
-    assert spelt(3) == "F0 S0 E0 F1 S1 R0 E1 B0 F2 S2 R1 E2 B1 R2 B2"
-    assert spelt(1) == "F0 S0 E0 R0 B0"
+
+def test_an_expert_without_rows_gets_no_gradient_whatever_the_kernel_leaves(monkeypatch):
+    true_product = torch.nn.functional.grouped_mm
+
+    def leaving_garbage(left, right, offs):
+        product = true_product(left, right, offs=offs)
+        return product.index_fill(0, torch.tensor(1), torch.nan) if product.ndim == 3 else product
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", leaving_garbage)
+    matmuls, total = Matmuls(Tape()), torch.zeros(3, 8, 8)
+    matmuls.sink = lambda _, add: add(total)
+    rows, weights = (
+        torch.ones(s, dtype=torch.bfloat16, requires_grad=True) for s in ((5, 8), (3, 8, 8))
+    )
+    matmuls.grouped(
+        rows, weights, torch.tensor([2, 2, 5], dtype=torch.int32), False
+    ).sum().backward()
+    assert total.mean((1, 2)).tolist() == [2, 0, 3]
 
 
 def receiving(micro_batch, unit, backward=False):
@@ -212,4 +241,4 @@ def test_faulty_tables_are_named():
         ([sending(0, 1), []], "for ever: stage 0 to send"),
     ):
         with pytest.raises(RunError, match=words):
-            transfers.check_finishes(tables)
+            transfers.check_finishes(tables, on_gpu=False)

@@ -82,6 +82,12 @@ def test_the_collectives_of_gpus_give_the_same_gradients(check, tiny_model, monk
     check(tiny_model("mixtral"), dp=1, tp=2, cp=2, cp_kind=cp_kind, ep=2, expert_tp=2, zero=3)
 
 
+def test_the_order_of_a_gpus_receives_gives_the_same_gradients(check, tiny_model, monkeypatch):
+    with_other_work(monkeypatch, ranks.train_with_native_collectives)
+    model = tiny_model("llama", num_hidden_layers=7)
+    check(model, dp=1, pp=3, schedule="interleaved", virtual_stages=2, micro_batch=1)
+
+
 def test_a_large_model_is_written_in_shards(tiny_model, tmp_path, monkeypatch):
     with_other_work(monkeypatch, ranks.train_into_small_shards)
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.ragged_rows([9]))

@@ -99,7 +99,7 @@ def study_training(
     runs = local and runner.name == MESHFIT and not options
     if local and nproc is None and pins.dp:
         nproc = pins.least_ranks
-    clusters = load_clusters(cluster, find_prober, nproc, network_gbps, pins.least_ranks)
+    clusters = load_clusters(cluster, find_prober, nproc, network_gbps, pins.rank_counts)
     if not precision:
         scales_loss = runner.name not in (MESHFIT, OTHER) and computes_in(runner.name, "fp16")
         job = job.replace(precision=default_precision(clusters[0], scales_loss))

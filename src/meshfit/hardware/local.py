@@ -19,6 +19,7 @@ from meshfit.units import plural
 from meshfit.values import Value
 
 MAX_LOCAL_RANKS = 256
+ANY_RANKS = range(1, MAX_LOCAL_RANKS + 1)
 # Each arrangement takes a second or two to time, so few are tried.
 _CPU_RANK_COUNTS = (1, 2, 4, 8)
 
@@ -42,15 +43,15 @@ class Prober:
 
 
 def local_clusters(
-    prober: Prober | None, nproc: int | None = None, multiple: int = 1
+    prober: Prober | None, nproc: int | None = None, allowed: range = ANY_RANKS
 ) -> list[Cluster]:
     """The arrangements of this machine that are worth planning for, or the one of `nproc` ranks.
 
-    Without `nproc`, each has a `multiple` of ranks.
+    Without `nproc`, each has an `allowed` number of ranks.
     """
     machine = detect_machine(prober.accelerators if prober else nvidia_gpus())
     clusters = []
-    for ranks in _rank_counts(machine, nproc, multiple):
+    for ranks in _rank_counts(machine, nproc, allowed):
         threads = threads_per_rank(machine.cores, ranks)
         devices = rank_devices(machine, ranks, threads)
         link = None
@@ -64,14 +65,12 @@ def local_clusters(
     return clusters
 
 
-def _rank_counts(machine: Machine, nproc: int | None, multiple: int) -> list[int]:
+def _rank_counts(machine: Machine, nproc: int | None, allowed: range) -> list[int]:
     gpus = len(machine.accelerators)
-    usual = (
-        [gpus - gpus % multiple] if gpus else [n for n in _CPU_RANK_COUNTS if n <= machine.cores]
-    )
-    if nproc is None and (counts := [n for n in usual if n and n % multiple == 0]):
-        return counts
-    nproc = nproc or multiple
+    usual = range(1, gpus + 1) or [n for n in _CPU_RANK_COUNTS if n <= machine.cores]
+    if nproc is None and (counts := [n for n in usual if n in allowed]):
+        return counts[-1:] if gpus else counts
+    nproc = nproc or allowed.start
     if nproc > (gpus or MAX_LOCAL_RANKS):
         has = plural(gpus, "accelerator") if gpus else f"room for {MAX_LOCAL_RANKS} ranks at most"
         raise MeshfitError(f"{nproc} ranks were asked for, but this machine has {has}. Use fewer.")

@@ -8,7 +8,7 @@ from meshfit.files import exists
 from meshfit.hardware.cluster import MAX_DEVICES, Cluster
 from meshfit.hardware.cluster_file import read_cluster
 from meshfit.hardware.description import split_count
-from meshfit.hardware.local import Prober, local_clusters
+from meshfit.hardware.local import ANY_RANKS, Prober, local_clusters
 from meshfit.hardware.shorthand import parse_shorthand
 
 LOCAL = "local"
@@ -23,13 +23,13 @@ def load_clusters(
     find_prober: Callable[[], Prober | None],
     nproc: int | None = None,
     network_gbps: float | None = None,
-    multiple: int = 1,
+    allowed: range = ANY_RANKS,
 ) -> list[Cluster]:
     """One cluster, or for a local CPU one for each number of ranks worth trying."""
     if network_gbps is not None and not 0 < network_gbps < float("inf"):
         raise MeshfitError(f"--network-gbps must be above 0, not {network_gbps:g}.")
     if is_local(name):
-        return local_clusters(find_prober(), nproc, multiple)
+        return local_clusters(find_prober(), nproc, allowed)
     if _is_file(name):
         cluster = read_cluster(Path(name).expanduser(), network_gbps)
     else:

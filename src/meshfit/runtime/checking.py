@@ -50,7 +50,9 @@ def check(request: CheckRequest, emit: Emit) -> list[Parity] | None:
 
 def _read(request: CheckRequest) -> tuple[Layout, Architecture, Any]:
     model, config = described(request.model)
-    return Layout(request, model), model, config
+    # A plan's layout may be checked in either precision.
+    either = request.plan and request.precision in parity.TOLERANCES
+    return Layout(request.replace(precision=None) if either else request, model), model, config
 
 
 def _trials(
@@ -78,24 +80,27 @@ def _tour(ranks: int, model: Architecture) -> Iterator[Pins]:
     if ranks == 1:
         return
     heads, stages, experts = widest(model.fewest_heads), widest(model.layers // 2 or 1), 1
-    yield Pins(zero=1)
+    yield from (Pins(zero=1), Pins(zero=2))
     yield Pins(tp=heads)
+    yield Pins(tp=heads, sequence_parallel=False)
     yield Pins(pp=widest(min(8, model.layers)))
+    yield Pins(pp=widest(min(4, model.layers)), schedule="gpipe")
     yield Pins(pp=min(stages, widest(4)), schedule="interleaved")
     yield Pins(pp=min(stages, widest(4)), schedule="zero-bubble")
     yield Pins(cp=widest(8), cp_kind="ring")
     yield Pins(cp=widest(min(8, model.fewest_heads)), cp_kind="all-to-all")
     if model.fewest_experts:
         experts = 2
-        yield Pins(ep=widest(model.fewest_experts))
+        yield from (Pins(ep=widest(model.fewest_experts)), Pins(expert_tp=widest(4)))
     if ranks % 4 == 0:
+        yield Pins(zero=3, shard_width=ranks // 2)
         yield Pins(tp=2, pp=2, cp=1 + (ranks % 8 == 0), ep=experts, zero=3)
 
 
 def _trial(
     request: CheckRequest, large: Architecture, config: Any, cluster: Cluster, pins: Pins
 ) -> _Trial:
-    pins = _completed(pins)
+    pins = _completed(pins, cluster.size)
     spare = cluster.size // pins.least_ranks  # For more replicas, or else for any other axis.
     stages = pins.stages or pins.least_stages * spare
     # One layer more than the chunks makes the stages unequal.
@@ -109,13 +114,24 @@ def _trial(
     return _Trial(search([space], top=1).ranked[0].plan, small)
 
 
-def _completed(pins: Pins) -> Pins:
+def _completed(pins: Pins, ranks: int) -> Pins:
     """With plain choices for what is open, and counts of layers that suit a shrunken model."""
-    plain = {"ep": 1, "expert_tp": 1, "micro_batch": 1, "recompute": "none"}
+    plain: dict[str, object] = {"ep": 1, "expert_tp": 1, "micro_batch": 1, "recompute": "none"}
     plain |= {"zero": int(bool(pins.shard_width)), "schedule": pins.layout.schedule}
     plain["virtual_stages"] = 1 + (pins.schedule == "interleaved")
     if pins.dp is None:
-        plain |= {"tp": 1, "cp": 1, "pp": pins.least_stages}
+        # A pin on how an axis works asks for that axis.
+        spare, plain = ranks // pins.rank_multiple, plain | {"tp": 1, "cp": 1, "pp": 1}
+        for name, asked in (
+            ("pp", pins.least_stages > 1 and not pins.stages),
+            ("cp", pins.cp_kind and not pins.cp),
+            ("tp", pins.sequence_parallel is not None and not pins.tp),
+        ):
+            if asked:
+                plain[name] = width = next(
+                    (n for n in range(2, spare) if spare % n == 0), max(2, spare)
+                )
+                spare //= width
     given = pins.model_dump(exclude={"layers_per_stage"}) | {"pp": pins.stages}
     if isinstance(pins.recompute, int):
         given["recompute"] = min(pins.recompute, 1)

@@ -42,10 +42,10 @@ class Layout:
                     "--plan has its own cluster, so --cluster contradicts it. Drop one."
                 )
             (self._wanted,) = load_clusters(request.cluster, lambda: None, request.nproc)
-        if request.nproc and request.nproc % request.pins.least_ranks:
+        if request.nproc and request.nproc not in request.pins.rank_counts:
             raise MeshfitError(
                 f"{' '.join(request.pins.flags.values())} contradicts --nproc {request.nproc}: "
-                f"the pins need a multiple of {request.pins.least_ranks} ranks. Change one of them."
+                f"the pins need {_counts(request.pins)} ranks. Change one of them."
             )
 
     @property
@@ -71,15 +71,15 @@ class Layout:
         return Pins.from_flags(**{name: flags.get(name) for name in Pins.model_fields})
 
     def check_started(self, ranks: int) -> None:
-        multiple = self._request.pins.least_ranks
-        if self.ranks not in (None, ranks) or ranks % multiple:
+        pins = self._request.pins
+        if self.ranks not in (None, ranks) or ranks not in pins.rank_counts:
             raise MeshfitError(
-                f"The flags or the plan ask for {self.ranks or f'a multiple of {multiple}'} ranks, "
+                f"The flags or the plan ask for {self.ranks or _counts(pins)} ranks, "
                 f"but torchrun started {ranks}. Make the two agree."
             )
 
     def local_clusters(self, prober: Prober) -> list[Cluster]:
-        return local_clusters(prober, self.ranks, self._request.pins.least_ranks)
+        return local_clusters(prober, self.ranks, self._request.pins.rank_counts)
 
     def choose_anywhere(self, prober: Prober) -> Prediction:
         """For the cluster that was named, wherever that is, and samples of the full length."""
@@ -127,6 +127,10 @@ class Layout:
                         "again."
                     )
         return plan
+
+
+def _counts(pins: Pins) -> str:
+    return f"{', '.join(map(str, pins.rank_counts[:3]))}, ..."
 
 
 def _as_flags(plan: Plan, stage: Stage, in_words: bool) -> dict[str, object]:

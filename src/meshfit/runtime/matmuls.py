@@ -123,7 +123,10 @@ def _grouped_product(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 def _add_grouped(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
     # In fp32 each group adds its product in place, and no whole gradient is made.
     if left.dtype != total.dtype and _has_grouped_kernel(left, right.shape[1]):
-        total.add_(functional.grouped_mm(left.T, right, offs=ends))
+        product = functional.grouped_mm(left.T, right, offs=ends)
+        # Some GPUs' kernels leave the product of a group without rows unwritten.
+        empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+        total.add_(product.masked_fill_(empty[:, None, None], 0))
         return
     for group, run in _groups(ends):
         add_product(total[group], left[run].T, right[run])

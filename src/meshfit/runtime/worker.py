@@ -86,4 +86,4 @@ class Worker:
         self, make: Callable[[Plan, int, int], list[schedule.Op]], micro_batches: int
     ) -> list[schedule.Op]:
         tables = [make(self._plan, index, micro_batches) for index in range(len(self._plan.stages))]
-        return transfers.executable(tables)[self.mesh.index]
+        return transfers.executable(tables, on_gpu=self.mesh.world.native)[self.mesh.index]

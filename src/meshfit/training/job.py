@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -140,11 +141,19 @@ class Pins(Value):
         return self.stages or 1 + (self.layout.chunks > 1 or self.layout.schedule != "1f1b")
 
     @property
+    def rank_counts(self) -> range:
+        return range(self.least_ranks, sys.maxsize, self.rank_multiple)
+
+    @property
     def least_ranks(self) -> int:
+        return self.rank_multiple // (self.stages or 1) * self.least_stages
+
+    @property
+    def rank_multiple(self) -> int:
         """Any number of ranks that meets the pins is a multiple of this."""
         layout, split = self.layout, self.layout.split
         shards = (self.shard_width or 1) * split.tp
-        return self.least_stages * math.lcm(layout.stage_size, split.ep * split.expert_tp, shards)
+        return layout.pp * math.lcm(layout.stage_size, split.ep * split.expert_tp, shards)
 
     @cached_property
     def layout(self) -> Layout:

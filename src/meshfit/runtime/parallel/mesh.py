@@ -101,6 +101,10 @@ def _join(plan: Plan, world: World, native: bool) -> dict[Hashable, Group]:
             rising = list(ranks) == sorted(ranks)
             own[purpose] = Group(ranks, ranks.index(world.rank), handle, native and rising)
     # NCCL makes a communicator at its first use, for which all the members must be there.
-    for group in own.values():
-        group.all_reduce(torch.zeros(1, device=world.device))()
+    # It connects a sender and a receiver in the same way.
+    for purpose, group in own.items():
+        one = torch.zeros(1, device=world.device)
+        group.all_reduce(one)()
+        if isinstance(purpose, Channel):
+            (group.exchange({}, {0: one}) if group.index else group.exchange({1: one}, {}))()
     return own

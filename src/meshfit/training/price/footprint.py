@@ -102,8 +102,16 @@ class Footprint:
     @cached_property
     def _context_bytes(self) -> float:
         layout, constants = self._layout, self._constants
-        axes = sum(width > 1 for width in (layout.copies, layout.pp, *layout.split[:4]))
-        return (constants.context_gib + axes * constants.communicator_gib) * GIB
+        sizes = [layout.copies, layout.pp, *layout.split[:4]]
+        if self._setting.engine.own_runtime:  # The groups of `runtime/parallel/mesh.py`.
+            model, split, shards = self._setting.model, layout.split, layout.shards
+            sizes = [layout.pp * layout.stage_size, shards, layout.copies // shards, *split[:4]]
+            sizes += [layout.pp] * (4 if layout.pp > 2 or layout.chunks > 1 else 2)
+            if model.fewest_experts:
+                shards = layout.expert_shards
+                sizes += [split.ep * split.expert_tp, shards, layout.expert_copies // shards]
+        groups = sum(size > 1 for size in sizes)
+        return (constants.context_gib + groups * constants.communicator_gib) * GIB
 
     def _state(self, counts: dict[int, int]) -> tuple[float, float, float, float]:
         """Weights, gradients, the optimizer's state, and the update's temporaries."""

@@ -74,6 +74,18 @@ def check_pins_suit(pins: Pins, model: Architecture, for_runtime: bool = True) -
     ):
         if isinstance(value := getattr(pins, name), int) and value > most:
             raise MeshfitError(f"{pins.flags[name]} exceeds the {most} {noun}. Lower it.")
+    layout = pins.layout
+    chunks = pins.least_stages * (pins.virtual_stages or 1 + (pins.schedule == "interleaved"))
+    if chunks > model.layers:
+        raise MeshfitError(
+            f"{' '.join(pins.flags.values())} needs {chunks} chunks, but there are only "
+            f"{model.layers} layers. Use fewer stages or chunks."
+        )
+    if pins.cp_kind == "all-to-all" and layout.split.tp * layout.split.cp > model.fewest_heads:
+        raise MeshfitError(
+            f"{' '.join(pins.flags.values())}: all-to-all needs a head for each of the tp x cp "
+            f"ranks, and there are {model.fewest_heads}. Use --cp-kind ring."
+        )
 
 
 def _check_not_lacked(pins: Pins, model: Architecture) -> None:
