@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tables import print_table
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import division
@@ -53,12 +55,6 @@ def summary(cases: list[list[division.Compared]]) -> list[str]:
         known = [error for error in errors if error is not None] or [0.0]
         cells.append(f"{statistics.median(map(abs, known)):.1%}, {max(known, key=abs):+.1%}")
     return cells
-
-
-def print_table(head: list[str], rows: list[list[str]]) -> None:
-    print()
-    for cells in (head, ["---"] * len(head), *rows):
-        print(f"| {' | '.join(cells)} |")
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from tables import print_table
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.traced import KINDS, Case, predicted, traced_gib
@@ -36,12 +38,6 @@ def extrapolated_gib(case: Case) -> dict[str, float]:
     few, more = (traced_gib(case._replace(layers=layers)) for layers in (FEW, MORE))
     reach = (case.keys["num_hidden_layers"] - FEW) / (MORE - FEW)
     return {kind: few[kind] + reach * (more[kind] - few[kind]) for kind in KINDS}
-
-
-def print_table(head: list[str], rows: list[list[str]]) -> None:
-    print()
-    for cells in (head, ["---"] * len(head), *rows):
-        print(f"| {' | '.join(cells)} |")
 
 
 def main() -> None:

@@ -25,16 +25,21 @@ def catalogue() -> dict[str, dict[str, Any]]:
     }
 
 
+def catalogue_id(model: str) -> str | None:
+    """As the catalogue spells it. A path of that name comes first."""
+    if exists(Path(model)):
+        return None
+    return next((name for name in catalogue() if name.lower() == model.lower()), None)
+
+
 def load_model(model: str | Path, read_unknown: Reader | None = None) -> Architecture:
     """Reads a hub id, a folder or a `config.json`. Catalogue models need no network.
 
     `read_unknown` reads the families that meshfit does not know. Without it they are refused.
     """
     model = str(model)
-    if not exists(Path(model)):
-        for name, keys in catalogue().items():
-            if name.lower() == model.lower():
-                return read_architecture(Config(keys, name), name)
+    if name := catalogue_id(model):
+        return read_architecture(Config(catalogue()[name], name), name)
     return read_config_file(config_path(model), model, read_unknown)
 
 

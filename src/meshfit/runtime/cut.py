@@ -31,6 +31,10 @@ class Box(NamedTuple):
         for row in range(0, count, rows):
             yield Box((first + row, *offsets), (min(rows, count - row), *sizes))
 
+    def of(self, whole: Tensor) -> Tensor:
+        """A view of this box in the whole tensor."""
+        return whole[self.within(Box.whole(whole.shape))]
+
     def within(self, outer: "Box") -> tuple[slice, ...]:
         """The index of this box in a tensor that holds `outer`."""
         ends = zip(*self, outer.offsets, strict=True)

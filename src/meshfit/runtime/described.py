@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from meshfit.model.architecture import Architecture
-from meshfit.model.source import catalogue, config_path
+from meshfit.model.source import catalogue, catalogue_id, config_path
 from meshfit.runtime.admission import admit, read_any
 from meshfit.runtime.model import read_config
 
 
 def described(model: str) -> tuple[Architecture, Any]:
     """As in planning, a model of the catalogue needs no network."""
-    known = {name.lower(): keys for name, keys in catalogue().items()}.get(model.lower())
-    if known is None or Path(model).exists():
+    if (known := catalogue_id(model)) is None:
         return admit(path := config_path(model), model), read_config(path)
-    return from_keys({key: value for key, value in known.items() if key != "also"}, model)
+    return from_keys(
+        {key: value for key, value in catalogue()[known].items() if key != "also"}, model
+    )
 
 
 def from_keys(

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from meshfit.runtime.cut import Box
 from meshfit.runtime.data.corpus import IGNORED, Corpus, Document, write_corpus
 from meshfit.runtime.model import DTYPES
 from meshfit.runtime.parallel.mesh import Mesh
@@ -114,7 +113,7 @@ def compare(plan: Plan, config: Any, samples: Samples, plain: Reference, world: 
 def _load(store: StateStore, weights: dict[str, Tensor]) -> None:
     for state in store.states:
         for place, box, values in state.pieces(state.master):
-            values.copy_(weights[place.name][box.within(Box.whole(place.cut.whole))])
+            values.copy_(box.of(weights[place.name]))
     for name, constant in store.constants.items():
         constant.copy_(weights[name])
     store.master_changed()
@@ -127,7 +126,7 @@ def _squared_errors(store: StateStore, expected: dict[str, Tensor], once: bool) 
         for place, box, values in state.pieces(
             state.gradient, state.answered_for if once else None
         ):
-            right = expected[place.name][box.within(Box.whole(place.cut.whole))]
+            right = box.of(expected[place.name])
             errors[place.name] += float((values.cpu() - right).double().square().sum())
     return errors
 

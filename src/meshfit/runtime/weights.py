@@ -86,7 +86,7 @@ def initialise_weights(store: StateStore, config: Any, seed: int) -> None:
                     module.apply(model.module._init_weights)
             for state in states:
                 for place, box, values in state.pieces(state.master):
-                    values.copy_(whole[place.name][box.within(Box.whole(place.cut.whole))])
+                    values.copy_(box.of(whole[place.name]))
         model.bind({name: nn.Parameter(p.to("meta")) for name, p in whole.items()})
     store.master_changed()
 

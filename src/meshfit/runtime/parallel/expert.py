@@ -99,7 +99,7 @@ class ExpertAxis:
             .unflatten(0, (group.size, -1))
             .transpose(0, 1)
         )
-        known = on_host(table)
+        known = table.cpu().numpy()  # Only here in a layer does the host wait for the device.
         sent = [int(known[split.index, group.index, run.start : run.stop].sum()) for run in shares]
         coming = known[:, :, own].sum(2)
         arriving = table[:, :, own]
@@ -111,11 +111,6 @@ class ExpertAxis:
             reordering(ids.argsort(stable=True)),
         )
         return _Route(legs, arriving.sum((0, 1)))
-
-
-def on_host(counts: Tensor) -> Any:
-    """The one place in a layer where the host waits for the device."""
-    return counts.cpu().numpy()
 
 
 def _run_experts(module: Any, rows: Tensor, counts: Tensor, matmuls: Matmuls) -> Tensor:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from meshfit.runtime.batch import Batch
-from meshfit.runtime.cut import Box
 from meshfit.runtime.loss import Gradients, cross_entropy_sum
 from meshfit.runtime.matmuls import Addition
 from meshfit.runtime.model import BlockCall
@@ -24,7 +23,7 @@ class Step:
         for name, cut in model.cuts.items():
             own = torch.empty(cut.shape)
             for box, values in cut.pieces(own.view(-1)):
-                values.copy_(state[name][box.within(Box.whole(cut.whole))])
+                values.copy_(box.of(state[name]))
             self._parameters[name] = nn.Parameter(own)
         whole.bind(self._parameters)
         for name, constant in whole.constants(range(len(whole.units))).items():
@@ -84,5 +83,5 @@ class Step:
     def _in_whole(self, name: str) -> Tensor:
         cut, whole = self._model.cuts[name], torch.zeros_like(self._state[name])
         for box, values in cut.pieces(self._gradients[self._parameters[name]].view(-1)):
-            whole[box.within(Box.whole(cut.whole))] = values
+            box.of(whole).copy_(values)
         return whole

@@ -1,0 +1,7 @@
+"""Results as Markdown, ready for the docs."""
+
+
+def print_table(head: list[str], rows: list[list[str]]) -> None:
+    print()
+    for cells in (head, ["---"] * len(head), *rows):
+        print(f"| {' | '.join(cells)} |")
