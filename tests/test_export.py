@@ -14,7 +14,7 @@ from support.exports import LLAMA, QWEN_MOE, allowed_plans, exported, planned
 
 from meshfit.errors import MeshfitError
 from meshfit.export import deepspeed, megatron, torchrun, torchtitan
-from meshfit.training.plan_file import FORMAT
+from meshfit.plan_files import FORMAT
 
 ENGINES = ("megatron", "torchtitan", "deepspeed")
 HOSTILE = [

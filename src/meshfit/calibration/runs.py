@@ -7,9 +7,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from meshfit.calibration.table import Row, read_table
 from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.hardware.cluster import MAX_DEVICES, NetworkKind
+from meshfit.table import Row, has_decimal_commas, plain_decimal, plain_whole, read_table
 from meshfit.training.engine import Option, engine_names
 from meshfit.training.job import Zero
 from meshfit.training.layout import ContextKind, Schedule
@@ -37,7 +37,6 @@ _OTHER_NAMES = {
     "attention": {"fused": "flash", "sdpa": "flash", "eager": "unfused"},
 }
 _BLANKS = ("-", "n/a", "na", "nan", "null", "#n/a")
-_GROUPED = r"[1-9]\d{0,2}(?:[%s]\d{3})+"
 
 
 def _words(value: object) -> object:
@@ -126,7 +125,7 @@ def _read_file(path: Path) -> list[Run | BadRow]:
     if not rows:
         raise MeshfitError(f"{path} has a header but no runs. Add a row for each.")
     decimals = [row.cells[name] for row in rows for name in _DECIMALS if name in row.cells]
-    comma = _has_decimal_commas(decimals, delimiter)
+    comma = has_decimal_commas(decimals, delimiter)
     found: list[Run | BadRow] = []
     for row in rows:
         name = row.cells.get("id", f"{path.stem}:{row.line}")
@@ -167,29 +166,14 @@ def _run(name: str, row: Row, path: Path, decimal_comma: bool) -> Run:
     return Run(name, where, path.parent, settings, measured, tuple(warnings))
 
 
-def _has_decimal_commas(numbers: Sequence[str], delimiter: str) -> bool:
-    """Told by a number that can be read only one way, or else by the file's delimiter."""
-    for number in numbers:
-        if (mark := re.search(r"([.,])\d*(?:[eE][-+]?\d+)?$", number)) and not re.fullmatch(
-            _GROUPED % mark[1], number
-        ):
-            return mark[1] == ","
-    return delimiter != "," and any("," in number for number in numbers)
-
-
 def _plain(column: str, cell: str, decimal_comma: bool) -> str:
     """The cell without a spreadsheet's letter case, digit groups and decimal comma."""
     if column in _TEXT:
         return cell
     if column in _WHOLE:
-        cell = re.sub(r"[.,]0{1,2}$", "", cell)
-        return re.sub(r"\D", "", cell) if re.fullmatch(_GROUPED % r".,'\s", cell) else cell
+        return plain_whole(cell)
     if column in _DECIMALS:
-        point, group = (",", ".") if decimal_comma else (".", ",")
-        whole, mark, fraction = cell.partition(point)
-        if re.fullmatch(_GROUPED % rf"{group}'\s", whole):
-            whole = re.sub(r"\D", "", whole)
-        return f"{whole}.{fraction}" if mark else whole
+        return plain_decimal(cell, decimal_comma)
     cell = cell.lower().replace("_", "-")
     cell = cell.replace(" ", "-") if column in _OTHER_NAMES else cell
     return _OTHER_NAMES.get(column, {}).get(cell, cell)

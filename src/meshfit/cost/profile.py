@@ -2,12 +2,12 @@
 
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import tomli_w
 from pydantic import Field, model_validator
 
-from meshfit.errors import did_you_mean, nearest
+from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.files import read_packaged, read_toml, write_text
 from meshfit.hardware.device import Device
 from meshfit.values import Count, NonNegative, Positive, Value, without_format
@@ -120,8 +120,11 @@ class Errors(Value):
     unmeasured: NonNegative
 
 
-class Profile(Value):
+class BaseProfile(Value):
     """Constants that all share, and factors on a few for an engine, a generation or an age."""
+
+    kind: ClassVar[str]
+    names: ClassVar[tuple[str, ...]]
 
     year: Count
     errors: Errors
@@ -136,10 +139,10 @@ class Profile(Value):
     def _names_constants(self) -> Self:
         tables = (self.per_year_of_age, *self.engines.values(), *self.generations.values())
         for name in (name for table in (self.shared, *tables) for name in table):
-            if name not in Constants._fields:
-                hint = did_you_mean(nearest(name, Constants._fields)[:1])
+            if name not in self.names:
+                hint = did_you_mean(nearest(name, self.names)[:1])
                 raise ValueError(f"{name} is not a constant.{hint}".rstrip(".?"))
-        for name in Constants._fields:
+        for name in self.names:
             if name not in self.shared:
                 raise ValueError(f"shared lacks {name}. Add it")
             if not self.shared[name] and name.endswith("efficiency"):
@@ -149,7 +152,7 @@ class Profile(Value):
     def age(self, year: int | None) -> int:
         return min(max(0, self.year - year), _OLDEST_YEARS) if year else 0
 
-    def constants(self, engine: str, year: int | None, device: Device) -> Constants:
+    def values(self, engine: str, year: int | None, device: Device) -> dict[str, float]:
         values = dict(self.shared)
         for factors, power in (
             (self.per_year_of_age, self.age(year)),
@@ -160,24 +163,46 @@ class Profile(Value):
                 values[name] *= factor**power
         # Those are against the best measured matmul, and the kernels cap them at the data sheet.
         capped = (name for name in values if is_share(name) and name not in _AGAINST_THE_BEST)
-        return Constants(**values | {name: min(values[name], 1.0) for name in capped})
+        return values | {name: min(values[name], 1.0) for name in capped}
+
+
+class Profile(BaseProfile):
+    kind = "training"
+    names = Constants._fields
+
+    def constants(self, engine: str, year: int | None, device: Device) -> Constants:
+        return Constants(**self.values(engine, year, device))
+
+
+P = TypeVar("P", bound=BaseProfile)
 
 
 def generation(device: Device) -> str:
     return device.generation or device.id
 
 
+def parse_profile(wanted: type[P], content: dict[str, Any], source: str) -> P:
+    content = without_format(content, FORMAT, source)
+    if (kind := content.pop("kind", Profile.kind)) != wanted.kind:
+        raise MeshfitError(
+            f"{source} is a profile for {kind}, not for {wanted.kind}. Fit one to {wanted.kind} "
+            "runs with `meshfit calibrate`."
+        )
+    return wanted.parse(content, source)
+
+
 @cache
 def shipped_profile(kind: str) -> Profile:
     """That of a kind of device: `cpu` or `accelerator`."""
     name = f"profiles/{kind}.toml"
-    return Profile.parse(without_format(read_packaged("meshfit.cost", name), FORMAT, name), name)
+    return parse_profile(Profile, read_packaged("meshfit.cost", name), name)
 
 
 def load_profile(path: str | Path) -> Profile:
-    return Profile.parse(without_format(read_toml(Path(path)), FORMAT, str(path)), str(path))
+    return parse_profile(Profile, read_toml(Path(path)), str(path))
 
 
-def save_profile(profile: Profile, path: Path) -> None:
-    content = tomli_w.dumps({"format": FORMAT} | profile.model_dump(exclude_defaults=True))
+def save_profile(profile: BaseProfile, path: Path) -> None:
+    head = {"format": FORMAT, "kind": profile.kind}
+    content = tomli_w.dumps(head | profile.model_dump(exclude_defaults=True))
     write_text(path, f"# Written by `meshfit calibrate`.\n{content}")

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from meshfit.files import open_text
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 20
+_GROUPED = r"[1-9]\d{0,2}(?:[%s]\d{3})+"
 
 
 class Row(NamedTuple):
@@ -64,3 +65,28 @@ def _find_header(text: str, required: Collection[str], path: Path) -> tuple[int,
     if missing:
         raise MeshfitError(f"{path} has no column {' or '.join(missing)}. Add it to the header.")
     return number, delimiter
+
+
+def has_decimal_commas(numbers: Sequence[str], delimiter: str) -> bool:
+    """Told by a number that can be read only one way, or else by the file's delimiter."""
+    for number in numbers:
+        if (mark := re.search(r"([.,])\d*(?:[eE][-+]?\d+)?$", number)) and not re.fullmatch(
+            _GROUPED % mark[1], number
+        ):
+            return mark[1] == ","
+    return delimiter != "," and any("," in number for number in numbers)
+
+
+def plain_whole(cell: str) -> str:
+    """A whole number without a spreadsheet's digit groups and empty fraction."""
+    cell = re.sub(r"[.,]0{1,2}$", "", cell)
+    return re.sub(r"\D", "", cell) if re.fullmatch(_GROUPED % r".,'\s", cell) else cell
+
+
+def plain_decimal(cell: str, decimal_comma: bool) -> str:
+    """A number without its digit groups, and with a decimal point."""
+    point, group = (",", ".") if decimal_comma else (".", ",")
+    whole, mark, fraction = cell.partition(point)
+    if re.fullmatch(_GROUPED % rf"{group}'\s", whole):
+        whole = re.sub(r"\D", "", whole)
+    return f"{whole}.{fraction}" if mark else whole

@@ -1,0 +1,80 @@
+"""A serving profile: how well an inference engine uses a device."""
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from meshfit.cost.profile import BaseProfile, parse_profile
+from meshfit.files import read_packaged, read_toml
+from meshfit.hardware.device import Device
+
+
+class ServingConstants(NamedTuple):
+    """A name that ends in `efficiency` or `share` is a share of something, and so at most 1."""
+
+    # Large matmuls against the device's best one, and those in 8 and 4 bits against that share.
+    matmul_efficiency: float
+    narrow_factor: float
+    fp4_factor: float
+    # Experts' grouped matmuls against dense ones.
+    expert_matmul_efficiency: float
+    # Streaming weights, and the cache, against the data sheet's memory rate.
+    weight_efficiency: float
+    expert_weight_efficiency: float
+    cache_efficiency: float
+    # The rows that a matmul pays for beyond its own, on average, since it works in tiles.
+    padded_rows: float
+    # Unpacking a weight that the device cannot multiply takes as long as this many more rows.
+    unpack_rows: float
+    # And the matmul that does it reaches this share of a plain one's rate.
+    unpack_efficiency: float
+    # The variance of experts' popularity, over its mean squared.
+    routing_skew: float
+    # A prompt's fused attention, and a decoding token's, against the device's best matmul.
+    attention_efficiency: float
+    decode_attention_efficiency: float
+    # Reads and writes of a token's hidden state in a sublayer, and of a logit in sampling.
+    activation_passes: float
+    logit_passes: float
+
+    # The device's idle time around a kernel, and the kernels that routing adds to a layer.
+    kernel_gap_s: float
+    routing_kernels: float
+    # A small collective between two devices on a fast link. Each doubling adds half of it.
+    collective_s: float
+    # Collectives' rates against those of training's far larger ones.
+    link_factor: float
+    # The host's time to issue a kernel, in a step that replays no recorded graph.
+    launch_s: float
+    # The host's time that the device waits for: in a step, and for each of its sequences.
+    step_s: float
+    sequence_s: float
+    # The server's time to receive a request and send its first token, and to tokenise a token.
+    request_s: float
+    tokenise_s: float
+
+    # A device's power against its limit: idle, further while it is busy, and at its best matmul.
+    idle_power_share: float
+    busy_power_share: float
+    matmul_power_share: float
+
+
+class ServingProfile(BaseProfile):
+    kind = "serving"
+    names = ServingConstants._fields
+
+    def constants(self, engine: str, year: int | None, device: Device) -> ServingConstants:
+        return ServingConstants(**self.values(engine, year, device))
+
+
+@cache
+def shipped_serving_profile() -> ServingProfile:
+    name = "profiles/serving.toml"
+    return parse_profile(ServingProfile, read_packaged("meshfit.cost", name), name)
+
+
+def load_serving_profile(path: str | Path | None) -> ServingProfile:
+    """meshfit's own, if there is no path."""
+    if path is None:
+        return shipped_serving_profile()
+    return parse_profile(ServingProfile, read_toml(Path(path)), str(path))

@@ -1,0 +1,1 @@
+"""Serving: traces, the plan, its price, the simulator and the search."""

@@ -1,0 +1,84 @@
+"""The formats in which engines keep weights and the cache."""
+
+from typing import Literal, NamedTuple
+
+from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.model.architecture import Architecture
+
+
+class Format(NamedTuple):
+    bits: float  # For a value, with its share of the scales.
+    # The narrowest tensor cores that can multiply it. Where a device has none, it is unpacked.
+    math: Literal["wide", "fp8", "int8", "fp4"] = "wide"
+    gguf: bool = False
+    # Of the embedding and the head, and of what a checkpoint of quantised experts leaves alone.
+    rest_bits: float = 16
+
+
+# A GGUF type's bits are those of its usual mix, which keeps some matrices wider.
+WEIGHTS = {
+    "fp32": Format(32, rest_bits=32),
+    "bf16": Format(16),
+    "fp16": Format(16),
+    "fp8": Format(8, "fp8"),
+    "int8": Format(8, "int8"),
+    "int4": Format(4.16),
+    "nvfp4": Format(4.5, "fp4"),
+    "mxfp4": Format(4.25, "fp8"),
+    "q8_0": Format(8.5, "int8", True, 8.5),
+    "q6_k": Format(6.56, "int8", True, 6.56),
+    "q5_k_m": Format(5.66, "int8", True, 6.03),
+    "q4_k_m": Format(4.8, "int8", True, 5.53),
+    "q4_0": Format(4.5, "int8", True, 5.53),
+    "iq4_xs": Format(4.3, "int8", True, 5.41),
+    "q3_k_m": Format(3.85, "int8", True, 5.0),
+    "q2_k": Format(2.95, "int8", True, 4.6),
+}
+CACHE_BITS = {"bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "q8_0": 8.5, "q4_0": 4.5}
+
+_OTHER_NAMES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "f16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "f32": "fp32",
+    "fp8_e4m3": "fp8",
+    "fp8_e5m2": "fp8",
+    "w8a8": "int8",
+    "awq": "int4",
+    "gptq": "int4",
+    "w4a16": "int4",
+    "fp4": "nvfp4",
+    "q4_k": "q4_k_m",
+    "q5_k": "q5_k_m",
+    "q3_k": "q3_k_m",
+}
+
+
+def format_name(name: str, known: dict[str, Format] | dict[str, float], what: str) -> str:
+    """As `known` spells it. `what` is the flag or the column, for the message."""
+    plain = name.strip().lower().replace("-", "_")
+    if (found := _OTHER_NAMES.get(plain, plain)) not in known:
+        raise MeshfitError(
+            f"{what} {name}: unknown format.{did_you_mean(nearest(name, known)[:1])} "
+            f"Choose among {', '.join(known)}."
+        )
+    return found
+
+
+def stored_weights(model: Architecture) -> str:
+    """The format of the model's own checkpoint."""
+    stored = model.quantisation
+    if stored is None:
+        return "bf16"
+    if stored.method in WEIGHTS:
+        return stored.method
+    if stored.bits == 4:
+        return "nvfp4" if "modelopt" in stored.method or "fp4" in stored.method else "int4"
+    if stored.bits == 8:
+        return "int8" if stored.method in ("gptq", "awq", "bitsandbytes") else "fp8"
+    raise MeshfitError(
+        f"{model.name} is quantised by {stored.method}, in a width that meshfit cannot tell. "
+        "Name the nearest format with --weights."
+    )

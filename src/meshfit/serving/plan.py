@@ -1,0 +1,175 @@
+"""A serving plan: pools of replicas, how each is set up, and how requests reach them."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from meshfit.hardware.cluster import Cluster
+from meshfit.model.architecture import Architecture
+from meshfit.serving.engine import VLLM, engine_name
+from meshfit.serving.formats import CACHE_BITS, WEIGHTS
+from meshfit.values import Count, Index, NonNegative, Positive, Share, Value
+
+Role = Literal["joint", "prefill", "decode"]
+Routing = Literal["round-robin", "least-load", "prefix", "two-choices"]
+Offload = Literal["none", "weights", "experts", "cache"]
+
+
+class Speculation(Value):
+    """A draft proposes `tokens`, and the model checks them all in one step."""
+
+    tokens: Count
+    # The chance that a token is accepted, once those before it were.
+    acceptance: Annotated[float, Field(ge=0, lt=1)]
+    # Without one, the draft is one more block that shares the head, as in EAGLE and MTP.
+    draft: Architecture | None = None
+
+    @property
+    def tokens_a_step(self) -> float:
+        return (1 - self.acceptance ** (self.tokens + 1)) / (1 - self.acceptance)
+
+
+class Service(Value):
+    """What every replica of a plan has in common."""
+
+    model: Architecture
+    engine: str = VLLM
+    year: Count | None = None  # Of the engine's release. None is today's.
+    weights: str = "bf16"
+    kv_cache: str = "bf16"
+    context: Count  # The most tokens of a request, prompt and output together.
+    prefix_caching: bool = True
+    speculation: Speculation | None = None
+
+    @model_validator(mode="after")
+    def _names_are_known(self) -> Self:
+        if engine_name(self.engine) != self.engine:
+            raise ValueError(f"{self.engine!r} is not a serving engine")
+        for name, known in (self.weights, WEIGHTS), (self.kv_cache, CACHE_BITS):
+            if name not in known:
+                raise ValueError(f"{name!r} is not one of {', '.join(known)}")
+        return self
+
+
+class Setup(Value):
+    """One replica. Its devices are numbered by stage, then attention rank, then tensor rank."""
+
+    tp: Count = 1
+    layers: tuple[Count, ...] = Field(min_length=1)  # Those of each pipeline stage.
+    # Groups of `tp` devices that each attend to their own requests, and share the experts.
+    attention_dp: Count = 1
+    # The experts are dealt to this many sets of a stage's devices, and split within each set.
+    ep: Count = 1
+    # A step's sequences and tokens, at most, for each attention rank.
+    max_batch: Count
+    batch_tokens: Count
+    memory_share: Annotated[float, Field(gt=0, le=1)]  # In the engine's own sense.
+    # With weights or experts, the share of them that stays in host memory. With the cache, an
+    # engine that computes on the host keeps all of it there, and others keep evicted prefixes.
+    offload: Offload = "none"
+    host_share: Share = 0.0
+    host_cache_gib: NonNegative = 0.0
+
+    @model_validator(mode="after")
+    def _experts_divide(self) -> Self:
+        if self.width % self.ep:
+            raise ValueError(f"ep {self.ep} must divide a stage's {self.width} devices")
+        return self
+
+    @property
+    def pp(self) -> int:
+        return len(self.layers)
+
+    @property
+    def width(self) -> int:
+        """The devices of one stage."""
+        return self.tp * self.attention_dp
+
+    @property
+    def devices(self) -> int:
+        return self.width * self.pp
+
+
+class Pool(Value):
+    """Replicas that are alike, on hardware that is alike."""
+
+    role: Role = "joint"
+    setup: Setup
+    # Each one's devices, as the cluster numbers them.
+    replicas: tuple[tuple[Index, ...], ...] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _replicas_have_its_size(self) -> Self:
+        if any(len(ranks) != self.setup.devices for ranks in self.replicas):
+            raise ValueError(f"each replica must list {self.setup.devices} devices")
+        return self
+
+    @property
+    def devices(self) -> int:
+        return len(self.replicas) * self.setup.devices
+
+
+class Route(Value):
+    """Requests up to these lengths are dealt to the pools in these shares. None is no limit."""
+
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    shares: tuple[Share, ...]
+
+
+class Target(Value):
+    """`percentile` of the requests must each be at least this quick."""
+
+    ttft_ms: Positive
+    tpot_ms: Positive
+    percentile: Annotated[float, Field(gt=0, le=100)] = 99.0
+
+
+class ServingPlan(Value):
+    service: Service
+    cluster: Cluster
+    # One prefill pool and one decode pool, or else any number of joint ones.
+    pools: tuple[Pool, ...] = Field(min_length=1)
+    routing: Routing = "least-load"  # Among a pool's replicas.
+    # Between joint pools. A request takes the first route that holds it.
+    routes: tuple[Route, ...] = ()
+    target: Target | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        roles = [pool.role for pool in self.pools]
+        if set(roles) != {"joint"} and roles != ["prefill", "decode"]:
+            raise ValueError("pools must all be joint, or be a prefill pool and a decode pool")
+        ranks = self.ranks
+        if len(set(ranks)) < len(ranks) or max(ranks) >= self.cluster.size:
+            raise ValueError(
+                f"the replicas must each have their own devices, from 0 to {self.cluster.size - 1}"
+            )
+        if any(sum(pool.setup.layers) != self.service.model.layers for pool in self.pools):
+            raise ValueError(f"a replica's layers must add up to {self.service.model.layers}")
+        if any(len(r.shares) != len(roles) or abs(sum(r.shares) - 1) > 1e-6 for r in self.routes):
+            raise ValueError("a route needs a share for each pool, and they must add up to 1")
+        last = self.routes[-1] if self.routes else None
+        if roles.count("joint") > 1 and (not last or last.input_tokens or last.output_tokens):
+            raise ValueError("several joint pools need routes, the last with no limits")
+        return self
+
+    @property
+    def split(self) -> bool:
+        return self.pools[0].role == "prefill"
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for pool in self.pools for ranks in pool.replicas for rank in ranks]
+
+    @property
+    def devices(self) -> int:
+        return sum(pool.devices for pool in self.pools)
+
+    @property
+    def usd_per_hour(self) -> float | None:
+        """The used devices' shares of their nodes' prices. None unless each has one."""
+        groups = [self.cluster.slots[rank].group for rank in self.ranks]
+        if any(group.usd_per_hour is None for group in groups):
+            return None
+        return sum((group.usd_per_hour or 0.0) / len(group.devices) for group in groups)

@@ -1,0 +1,52 @@
+"""The collectives of one stage, each as a latency and a time for a byte."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from meshfit.cost.collectives import Group
+from meshfit.cost.profile import Constants
+from meshfit.hardware.topology import Route, Topology
+from meshfit.serving.plan import Setup
+
+_LARGE_BYTES = 2**26
+
+
+class Line(NamedTuple):
+    # Devices that write into each other's memory need only this many rounds, of a profile's
+    # `collective_s` each. Over other links, the latency is that of a library's collective.
+    rounds: float = 0.0
+    latency_s: float = 0.0
+    byte_s: float = 0.0
+
+
+class Links(NamedTuple):
+    reduce: Line  # Among the tensor ranks.
+    gather: Line  # Among all the stage's devices, as is the next.
+    spread: Line
+    send: Line  # To the next stage.
+
+
+def stage_links(
+    topology: Topology,
+    ranks: Sequence[int],
+    following: Sequence[int],
+    setup: Setup,
+    constants: Constants,
+) -> Links:
+    def line(size: int, routes: frozenset[Route], time_s: Callable[[Group, float], float]) -> Line:
+        if not routes:
+            return Line()
+        group = Group(size, routes, constants)
+        latency_s = time_s(group, 0)
+        byte_s = (time_s(group, _LARGE_BYTES) - latency_s) / _LARGE_BYTES
+        if all(leg.level == "fast_link" for route in routes for leg in route):
+            return Line((1 + (size - 1).bit_length()) / 2, 0.0, byte_s)
+        return Line(0.0, latency_s, byte_s)
+
+    whole = topology.routes(ranks, 1, setup.width) if setup.attention_dp > 1 else frozenset()
+    return Links(
+        reduce=line(setup.tp, topology.routes(ranks, 1, setup.tp), Group.all_reduce_s),
+        gather=line(setup.width, whole, Group.gather_s),
+        spread=line(setup.width, whole, Group.all_to_all_s),
+        send=line(2, topology.sends(ranks, following) if following else frozenset(), Group.send_s),
+    )

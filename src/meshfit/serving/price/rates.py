@@ -1,0 +1,54 @@
+"""The rates that an engine sustains on one device."""
+
+from typing import NamedTuple
+
+from meshfit.cost.kernels import best_share
+from meshfit.cost.serving_profile import ServingConstants
+from meshfit.hardware.device import Device
+from meshfit.serving.formats import WEIGHTS
+from meshfit.units import GB, TFLOP
+
+_PCIE_GB_PER_S = 32.0
+_HOST_LINK_EFFICIENCY = 0.8
+# What a desktop's two channels of DDR5 sustain. A server's cores reach more.
+HOST_MEMORY_GB_PER_S = 60.0
+
+
+class Peaks(NamedTuple):
+    """What no software changes. Rates are a second's."""
+
+    flops: float  # The best matmul in 16 bits, or on a CPU in 32.
+    narrow_flops: float | None  # The same in the weights' format, if the device has it.
+    math: str
+    unpacks: bool
+    memory_bytes: float
+    host_link_bytes: float
+
+
+def peaks(device: Device, weights: str) -> Peaks:
+    wide = device.bf16_tflops or device.fp16_tflops or device.fp32_tflops or 0.0
+    if device.kind == "cpu" or weights == "fp32":
+        wide = device.fp32_tflops or wide
+    stored = WEIGHTS[weights]
+    narrow = {"fp8": device.fp8_tflops, "int8": device.int8_tops, "fp4": device.fp4_tflops}
+    rate = narrow.get(stored.math)
+    if weights == "mxfp4" and not device.fp4_tflops:  # Only fp4 cores can apply its scales.
+        rate = None
+    share = best_share(device) * TFLOP
+    return Peaks(
+        flops=wide * share,
+        narrow_flops=rate * share if rate and rate > wide else None,
+        math=stored.math,
+        unpacks=stored.bits < 16 and (stored.gguf or not rate),
+        memory_bytes=device.memory_gb_per_s * GB,
+        host_link_bytes=(device.host_gb_per_s or _PCIE_GB_PER_S) * GB * _HOST_LINK_EFFICIENCY,
+    )
+
+
+def matmul_rates(peak: Peaks, constants: ServingConstants) -> tuple[float, float]:
+    """FLOPs a second on wide weights, and on those in the plan's format."""
+    wide = packed = peak.flops * min(1.0, constants.matmul_efficiency)
+    if peak.narrow_flops:
+        factor = constants.fp4_factor if peak.math == "fp4" else constants.narrow_factor
+        packed = peak.narrow_flops * min(1.0, constants.matmul_efficiency * factor)
+    return wide, packed * (constants.unpack_efficiency if peak.unpacks else 1.0)

@@ -1,0 +1,146 @@
+"""One replica on its devices: all that the simulator and the search need to know of it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from meshfit.cost.collectives import Group
+from meshfit.cost.profile import Constants, shipped_profile
+from meshfit.cost.serving_profile import ServingProfile, shipped_serving_profile
+from meshfit.hardware.device import Device
+from meshfit.hardware.topology import Topology, as_range
+from meshfit.serving.engine import find_engine
+from meshfit.serving.plan import Service, ServingPlan, Setup
+from meshfit.serving.price.links import Links, stage_links
+from meshfit.serving.price.memory import cache_of, footprint
+from meshfit.serving.price.rates import Peaks, peaks
+from meshfit.serving.price.shard import Shard, draft_shard, stage_shards
+from meshfit.serving.price.step import Stage
+from meshfit.serving.price.steps import Steps
+
+
+class Replica:
+    """A full pipeline has as many `lanes` as stages: batches that take turns and share the cache.
+
+    A lane's step has up to `max_batch` sequences and `batch_tokens` tokens, of which one request
+    brings at most `setup.batch_tokens`. All the lanes together have `cache_bytes`, and one request
+    at most `cache.capacity_bytes`.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        setup: Setup,
+        topology: Topology,
+        ranks: Sequence[int],
+        profile: ServingProfile | None = None,
+    ) -> None:
+        self.service, self.setup, self.ranks, self._topology = service, setup, ranks, topology
+        self._profile = profile or shipped_serving_profile()
+        self.engine = engine = find_engine(service.engine, service.year)
+        self._stage_ranks = [
+            as_range(ranks[start : start + setup.width])
+            for start in range(0, len(ranks), setup.width)
+        ]
+        kinds = [topology.devices(stage) for stage in self._stage_ranks]
+        # Tensor ranks work in step, so a stage has the pace and the room of its weakest device.
+        self.devices = [min(each, key=lambda d: d.memory_gb_per_s) for each in kinds]
+        self._shards, self._draft = stage_shards(service, setup), draft_shard(service, setup)
+        self.footprints = [
+            footprint(shard, self._draft if shard.head else None, smallest, engine, setup)
+            for shard, each in zip(self._shards, kinds, strict=True)
+            for smallest in [min(each, key=lambda d: d.memory_gib)]
+        ]
+        self.cache = cache_of(self._shards, self._draft, self.footprints, engine, setup)
+        self.cache_bytes = self.cache.capacity_bytes * setup.attention_dp
+        self.lanes = setup.pp if engine.fills_pipeline else 1
+        self.max_batch = max(1, setup.max_batch // self.lanes) * setup.attention_dp
+        self.batch_tokens = setup.batch_tokens * setup.attention_dp
+
+    @property
+    def fits(self) -> bool:
+        """Whether the engine starts, which takes room for one request of the whole context."""
+        return self.cache.capacity_bytes >= self.cache.sequence_bytes(self.service.context)
+
+    @property
+    def longest_context(self) -> int:
+        """The longest request that the cache holds, up to the model's own limit. It may be 0."""
+        low, high = 0, self.service.model.context
+        while low < high:
+            middle = (low + high + 1) // 2
+            held = self.cache.sequence_bytes(middle) <= self.cache.capacity_bytes
+            low, high = (middle, high) if held else (low, middle - 1)
+        return low
+
+    @cached_property
+    def steps(self) -> Steps:
+        return self.steps_under(self._profile)
+
+    def steps_under(self, profile: ServingProfile) -> Steps:
+        service, on_host = self.service, self.engine.computes_on_host
+        constants = [profile.constants(service.engine, service.year, d) for d in self.devices]
+
+        def stage(shard: Shard, i: int) -> Stage:
+            return Stage(shard, self._peaks[i], self._links[i], self.setup, constants[i], on_host)
+
+        stages = [stage(shard, index) for index, shard in enumerate(self._shards)]
+        draft = stage(self._draft, -1) if self._draft else None
+        window = max(shard.window for shard in self._shards)
+        ranks, fills = self.setup.attention_dp, self.engine.fills_pipeline
+        return Steps(stages, draft, service.speculation, constants[-1], ranks, window, fills)
+
+    @cached_property
+    def _peaks(self) -> list[Peaks]:
+        return [peaks(device, self.service.weights) for device in self.devices]
+
+    @cached_property
+    def _links(self) -> list[Links]:
+        following = [*self._stage_ranks[1:], ()]
+        return [
+            stage_links(self._topology, ranks, after, self.setup, _link_constants(self.devices[0]))
+            for ranks, after in zip(self._stage_ranks, following, strict=True)
+        ]
+
+    @property
+    def bound_tokens_per_s(self) -> float:
+        """NanoFlow's bound on prompt and output tokens together: the best matmul and no more."""
+        rates = (peak.narrow_flops or peak.flops for peak in self._peaks)
+        model = self.service.model
+        multiplied = model.active_parameters - model.vocab * model.hidden * (2 - model.tied_head)
+        return sum(rates) * self.setup.width / (2 * multiplied)
+
+    def reload_s(self, cache_bytes: float) -> float:
+        """To bring evicted prefixes back from host memory."""
+        return cache_bytes / self._peaks[0].host_link_bytes
+
+    def transfer_s(self, receiver: "Replica", tokens: int) -> float:
+        """To send a prompt's whole cache. Each device sends its part, side by side."""
+        routes = self._topology.sends(as_range(self.ranks), as_range(receiver.ranks))
+        most_bytes = max(each.cache.sequence_bytes(tokens) for each in (self, receiver))
+        return Group(2, routes, _link_constants(self.devices[0])).send_s(most_bytes)
+
+    def joules(self, span_s: float, busy_s: float, tokens: float) -> float | None:
+        """The devices' energy over `span_s`, in which steps of `tokens` in all took `busy_s`."""
+        total, service = 0.0, self.service
+        for device in self.devices:
+            if not device.watts:
+                return None
+            constants = self._profile.constants(service.engine, service.year, device)
+            working_s = busy_s * (constants.idle_power_share + constants.busy_power_share)
+            working_s += tokens / self.bound_tokens_per_s * constants.matmul_power_share
+            idle_s = (span_s - busy_s) * constants.idle_power_share
+            total += self.setup.width * device.watts * (min(working_s, busy_s) + idle_s)
+        return total
+
+
+def _link_constants(device: Device) -> Constants:
+    """Links are as training's runs found them."""
+    return shipped_profile(device.kind).constants("", None, device)
+
+
+def pool_replicas(plan: ServingPlan, profile: ServingProfile | None = None) -> list[list[Replica]]:
+    """Those of each pool."""
+    topology = Topology(plan.cluster)
+    return [
+        [Replica(plan.service, pool.setup, topology, ranks, profile) for ranks in pool.replicas]
+        for pool in plan.pools
+    ]

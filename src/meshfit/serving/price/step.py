@@ -1,0 +1,158 @@
+"""The time of one engine step on one pipeline stage."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from meshfit.cost.serving_profile import ServingConstants
+from meshfit.serving.plan import Setup
+from meshfit.serving.price.links import Line, Links
+from meshfit.serving.price.rates import HOST_MEMORY_GB_PER_S, Peaks, matmul_rates
+from meshfit.serving.price.shard import Shard
+from meshfit.units import GB
+
+_WIDE_BYTES, _LOGIT_BYTES = 2, 4
+# From this many tokens on, an engine that computes on the host sends the weights over instead.
+_STREAMED_TOKENS = 32
+
+
+class Work(NamedTuple):
+    """What the busiest attention rank does in a step, but for decoding's attention."""
+
+    tokens: float
+    sampled: float  # Rows of logits.
+    sequences: float
+    all_tokens: float  # Those of every attention rank, which all reach the experts.
+    # Prompts' pairs of a query and a key: with the whole context, and within the window.
+    scores: float = 0.0
+    near_scores: float = 0.0
+
+
+def prompt_scores(chunks: Iterable[tuple[float, float]], window: int) -> tuple[float, float]:
+    """`chunks` are each some new tokens, and how many came before them."""
+    scores = near_scores = 0.0
+    for new, before in chunks:
+        scores += new * (before + new / 2)
+        rising = min(new, max(0, window - before))
+        near_scores += rising * (before + rising / 2) + (new - rising) * window
+    return scores, near_scores
+
+
+class Stage:
+    def __init__(
+        self,
+        shard: Shard,
+        peak: Peaks,
+        links: Links,
+        setup: Setup,
+        constants: ServingConstants,
+        computes_on_host: bool,
+    ) -> None:
+        self._shard, self._peak, self._links, self._setup = shard, peak, links, setup
+        self._constants, self._computes_on_host = constants, computes_on_host
+        self._wide_flops, self._packed_flops = matmul_rates(peak, constants)
+        self._weight_rate = peak.memory_bytes * constants.weight_efficiency
+        self._host_bytes = shard.host_bytes(setup)
+
+    def key_s(self, queries: float = 1) -> tuple[float, float]:
+        """What a decoding sequence pays for each token of its context, and of its window."""
+        shard, constants = self._shard, self._constants
+        byte_rate = self._peak.memory_bytes * constants.cache_efficiency
+        if self._computes_on_host and self._setup.offload == "cache":
+            byte_rate = HOST_MEMORY_GB_PER_S * GB
+        flop_rate = self._peak.flops * constants.decode_attention_efficiency / queries
+        near_bytes = shard.window_bytes + shard.sparse_bytes
+        return (
+            math.hypot(shard.full_bytes / byte_rate, shard.full_decode_flops / flop_rate),
+            math.hypot(near_bytes / byte_rate, shard.window_decode_flops / flop_rate),
+        )
+
+    def time_s(self, work: Work) -> float:
+        shard, constants = self._shard, self._constants
+        kernels = shard.kernels + shard.expert_layers * constants.routing_kernels
+        flops = work.scores * shard.full_flops + work.near_scores * shard.window_flops
+        values = shard.sublayers * shard.hidden * constants.activation_passes + 2 * shard.inner
+        moved = work.tokens * values * _WIDE_BYTES + 2 * work.sequences * shard.state_bytes
+        moved += work.sampled * shard.vocab * _LOGIT_BYTES * constants.logit_passes
+        device_s = (
+            self._dense_s(work)
+            + self._experts_s(work)
+            + self._transfers_s(work)
+            + flops / (self._peak.flops * min(1.0, constants.attention_efficiency))
+            + moved / self._weight_rate
+            + kernels * constants.kernel_gap_s
+        )
+        if work.scores:  # No graph was recorded for prompts, so the host may fall behind.
+            return float((device_s**4 + (kernels * constants.launch_s) ** 4) ** 0.25)
+        return device_s
+
+    def _matmuls_s(self, traffic_s: float, arithmetic_s: float) -> float:
+        """Each hides most of the other, but the corner where they meet is round."""
+        return math.hypot(traffic_s, arithmetic_s)
+
+    def _rows(self, rows: float) -> float:
+        return rows + self._constants.unpack_rows * self._peak.unpacks
+
+    def _dense_s(self, work: Work) -> float:
+        shard, rows = self._shard, work.tokens + self._constants.padded_rows
+        arithmetic_s = 2 * self._rows(rows) * shard.packed / self._packed_flops
+        arithmetic_s += 2 * rows * shard.unpacked / self._wide_flops
+        head_s = self._matmuls_s(
+            shard.head_bytes / self._weight_rate, 2 * work.sampled * shard.head / self._wide_flops
+        )
+        traffic_s = shard.dense_bytes / self._weight_rate
+        host_s = self._host_s(self._host_bytes[0], work)
+        return self._matmuls_s(traffic_s, arithmetic_s) + head_s + host_s
+
+    def _experts_s(self, work: Work) -> float:
+        shard, constants = self._shard, self._constants
+        if not shard.experts:
+            return 0.0
+        chosen = shard.active_experts / shard.expert_count
+        touched = touched_share(chosen, work.all_tokens, constants.routing_skew)
+        rows = work.all_tokens * chosen + touched * self._rows(constants.padded_rows)
+        flop_rate = self._packed_flops * constants.expert_matmul_efficiency
+        byte_rate = self._peak.memory_bytes * constants.expert_weight_efficiency
+        busy_s = self._matmuls_s(
+            touched * shard.expert_bytes / byte_rate, 2 * rows * shard.experts / flop_rate
+        )
+        if (ep := self._setup.ep) > 1:  # All wait for the rank whose experts drew the most.
+            each = touched * shard.expert_count / ep
+            busy_s *= min(ep, 1 + math.sqrt(2 * math.log(ep) * (1 - touched) / each))
+        return busy_s + self._host_s(touched * self._host_bytes[1], work)
+
+    def _host_s(self, weight_bytes: float, work: Work) -> float:
+        if self._computes_on_host and work.tokens < _STREAMED_TOKENS:
+            return weight_bytes / (HOST_MEMORY_GB_PER_S * GB)
+        return weight_bytes / self._peak.host_link_bytes
+
+    def _transfers_s(self, work: Work) -> float:
+        shard, links, setup = self._shard, self._links, self._setup
+        token_bytes = shard.hidden * _WIDE_BYTES
+        own_bytes = work.tokens * token_bytes
+        reduce_s = self._line_s(links.reduce, own_bytes)
+        experts_s = reduce_s
+        if setup.attention_dp > 1:  # Tokens go to the experts and back, by the quicker way.
+            copies = min(shard.active_experts, setup.width)
+            experts_s = 2 * min(
+                self._line_s(links.gather, work.all_tokens * token_bytes),
+                self._line_s(links.spread, own_bytes * copies / setup.tp),
+            )
+        send_s = self._line_s(links.send, 2 * own_bytes / setup.tp)
+        return shard.reductions * reduce_s + shard.expert_layers * experts_s + send_s
+
+    def _line_s(self, line: Line, size: float) -> float:
+        latency_s = line.latency_s + line.rounds * self._constants.collective_s
+        return latency_s + size * line.byte_s / self._constants.link_factor
+
+
+def touched_share(chosen: float, tokens: float, skew: float) -> float:
+    """Of the experts, those that any of `tokens` picks, where each picks `chosen` of them all.
+
+    Popularity follows a gamma distribution whose variance is `skew` times its mean squared.
+    """
+    if chosen >= 1 or tokens <= 1:
+        return min(1.0, chosen)
+    draws = -math.log1p(-chosen) * (tokens - 1)
+    missed = (1 + skew * draws) ** (-1 / skew) if skew else math.exp(-draws)
+    return float(1 - (1 - chosen) * missed)

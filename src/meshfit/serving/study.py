@@ -1,0 +1,22 @@
+"""What a search for a deployment found."""
+
+from typing import NamedTuple
+
+from meshfit.cost.serving_profile import ServingProfile
+from meshfit.serving.outcome import Outcome
+from meshfit.serving.plan import ServingPlan, Target
+from meshfit.serving.trace import Trace
+
+
+class Offer(NamedTuple):
+    plan: ServingPlan
+    outcome: Outcome  # Of simulating it.
+
+
+class ServingStudy(NamedTuple):
+    offers: list[Offer]  # Those that meet the target, cheapest first.
+    trace: Trace
+    target: Target
+    profile: ServingProfile
+    # Simulated plans that miss the target, which show what relaxing it would save.
+    missed: tuple[Offer, ...] = ()
