@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from meshfit.files import open_text
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 20
+_MOST_TITLE_CHARS = 100_000
 _GROUPED = r"[1-9]\d{0,2}(?:[%s]\d{3})+"
 
 
@@ -29,42 +30,63 @@ def column_name(heading: str) -> str:
 
 def read_table(path: Path, required: Collection[str]) -> tuple[list[str], list[Row], str]:
     """The columns, the rows and the delimiter. The header is the first line with `required`."""
-    # Excel may save in a local code page, but only free text has letters outside ASCII.
-    with open_text(path, errors="replace") as file:
-        text = file.read()
-    try:
-        header_line, delimiter = _find_header(text, required, path)
-        reader = csv.reader(
-            io.StringIO(text.split("\n", header_line)[-1]),
-            delimiter=delimiter,
-            skipinitialspace=delimiter != "\t",
-        )
-        columns = list(map(column_name, next(reader)))
-        if twice := [name for name in columns if name and columns.count(name) > 1]:
-            raise MeshfitError(f"{path} has two columns named {twice[0]}. Remove one.")
-        rows = []
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            repeats_header = list(map(column_name, cells)) == columns
-            if any(cells) and not repeats_header and not cells[0].startswith("# "):
-                filled = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
-                rows.append(Row(header_line + reader.line_num, filled, any(cells[len(columns) :])))
-    except csv.Error as error:
-        raise MeshfitError(f"{path} is not a CSV file ({error}). Save it as CSV.") from error
+
+    def lacking(headings: list[str]) -> list[str]:
+        names = set(map(column_name, headings))
+        return [name for name in required if name not in names]
+
+    headings, lines, delimiter = split_table(read_sheet(path), path, lacking)
+    if missing := lacking(headings):
+        raise MeshfitError(f"{path} has no column {' or '.join(missing)}. Add it to the header.")
+    columns = list(map(column_name, headings))
+    if twice := [name for name in columns if name and columns.count(name) > 1]:
+        raise MeshfitError(f"{path} has two columns named {twice[0]}. Remove one.")
+    rows = []
+    for line, cells in lines:
+        cells = [cell.strip() for cell in cells]
+        filled = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
+        rows.append(Row(line, filled, any(cells[len(columns) :])))
     return columns, rows, delimiter
 
 
-def _find_header(text: str, required: Collection[str], path: Path) -> tuple[int, str]:
-    def lacks(line: str, delimiter: str) -> list[str]:
-        names = set(map(column_name, line.split(delimiter)))
-        return [name for name in required if name not in names]
+def read_sheet(path: Path) -> str:
+    # Excel may save in a local code page, but only free text has letters outside ASCII.
+    with open_text(path, errors="replace") as file:
+        return file.read()
 
-    lines = text.split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS]
-    tries = ((lacks(line, d), number, d) for number, line in enumerate(lines) for d in _DELIMITERS)
-    missing, number, delimiter = min(tries, key=lambda found: len(found[0]))
-    if missing:
-        raise MeshfitError(f"{path} has no column {' or '.join(missing)}. Add it to the header.")
-    return number, delimiter
+
+def split_table(
+    text: str, path: Path, lacking: Callable[[list[str]], Sized]
+) -> tuple[list[str], Iterator[tuple[int, list[str]]], str]:
+    """The headings, each row's line and cells, and the delimiter.
+
+    The header is the first line that lacks no column, or else the widest that lacks the fewest.
+    """
+    *top, _ = f"{text[:_MOST_TITLE_CHARS]}\n".split("\n", _MOST_TITLE_ROWS)
+    tries = [(line.split(d), number, d) for number, line in enumerate(top) for d in _DELIMITERS]
+    fewest = min(len(lacking(cells)) for cells, *_ in tries)
+    best = [each for each in tries if len(lacking(each[0])) == fewest]
+    _, skipped, delimiter = max(best, key=lambda each: len(each[0])) if fewest else best[0]
+    rows = _rows(text.split("\n", skipped)[-1], skipped, delimiter, path)
+    return next(rows)[1], rows, delimiter
+
+
+def _rows(text: str, skipped: int, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The header, then the rows that are not blank, a comment or the header again."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    try:
+        headings = next(reader, [])
+        yield skipped + 1, headings
+        columns = list(map(column_name, headings))
+        for cells in reader:
+            joined = "".join(cells).strip()
+            # Most rows start with a number, and are spared the slow comparison.
+            if joined[:1].isdigit() or (
+                joined and not joined.startswith("# ") and list(map(column_name, cells)) != columns
+            ):
+                yield skipped + reader.line_num, cells
+    except csv.Error as error:
+        raise MeshfitError(f"{path} is not a CSV file ({error}). Save it as CSV.") from error
 
 
 def has_decimal_commas(numbers: Sequence[str], delimiter: str) -> bool:

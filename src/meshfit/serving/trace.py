@@ -1,6 +1,10 @@
 """Requests as they arrive."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from meshfit.errors import MeshfitError
 
 
 @dataclass(frozen=True)
@@ -22,4 +26,26 @@ class Trace:
     @property
     def rate(self) -> float | None:
         """Requests a second. None if they all come at once."""
-        return (len(self) - 1) / self.arrival_s[-1] if self.arrival_s[-1] else None
+        return (len(self) - 1) / self.arrival_s[-1] if self and self.arrival_s[-1] else None
+
+    def at_rate(self, rate: float) -> Self:
+        """The same requests, with every gap stretched alike to give `rate` a second."""
+        if self.rate is None:
+            raise MeshfitError(
+                f"The requests of {self.name} all arrive at once, so it has no rate to change. "
+                "Leave out --rate."
+            )
+        last_s, new_last_s = self.arrival_s[-1], (len(self) - 1) / rate
+        return replace(self, arrival_s=[each / last_s * new_last_s for each in self.arrival_s])
+
+    def take(self, indices: Iterable[int]) -> Self:
+        """Those requests, at the same distances from each other. `indices` must ascend."""
+        kept = list(indices)
+        first_s = self.arrival_s[kept[0]] if kept else 0.0
+        return replace(
+            self,
+            arrival_s=[self.arrival_s[i] - first_s for i in kept],
+            input_tokens=[self.input_tokens[i] for i in kept],
+            output_tokens=[self.output_tokens[i] for i in kept],
+            prefixes=self.prefixes and [self.prefixes[i] for i in kept],
+        )

@@ -1,0 +1,1 @@
+"""Where requests come from: a trace file, or a seeded generator."""

@@ -1,0 +1,95 @@
+"""Reads a column of arrival times as whole microseconds, so that every spelling gives the same."""
+
+import math
+import re
+
+from meshfit.errors import MeshfitError
+from meshfit.serving.traffic.cells import Column
+from meshfit.serving.traffic.columns import UNIT_NAMED, unit_in
+from meshfit.serving.traffic.dates import Times, read_dates
+from meshfit.table import has_decimal_commas, plain_decimal
+
+_MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1, "ns": 1e-3, "min": 6e7, "h": 3.6e9, "days": 8.64e10}
+_EPOCH_US = (1.26e15, 2.2e15)  # From 2010 to 2040.
+_SERIAL_DAYS = (40_179, 51_136)  # The same years, as a spreadsheet counts them.
+_MOST_SERIAL_SPAN_DAYS = 60
+_NUMBER = re.compile(r"[-+]?[\d.,'\s]+([eE][-+]?\d+)?")
+_DIGITS_DATE = re.compile(r"20\d\d(0\d|1[012])[0-3]\d[0-2]\d[0-5]\d[0-5]\d(\.\d+)?")
+_DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d")
+
+
+def parse_unit(flag: str | None) -> str | None:
+    if flag is not None and flag.lower() not in UNIT_NAMED:
+        raise MeshfitError(f"--time-unit must be one of {', '.join(_MICROSECONDS)}, not {flag!r}.")
+    return flag and UNIT_NAMED[flag.lower()]
+
+
+def read_times(column: Column, unit: str | None, usual: str | None, order: str | None) -> Times:
+    """`unit` and `order` are the user's word, and `usual` is the unit of the file's format."""
+    # The commonest kind of cell decides, so that an error names the odd one.
+    sample = column.cells[:9]
+    numeric = [cell for cell in sample if _NUMBER.fullmatch(cell) and not _DOTTED_DATE.match(cell)]
+    if 2 * len(numeric) < len(sample):
+        return read_dates(column, order)
+    if not unit and all(map(_DIGITS_DATE.fullmatch, column.cells)):
+        return read_dates(column._replace(cells=[f"{c[:8]}T{c[8:]}" for c in column.cells]), order)
+    numbers = _numbers(column)
+    notes: list[str] = []
+    if not unit:
+        unit, notes = _tell_unit(column, min(numbers), max(numbers), usual)
+    scale = _MICROSECONDS[unit]
+    if max(map(abs, numbers)) * scale >= _EPOCH_US[0] and len(set(numbers)) < len(numbers):
+        for index, cell in enumerate(column.cells):
+            if re.fullmatch(r"\d([.,]\d{1,5})?E\+\d+", cell):
+                raise column.error(
+                    index, "has lost its last digits. Format the column as Number, and save again."
+                )
+    return Times([round(number * scale) for number in numbers], notes)
+
+
+def _numbers(column: Column) -> list[float]:
+    cells = column.cells
+    joined = "\n".join(cells)
+    # Between semicolons, 1.500 may well be one and a half thousand.
+    if re.search(r"[,' \xa0\u202f]", joined) or column.delimiter == ";" or ".000." in joined:
+        decimal_comma = has_decimal_commas(cells, column.delimiter)
+        cells = [plain_decimal(cell, decimal_comma) for cell in cells]
+    numbers = []
+    for index, cell in enumerate(cells):
+        try:
+            numbers.append(float(cell))
+        except ValueError:
+            numbers.append(math.nan)
+        if not abs(numbers[-1]) < 1e20:
+            raise column.error(index, "is not a time like the others. Mend or remove the row.")
+    return numbers
+
+
+def _tell_unit(
+    column: Column, least: float, most: float, usual: str | None
+) -> tuple[str, list[str]]:
+    """The unit, where the name, the format or the size leaves no doubt; and what to say of it."""
+    stated = unit_in(column.heading) or (usual if usual != "dates" else None)
+    sizes = {unit: _MICROSECONDS[unit] for unit in ("s", "ms", "us", "ns")}
+    fits = [u for u, us in sizes.items() if _EPOCH_US[0] <= least * us <= most * us <= _EPOCH_US[1]]
+    units = {*fits, stated} if stated else set(fits)
+    if len(units) == 1:
+        return units.pop(), []
+    if least == most:
+        return "s", []  # Whichever it is, they all arrive at once.
+    serial = (
+        _SERIAL_DAYS[0] <= least <= most <= _SERIAL_DAYS[1]
+        and most - least < _MOST_SERIAL_SPAN_DAYS
+    )
+    if serial and usual == "dates":
+        return "days", [f"Read {column.heading} as a spreadsheet's dates, which count days."]
+    span = f"{most - least:,.6g}"
+    if units:
+        doubt = f"should be in {stated}, but looks like {fits[0]} since 1970"
+    else:
+        doubt = f"spans {span}, and does not say of what"
+    choices = "days, if they are a spreadsheet's dates; or s or ms" if serial else "s, ms, us or ns"
+    raise MeshfitError(
+        f"{column.source.rpartition(', ')[0]}: the time unit is ambiguous: {column.heading} "
+        f"{doubt}. Give --time-unit {choices}."
+    )
