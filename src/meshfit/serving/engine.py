@@ -6,7 +6,7 @@ from typing import Any, Literal
 from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.files import read_packaged
 from meshfit.hardware.device import Device
-from meshfit.values import Count, Share, Value
+from meshfit.values import Count, Index, Share, Value
 
 VLLM, SGLANG, TRTLLM, LLAMA_CPP, OTHER = "vllm", "sglang", "trtllm", "llama.cpp", "other"
 _OTHER_NAMES = {
@@ -15,7 +15,9 @@ _OTHER_NAMES = {
     "llamacpp": LLAMA_CPP,
     "llamaserver": LLAMA_CPP,
 }
-_LARGE_GIB = 70
+# SGLang leaves this out of its share: a base, more for each token of a step, and on large devices
+# a floor. The base holds its metadata and its graphs.
+_RESERVE_GIB, _RESERVE_TOKEN_GIB, _RESERVE_FLOOR_GIB, _FLOOR_FROM_GIB = 1.5, 1.5 / 1024, 10, 60
 
 
 class Engine(Value):
@@ -34,15 +36,26 @@ class Engine(Value):
     # What `memory_share` is a share of: the device, for everything; the device, for the weights
     # and the cache; or what is free once the model has run, for the cache.
     budget: Literal["all", "static", "free"] = "all"
-    memory_share: Share = 0.9
-    # Its default limits on a step's sequences and tokens: on small devices, and on large ones.
-    max_batch: tuple[Count, Count]
-    batch_tokens: tuple[Count, Count]
+    memory_share: Share = 0.9  # Typical. `usual_share` has it for one device.
+    # Its defaults by device: from so many GiB up, the most sequences and tokens of a step.
+    tiers: tuple[tuple[Index, Count, Count], ...]
+    # Devices with these words in their ids have the first tier, whatever their memory.
+    first_tier: tuple[str, ...] = ()
 
     def limits(self, device: Device) -> tuple[int, int]:
         """The default `max_batch` and `batch_tokens`."""
-        large = device.memory_gib >= _LARGE_GIB and device.generation != "ampere"
-        return self.max_batch[large], self.batch_tokens[large]
+        small = device.kind == "cpu" or any(word in device.id for word in self.first_tier)
+        memory_gib = 0 if small else device.memory_gib
+        return max(tier for tier in self.tiers if tier[0] <= memory_gib)[1:]
+
+    def usual_share(self, device: Device, step_tokens: int) -> float:
+        """The default `memory_share`. `step_tokens` are those of all the attention ranks."""
+        if self.budget != "static":
+            return self.memory_share
+        reserve_gib = _RESERVE_GIB + _RESERVE_TOKEN_GIB * max(step_tokens, 2048)
+        if device.memory_gib > _FLOOR_FROM_GIB:
+            reserve_gib = max(reserve_gib, _RESERVE_FLOOR_GIB)
+        return max(0.1, round(1 - reserve_gib / device.memory_gib, 3))
 
 
 @cache

@@ -1,0 +1,245 @@
+"""Why an engine would not start as a plan sets it up, memory aside. None if it would."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from meshfit.hardware.device import Device
+from meshfit.model.architecture import Architecture, Sublayer
+from meshfit.serving.engine import LLAMA_CPP, OTHER, SGLANG, VLLM
+from meshfit.serving.plan import Service, ServingPlan, Setup
+from meshfit.serving.support import SUPPORT, is_among, lacks_bf16, platform
+
+# The values that share one scale, in published checkpoints. A rank's share must not cut them.
+_BLOCKS = {"fp8": 128, "int4": 128, "nvfp4": 16}
+_FP8_ROW = 16  # With a scale for each row or matrix, only the kernels' alignment is left.
+_GGUF_CACHE_BLOCK, _LLAMA_CPP_SLOTS = 32, 256
+_SPARSE_ATTENTION = ("hopper", "blackwell", "blackwell-rtx", "cdna3", "cdna4")
+# Nothing in their dimensions tells these models apart.
+_OVERFLOWS_FP16 = re.compile(r"gemma-?[23]", re.IGNORECASE)
+
+
+def why_not(service: Service, setup: Setup, devices: Sequence[Device]) -> str | None:
+    """Of one replica. `devices` holds each kind of device that it has, at least once."""
+    kinds = list({device.id: device for device in devices}.values())
+    layout = _llama_cpp if service.engine == LLAMA_CPP else _widths
+    return (
+        next(_devices(service, setup, kinds), None)
+        or next(layout(service, setup), None)
+        or next(_features(service, setup), None)
+    )
+
+
+def why_not_placed(service: Service, setup: Setup, nodes: Sequence[int]) -> str | None:
+    """Of a replica whose devices, in its own order, are in these nodes."""
+    counts, title = Counter(nodes), SUPPORT[service.engine].title
+    if len(counts) == 1 or service.engine == OTHER:
+        return None
+    if service.engine == LLAMA_CPP:
+        return "A llama.cpp replica must be within one node. Use fewer devices, or --engine vllm."
+    each = counts[nodes[0]]
+    if list(nodes) != [node for node in counts for _ in range(each)]:
+        return (
+            f"{title} needs the same number of a replica's devices in each node, node after node, "
+            f"not {' + '.join(map(str, counts.values()))}. Use as many devices of each node."
+        )
+    if service.engine == SGLANG and each % setup.width and setup.width % each:
+        return (
+            f"SGLang cannot deal stages of {setup.width} devices to nodes of {each}. Change --tp."
+        )
+    if service.engine == VLLM and setup.attention_dp > 1:
+        if setup.pp > 1:
+            return (
+                "Across nodes, vLLM puts an attention rank's stages side by side, and the plan a "
+                "stage's ranks. Use --pp 1."
+            )
+        if each % setup.tp and setup.tp % each:
+            return f"vLLM cannot deal groups of {setup.tp} devices to nodes of {each}. Change --tp."
+    return None
+
+
+def why_not_split(
+    service: Service, prefill: Setup, decode: Setup, devices: Sequence[Device]
+) -> str | None:
+    """Of a prefill pool that hands its caches to a decode pool. `devices` are those of both."""
+    support = SUPPORT[service.engine]
+    if lacking := [d.id for d in devices if not is_among(d, support.splits_pools)]:
+        return f"{support.title} has no prefill and decode pools on {lacking[0]}. Use joint ones."
+    if max(prefill.tp, decode.tp) % min(prefill.tp, decode.tp):
+        return f"A cache cannot pass from tp {prefill.tp} to tp {decode.tp}. Make one a multiple."
+    if service.engine == VLLM and decode.pp > 1:
+        return "vLLM cannot pass caches to a pipeline. Use --pp 1, or joint pools."
+    if service.engine == VLLM and prefill.pp > 1 and _has_hybrid_cache(service.model):
+        return "vLLM cannot pass windows or recurrent state from a pipeline. Use --pp 1."
+    if service.engine == SGLANG and decode.pp not in (1, prefill.pp):
+        return "SGLang's decode pool must have one stage, or as many as the prefill pool."
+    if service.engine == SGLANG and decode.offload == "cache":
+        return "SGLang's decode pool keeps no prefixes, so it has no cache to offload."
+    return None
+
+
+def why_not_plan(plan: ServingPlan) -> str | None:
+    service, slots = plan.service, plan.cluster.slots
+    for pool in plan.pools:
+        for ranks in pool.replicas:
+            reason = why_not(service, pool.setup, [slots[rank].device for rank in ranks])
+            reason = reason or why_not_placed(service, pool.setup, [slots[r].node for r in ranks])
+            if reason:
+                return reason
+    if not plan.split:
+        return None
+    devices = [slots[rank].device for rank in plan.ranks]
+    return why_not_split(service, plan.pools[0].setup, plan.pools[1].setup, devices)
+
+
+def _sublayers(model: Architecture) -> Iterator[Sublayer]:
+    return (sub for block in model.kinds for sub in block.sublayers)
+
+
+def _has_hybrid_cache(model: Architecture) -> bool:
+    subs = _sublayers(model)
+    return any(sub.kind == "recurrent" or (sub.kind == "attention" and sub.window) for sub in subs)
+
+
+def _devices(service: Service, setup: Setup, devices: Sequence[Device]) -> Iterator[str]:
+    support, model = SUPPORT[service.engine], service.model
+    title, platforms = support.title, {platform(device) for device in devices}
+    for device in devices:
+        if not is_among(device, support.devices):
+            able = [n for n, s in SUPPORT.items() if n != OTHER and is_among(device, s.devices)]
+            yield f"meshfit has no {title} for {device.id}. Use --engine {' or '.join(able)}."
+        yield from _format(title, device, "--weights", service.weights, support.weights)
+        yield from _format(title, device, "--kv-cache", service.kv_cache, support.caches)
+        if service.speculation and not is_among(device, support.speculates):
+            yield f"{title} has no speculative decoding on {device.id}. Plan without it."
+        if service.engine in (LLAMA_CPP, OTHER):
+            continue
+        in_fp16 = service.weights == "fp16" or lacks_bf16(device)
+        if in_fp16 and service.engine == VLLM and _OVERFLOWS_FP16.search(model.name):
+            yield f"vLLM refuses {model.name} in fp16, where it overflows. Use a device with bf16."
+        if not is_among(device, _SPARSE_ATTENTION) and any(
+            sub.kind == "latent_attention" and sub.attended for sub in _sublayers(model)
+        ):
+            yield f"{title} has no sparse attention on {device.id}. Use Hopper, MI300 or newer."
+    if len(platforms) > 1:
+        names = " and ".join(device.id for device in devices)
+        yield f"One replica cannot span {names}, which need different builds. Give each its own."
+    if setup.offload != "none" and not platforms <= {"cuda", "rocm"}:
+        yield f"{devices[0].id} has no second memory to offload to. Plan without offload."
+    alone = "apple" in platforms or ("cpu" in platforms and service.engine == LLAMA_CPP)
+    if alone and setup.devices > 1:
+        yield f"{title} runs a replica on one {devices[0].id}. Use --tp 1 --pp 1."
+
+
+def _format(
+    title: str, device: Device, flag: str, name: str, formats: Mapping[str, Collection[str]]
+) -> Iterator[str]:
+    if not is_among(device, formats.get(name, ())):
+        able = ", ".join(other for other, where in formats.items() if is_among(device, where))
+        yield f"{title} does not run {flag} {name} on {device.id}. Choose among {able}."
+
+
+def _widths(service: Service, setup: Setup) -> Iterator[str]:
+    model, title, ep = service.model, SUPPORT[service.engine].title, setup.ep
+    experts = model.fewest_experts
+    if not experts and (ep > 1 or setup.attention_dp > 1):
+        yield f"{model.name} has no experts to share. Use --ep 1, and replicas for more devices."
+    if service.engine == VLLM and ep not in (1, setup.width):
+        yield f"vLLM deals experts to all of a stage's devices. Use --ep 1 or {setup.width}."
+    if ep > max(experts, 1) or (experts % ep and service.engine not in (VLLM, OTHER)):
+        yield f"{title} cannot deal {experts} experts to {ep} ranks. Use an --ep that divides them."
+    yield from _shares(service, setup, model)
+    if service.speculation and service.speculation.draft:
+        yield from _shares(service, setup, service.speculation.draft)
+
+
+def _shares(service: Service, setup: Setup, model: Architecture) -> Iterator[str]:
+    tp, block = setup.tp, _BLOCKS.get(service.weights, 1) if model is service.model else 1
+    in_blocks = model.quantisation is not None and model.quantisation.method == "fp8"
+    dense_block = min(block, _FP8_ROW) if service.weights == "fp8" and not in_blocks else block
+    # Beside attention ranks, SGLang's feed-forward is whole or is split among all of them.
+    dense_parts = setup.width if service.engine == SGLANG and tp > 1 else tp
+    for sub in _sublayers(model):
+        if sub.kind == "experts":
+            yield from _cut(model, "experts", sub.width, setup.width // setup.ep, block)
+        elif sub.kind == "feed_forward":
+            yield from _cut(model, "feed-forward", sub.width, dense_parts, dense_block)
+        elif sub.heads % tp:
+            yield f"tp {tp} does not divide the {sub.heads} heads of {model.name}. Change --tp."
+        elif sub.kind == "attention":
+            if sub.kv_heads % tp and tp % sub.kv_heads:
+                yield (
+                    f"tp {tp} neither divides the {sub.kv_heads} key-value heads of {model.name} "
+                    "nor is a multiple of them. Change --tp."
+                )
+            yield from _cut(model, "attention", sub.heads * sub.head_dim, tp, dense_block)
+
+
+def _cut(model: Architecture, what: str, width: int, parts: int, block: int) -> Iterator[str]:
+    block = math.gcd(block, width)  # A checkpoint's own blocks must have divided the whole.
+    if width % (parts * block):
+        blocks = f" of whole quantisation blocks of {block}" if block > 1 else ""
+        fix = "Raise --ep, or change --tp" if what == "experts" else "Change --tp"
+        yield (
+            f"The {what} of {model.name}, {width} wide, cannot be cut into {parts} equal "
+            f"shares{blocks}. {fix}."
+        )
+
+
+def _llama_cpp(service: Service, setup: Setup) -> Iterator[str]:
+    model, packed_cache = service.model, service.kv_cache in ("q8_0", "q4_0")
+    if setup.ep > 1 or setup.attention_dp > 1:
+        yield "llama.cpp has no expert parallelism or data-parallel attention. Use --ep 1."
+    if setup.max_batch > _LLAMA_CPP_SLOTS:
+        yield f"llama.cpp runs at most {_LLAMA_CPP_SLOTS} sequences, not {setup.max_batch}."
+    if setup.tp > 1:
+        if setup.pp > 1:
+            yield "llama.cpp splits either layers or tensors. Use --tp 1 or --pp 1."
+        if packed_cache or setup.offload != "none":
+            yield "llama.cpp splits tensors only with a 16-bit cache and no offload. Use --tp 1."
+        if any(sub.kind in ("latent_attention", "recurrent") for sub in _sublayers(model)):
+            yield f"llama.cpp cannot split the tensors of {model.name}. Use --tp 1."
+        yield from _shares(service, setup, model)
+    for sub in _sublayers(model) if packed_cache else ():
+        if sub.kind == "attention" and sub.head_dim % _GGUF_CACHE_BLOCK:
+            yield (
+                f"A {service.kv_cache} cache has blocks of {_GGUF_CACHE_BLOCK}, which do not "
+                f"divide heads of {sub.head_dim}. Use --kv-cache fp16."
+            )
+
+
+def _features(service: Service, setup: Setup) -> Iterator[str]:
+    model, support, speculation = service.model, SUPPORT[service.engine], service.speculation
+    if service.context > model.context:
+        yield f"{model.name} has a context of {model.context:,} tokens, not {service.context:,}."
+    step_tokens = setup.max_batch * (1 + (speculation.tokens if speculation else 0))
+    # SGLang's limit on tokens is for prompts alone.
+    if setup.batch_tokens < step_tokens and service.engine != SGLANG:
+        yield (
+            f"A step of {setup.batch_tokens} tokens cannot hold {setup.max_batch} sequences, "
+            f"which bring {step_tokens}. Allow more tokens, or fewer sequences."
+        )
+    if setup.offload not in ("none", *support.offloads):
+        yield f"{support.title} offloads {' or '.join(support.offloads)}, not {setup.offload}."
+    if setup.offload == "experts" and not model.fewest_experts:
+        yield f"{model.name} has no experts to offload. Offload its weights instead."
+    if setup.offload == "cache" and service.engine != LLAMA_CPP and not service.prefix_caching:
+        yield f"{support.title} offloads only cached prefixes. Turn prefix caching on."
+    if speculation is None:
+        return
+    if (
+        setup.pp > 1
+        and service.engine != LLAMA_CPP
+        and (speculation.draft or service.engine != VLLM)
+    ):
+        yield f"{support.title} cannot run this draft in a pipeline. Use --pp 1."
+    if speculation.draft and setup.attention_dp > 1:
+        yield f"{support.title} cannot run a draft model beside data-parallel attention."
+    # llama.cpp allows for the padding of a vocabulary.
+    slack = 128 if service.engine == LLAMA_CPP else 0
+    if speculation.draft and abs(speculation.draft.vocab - model.vocab) > slack:
+        yield (
+            f"The draft {speculation.draft.name} has {speculation.draft.vocab:,} tokens in its "
+            f"vocabulary, and the model {model.vocab:,}. Choose a draft with the same."
+        )
