@@ -82,7 +82,9 @@ def _rows(text: str, skipped: int, delimiter: str, path: Path) -> Iterator[tuple
             joined = "".join(cells).strip()
             # Most rows start with a number, and are spared the slow comparison.
             if joined[:1].isdigit() or (
-                joined and not joined.startswith("# ") and list(map(column_name, cells)) != columns
+                joined
+                and not joined.startswith(("# ", "```"))
+                and list(map(column_name, cells)) != columns
             ):
                 yield skipped + reader.line_num, cells
     except csv.Error as error:

@@ -11,6 +11,8 @@ from meshfit.serving.traffic.columns import bare, choose, lacking
 from meshfit.table import read_sheet, split_table
 
 _Rows = Iterator[tuple[int, Sequence[Any]]]
+_BETWEEN = r"(?:[\s,\ufeff]|(?:#|//|```).*)*+"  # What may stand between JSON values.
+_JSON = re.compile(_BETWEEN + r"(\{|\[\s*[{\]])")
 _NOT_TEXT = {"PK\x03\x04": "a workbook or a zip archive", "PAR1": "a Parquet file"}
 
 
@@ -38,9 +40,9 @@ def read_cells(path: Path, named: Sequence[str | None]) -> Cells:
     text = read_sheet(path)
     if not text or text.isspace():
         raise MeshfitError(f"{path} is empty. Check the path.")
-    if (kind := _NOT_TEXT.get(text[:4])) or "\0" in text[:1000]:
+    if (kind := _NOT_TEXT.get(text[:4])) or text.count("\0", 0, 1000) > 2:
         raise MeshfitError(f"{path} is {kind or 'not text'}. Save the trace as CSV or JSONL.")
-    if re.match(r"\s*(\{|\[\s*[{\]])", text):
+    if _JSON.match(text):
         (headings, rows, word), delimiter = _split_json(text, path), ","
     else:
         headings, rows, delimiter = split_table(text, path, lambda found: lacking(found, named))
@@ -57,6 +59,8 @@ def read_cells(path: Path, named: Sequence[str | None]) -> Cells:
             cells = [*cells, *[""] * width]
         numbers.append(number)
         table.append(cells)
+    if table and str(table[-1][places[0]]).strip().lower() in ("total", "totals", "sum"):
+        del numbers[-1], table[-1]
 
     def column(at: int) -> Column:
         cells = ["" if row[at] is None else str(row[at]).strip() for row in table]
@@ -93,10 +97,10 @@ def _split_json(text: str, path: Path) -> tuple[list[str], _Rows, str]:
 
 def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """Each value and its first line, however the values are laid out."""
-    decode, start = json.JSONDecoder().raw_decode, re.compile(r"[^\s,\ufeff]")
+    decode, start = json.JSONDecoder().raw_decode, re.compile(_BETWEEN + "(.)")
     line, counted, end = 1, 0, 0
-    while found := start.search(text, end):
-        line, counted = line + text.count("\n", counted, found.start()), found.start()
+    while found := start.match(text, end):
+        line, counted = line + text.count("\n", counted, found.start(1)), found.start(1)
         try:
             value, end = decode(text, counted)
         except json.JSONDecodeError as error:

@@ -76,12 +76,11 @@ def format_unit(headings: Sequence[str], time: str) -> str | None:
 
 
 def _name(heading: str, role: int) -> str:
-    if heading.startswith("usage."):  # As OpenAI's answers nest their counts.
-        heading = heading.removeprefix("usage.")
-    words = _words(heading)
+    # JSON logs nest their fields, as in `response.usage.prompt_tokens`.
+    words = _words(re.sub(r"^(\w+\.)*(usage|response|request|body|metrics)\.(?!tok)", "", heading))
     if role:
         return "".join(words)
-    kept = [word for word in words if word not in UNIT_NAMED and word != "in"]
+    kept = [word for word in words if word not in UNIT_NAMED and (word != "in" or not words[1:])]
     return "".join([word for word in kept if word not in ("utc", "unix", "epoch")] or kept)
 
 

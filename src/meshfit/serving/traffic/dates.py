@@ -18,7 +18,7 @@ _CLOCK = re.compile(
     r"(?:\s*(?:z|utc|gmt)(?![a-z]))?(?:\s*([-+])(\d\d?):?(\d\d)?\b)?",
 )
 _MINUTES_AND_SECONDS = re.compile(r"([0-5]?\d):([0-5]\d)[.,](\d+)")
-_FILLER = re.compile(r"t|at|of|st|nd|rd|th|(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
+_FILLER = re.compile(r"[t年月日]|at|of|st|nd|rd|th|(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
 _ZONE = re.compile(r"utc|[a-z]{1,3}t")
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _ORDERS = ("dmy", "mdy", "ymd")
@@ -151,6 +151,8 @@ def _unwound(clocks: Sequence[int], turn: int) -> list[int] | None:
 
 
 def _without_dates(column: Column, clocks: list[int]) -> Times:
+    if re.fullmatch(r"\d+:\d+", column.cells[0]):
+        raise column.error(0, f"may be hours and minutes, or minutes and seconds. {_SAVE_AGAIN}")
     if max(clocks) >= _DAY:  # Then they count from a start, not from midnight.
         return Times(clocks, [])
     if not (times := _unwound(clocks, _DAY)):

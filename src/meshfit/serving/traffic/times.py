@@ -4,7 +4,7 @@ import math
 import re
 
 from meshfit.errors import MeshfitError
-from meshfit.serving.traffic.cells import Column
+from meshfit.serving.traffic.cells import Cells, Column
 from meshfit.serving.traffic.columns import UNIT_NAMED, unit_in
 from meshfit.serving.traffic.dates import Times, read_dates
 from meshfit.table import has_decimal_commas, plain_decimal
@@ -15,6 +15,8 @@ _SERIAL_DAYS = (40_179, 51_136)  # The same years, as a spreadsheet counts them.
 _MOST_SERIAL_SPAN_DAYS = 60
 _NUMBER = re.compile(r"[-+]?[\d.,'\s]+([eE][-+]?\d+)?")
 _DIGITS_DATE = re.compile(r"20\d\d(0\d|1[012])[0-3]\d[0-2]\d[0-5]\d[0-5]\d(\.\d+)?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+_ROUNDED = r"\d([.,]\d{1,5})?E\+\d+"  # As Excel shows a long number, and saves it.
 _DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d")
 
 
@@ -24,8 +26,9 @@ def parse_unit(flag: str | None) -> str | None:
     return flag and UNIT_NAMED[flag.lower()]
 
 
-def read_times(column: Column, unit: str | None, usual: str | None, order: str | None) -> Times:
+def read_times(cells: Cells, unit: str | None, usual: str | None, order: str | None) -> Times:
     """`unit` and `order` are the user's word, and `usual` is the unit of the file's format."""
+    column = _without_suffix(cells.time)
     # The commonest kind of cell decides, so that an error names the odd one.
     sample = column.cells[:9]
     numeric = [cell for cell in sample if _NUMBER.fullmatch(cell) and not _DOTTED_DATE.match(cell)]
@@ -33,26 +36,29 @@ def read_times(column: Column, unit: str | None, usual: str | None, order: str |
         return read_dates(column, order)
     if not unit and all(map(_DIGITS_DATE.fullmatch, column.cells)):
         return read_dates(column._replace(cells=[f"{c[:8]}T{c[8:]}" for c in column.cells]), order)
-    numbers = _numbers(column)
+    numbers = _numbers(column, cells.input_tokens.cells + cells.output_tokens.cells)
     notes: list[str] = []
     if not unit:
         unit, notes = _tell_unit(column, min(numbers), max(numbers), usual)
     scale = _MICROSECONDS[unit]
-    if max(map(abs, numbers)) * scale >= _EPOCH_US[0] and len(set(numbers)) < len(numbers):
-        for index, cell in enumerate(column.cells):
-            if re.fullmatch(r"\d([.,]\d{1,5})?E\+\d+", cell):
-                raise column.error(
-                    index, "has lost its last digits. Format the column as Number, and save again."
-                )
+    if numbers[0] * scale >= _EPOCH_US[0] and re.fullmatch(_ROUNDED, column.cells[0]):
+        raise column.error(0, "has lost its last digits. Format it as Number, and save it again.")
     return Times([round(number * scale) for number in numbers], notes)
 
 
-def _numbers(column: Column) -> list[float]:
+def _without_suffix(column: Column) -> Column:
+    """Moves a unit that ends the cells, as in `250 ms`, to the heading."""
+    found = re.fullmatch(r"[\d.,]+ ?(\w+)", column.cells[0])
+    if not found or found[1] not in UNIT_NAMED or unit_in(column.heading) not in (None, found[1]):
+        return column
+    cells = [cell.removesuffix(found[1]).rstrip() for cell in column.cells]
+    return column._replace(heading=f"{column.heading} ({found[1]})", cells=cells)
+
+
+def _numbers(column: Column, lengths: list[str]) -> list[float]:
     cells = column.cells
-    joined = "\n".join(cells)
-    # Between semicolons, 1.500 may well be one and a half thousand.
-    if re.search(r"[,' \xa0\u202f]", joined) or column.delimiter == ";" or ".000." in joined:
-        decimal_comma = has_decimal_commas(cells, column.delimiter)
+    decimal_comma = _has_decimal_commas(column, lengths)
+    if decimal_comma or re.search(r"[,' \xa0\u202f]", "\n".join(cells)):
         cells = [plain_decimal(cell, decimal_comma) for cell in cells]
     numbers = []
     for index, cell in enumerate(cells):
@@ -63,6 +69,31 @@ def _numbers(column: Column) -> list[float]:
         if not abs(numbers[-1]) < 1e20:
             raise column.error(index, "is not a time like the others. Mend or remove the row.")
     return numbers
+
+
+def _has_decimal_commas(column: Column, lengths: list[str]) -> bool:
+    """Where every number is like 1.500, the rest of the file must tell what the mark is."""
+    marked = [cell for cell in column.cells if "." in cell or "," in cell]
+    if not marked or not all(map(_GROUPED.fullmatch, marked)):
+        return bool(marked) and has_decimal_commas(marked, column.delimiter)
+    mark = marked[0][-4]
+    plain = [cell for cell in column.cells if cell.isdecimal()]
+    of_lengths = {cell[-4] for cell in lengths if _GROUPED.fullmatch(cell)}
+    if any(cell.count(mark) > 1 for cell in marked):
+        groups = True
+    elif any(len(cell) > 3 for cell in plain):
+        groups = False
+    elif of_lengths or column.delimiter == ",":
+        groups = mark in (of_lengths or ",")
+    elif not plain or any(cell.endswith("0") for cell in marked):
+        groups = bool(plain)  # What writes 5 without a fraction writes 1.5 without zeros.
+    else:
+        raise column.error(
+            column.cells.index(marked[0]),
+            f"is ambiguous: {mark!r} may mark decimals or thousands. Save it as CSV with commas "
+            "between the cells, decimal points, and no digit groups.",
+        )
+    return groups == (mark == ".")
 
 
 def _tell_unit(

@@ -14,6 +14,7 @@ from meshfit.units import ceil_div, plural
 
 MOST_TOKENS = 10**9
 _BLOCK_TOKENS = (512, 16, 32, 64, 128, 256, 1024)  # Mooncake's first.
+_LIST_MARKS = str.maketrans(dict.fromkeys("[](),'\"", " "))
 
 
 def read_trace(
@@ -33,7 +34,7 @@ def read_trace(
     block = _block_tokens(prefixes, inputs)
     # Others have borrowed Mooncake's columns for smaller blocks, and for times in seconds.
     usual = format_unit(cells.headings, cells.time.heading) if block == _BLOCK_TOKENS[0] else None
-    times, notes = read_times(cells.time, unit, usual, order)
+    times, notes = read_times(cells, unit, usual, order)
     requests = sorted(
         (time, _scrambled(prompt, answer), prompt, answer, prefix)
         for time, prompt, answer, prefix in zip(times, inputs, outputs, prefixes, strict=True)
@@ -78,8 +79,9 @@ def _whole(cell: str) -> str:
 def _prefixes(column: Column) -> list[tuple[int, ...]]:
     prefixes = []
     for index, cell in enumerate(column.cells):
+        ids = cell.replace(".0,", ",").replace(".0]", "").translate(_LIST_MARKS).split()
         try:
-            prefixes.append(tuple(map(int, cell.strip("[]()").replace(",", " ").split())))
+            prefixes.append(tuple(map(int, ids)))
         except ValueError:
             raise column.error(index, "is not a list of whole numbers. Mend the row.") from None
     return prefixes
