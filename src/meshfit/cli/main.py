@@ -21,6 +21,7 @@ from meshfit.cli.model import model
 from meshfit.cli.options import Debug
 from meshfit.cli.plan_train import plan_train
 from meshfit.cli.predict import predict
+from meshfit.cli.simulate import simulate
 from meshfit.cli.train import train
 from meshfit.errors import MeshfitError
 
@@ -36,6 +37,7 @@ plan.command("train")(plan_train)
 app.command()(model)
 app.command()(hardware)
 app.add_typer(plan, name="plan")
+app.command()(simulate)
 app.command()(export)
 app.command()(train)
 app.command()(check)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from meshfit.serving.plan import Target
+
 
 class Moment(NamedTuple):
     """The whole deployment, over one of the equal spans that a run is cut into."""
 
-    time_s: float
+    time_s: float  # Its start.
     waiting: float  # Requests, at most.
     running: float
     cache_share: float  # Of the fullest replica's cache, at most.
@@ -18,8 +20,6 @@ class Moment(NamedTuple):
 @dataclass(frozen=True)
 class Outcome:
     requests: int
-    too_long: int  # Longer than the context.
-    too_large: int  # Within the context, but larger than a replica's whole cache.
     # Of each completed request, in the trace's order. One token has no time per output token.
     served: list[int]  # Its place in the trace.
     ttft_s: list[float]
@@ -38,11 +38,31 @@ class Outcome:
 
     @property
     def rejected(self) -> int:
-        return self.too_long + self.too_large
+        """Those longer than the context."""
+        return self.requests - self.completed
 
     @property
     def output_tokens_per_s(self) -> float:
         return self.output_tokens / self.duration_s if self.duration_s else 0.0
+
+    def at_percentile_ms(self, percent: float) -> tuple[float | None, float | None]:
+        """The times to the first token and per output token. None where there are none."""
+        ttft, tpot = _ordered_ms(self.ttft_s), _ordered_ms(self.tpot_s)
+        return (
+            percentile(ttft, percent) if ttft else None,
+            percentile(tpot, percent) if tpot else None,
+        )
+
+    def meets(self, target: Target) -> bool:
+        """Among the completed requests, of which there must be one."""
+        ttft_ms, tpot_ms = self.at_percentile_ms(target.percentile)
+        return (
+            ttft_ms is not None and ttft_ms <= target.ttft_ms and (tpot_ms or 0) <= target.tpot_ms
+        )
+
+
+def _ordered_ms(seconds: Sequence[float | None]) -> list[float]:
+    return sorted(1e3 * each for each in seconds if each is not None)
 
 
 def percentile(ordered: Sequence[float], percent: float) -> float:
@@ -54,6 +74,6 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
 
 def latency_ms(seconds: Sequence[float | None]) -> dict[str, float | None]:
     """The mean and three percentiles. Each is None if there are no times."""
-    ordered = sorted(1e3 * each for each in seconds if each is not None)
+    ordered = _ordered_ms(seconds)
     found = {f"p{p}": percentile(ordered, p) if ordered else None for p in (50, 90, 99)}
     return {"mean": math.fsum(ordered) / len(ordered) if ordered else None} | found

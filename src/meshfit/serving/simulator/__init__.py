@@ -1,0 +1,1 @@
+"""Plays a trace through a plan, request by request."""

@@ -1,0 +1,134 @@
+"""A replica's paged cache: who holds which bytes, and which prefixes can be used again."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cache
+
+from meshfit.serving.price.replica import Replica
+from meshfit.serving.simulator.request import Block, Request
+
+
+class PagedCache:
+    """Pages that nobody holds are free, but keep their content until they are needed.
+
+    Growing sequences only lower `free_bytes`. What they have overwritten is worked out later.
+    """
+
+    def __init__(self, replica: Replica) -> None:
+        layout = replica.cache
+        self.capacity_bytes = self.free_bytes = replica.cache_bytes
+        self.sequence_bytes = cache(layout.sequence_bytes)
+        self.page_tokens = layout.block_tokens
+        # Each sequence has its own window, so only the other layers' pages are shared. To be used
+        # again, though, a token must have been kept in every layer.
+        self._shared_token_bytes = layout.full_bytes
+        self._token_bytes = layout.full_bytes + layout.window_bytes
+        # A recurrent state cannot be wound back to where a prefix ends.
+        self.reuses = replica.service.prefix_caching and not layout.state_bytes
+
+        self._users: dict[Block, int] = {}
+        # Tokens in free pages, the oldest first: blocks, and by its index the rest of a request.
+        self._idle: OrderedDict[Block | int, int] = OrderedDict()
+        self._idle_tokens = 0
+        self._host: OrderedDict[Block, int] = OrderedDict()
+        self._host_bytes = layout.host_bytes * replica.setup.attention_dp
+        self._host_tokens = 0
+
+    def known_tokens(self, blocks: Sequence[Block]) -> int:
+        """How much of a prompt is in either tier."""
+        for block in blocks:
+            if block not in self._users and block not in self._idle and block not in self._host:
+                return block[1]
+        return blocks[-1][2] if blocks else 0
+
+    def admit(self, request: Request, tokens: int) -> int | None:
+        """Takes pages for `tokens`. Returns the bytes to fetch from the host, or None if full."""
+        own_bytes, held_tokens = self.sequence_bytes(tokens), 0
+        for block in request.blocks:
+            if block not in self._users:
+                break
+            held_tokens = block[2]
+        if own_bytes - held_tokens * self._shared_token_bytes > self.free_bytes:
+            return None
+        fetched = self._reuse(request) if request.blocks or request.cached else 0
+        request.reserved = tokens
+        self.free_bytes -= own_bytes
+        return fetched * self._token_bytes
+
+    def _reuse(self, request: Request) -> int:
+        """Finds what need not be computed. Returns the tokens of it that are on the host."""
+        self._evict()
+        blocks, rest_start = request.blocks, request.shared_tokens
+        request.shared = request.shared_tokens = 0
+        for block in blocks:
+            if block not in self._users and block not in self._idle:
+                break
+            self._share(request, block)
+        known = self.known_tokens(blocks[request.shared :]) or request.shared_tokens
+        for block in blocks[request.shared :]:
+            if block[2] <= known and block in self._host:
+                self._host.move_to_end(block)
+        rest = self._idle.pop(request.index, 0)  # What a pre-emption has left of it.
+        self._idle_tokens -= rest
+        found = max(known, rest_start + rest) if known >= rest_start else known
+        request.cached = min(found, request.prompt - 1)  # The last token gives the logits.
+        return known - request.shared_tokens
+
+    def publish(self, request: Request) -> None:
+        """Lets others use the blocks that it has computed."""
+        self._evict()
+        for block in request.blocks[request.shared :]:
+            if block[2] > request.cached:
+                break
+            self._share(request, block)
+
+    def _share(self, request: Request, block: Block) -> None:
+        users = self._users.get(block, 0)
+        self._users[block] = users + 1
+        if users:  # The request has paid for a copy of its own.
+            self.free_bytes += (block[2] - block[1]) * self._shared_token_bytes
+        else:
+            self._idle_tokens -= self._idle.pop(block, 0)
+        request.shared += 1
+        request.shared_tokens = block[2]
+
+    def release(self, request: Request) -> None:
+        """Its tail goes first among the free pages, so that the start of a prefix lasts longest."""
+        if self.reuses:
+            self._evict()
+            rest = request.cached - request.cached % self.page_tokens - request.shared_tokens
+            if rest > 0:
+                self._idle[request.index] = rest
+                self._idle_tokens += rest
+        self.free_bytes += self.sequence_bytes(max(request.reserved, request.cached))
+        for block in request.blocks[: request.shared][::-1]:
+            tokens = block[2] - block[1]
+            if self._users[block] > 1:
+                self._users[block] -= 1
+                self.free_bytes -= tokens * self._shared_token_bytes
+            else:
+                del self._users[block]
+                self._idle[block] = tokens
+                self._idle_tokens += tokens
+
+    def _evict(self) -> None:
+        if not self._idle:
+            return
+        room = self.free_bytes // self._token_bytes // self.page_tokens * self.page_tokens
+        while (excess := self._idle_tokens - room) > 0:
+            key, tokens = self._idle.popitem(last=False)
+            self._idle_tokens -= tokens
+            if not isinstance(key, int):
+                self._keep_on_host(key, tokens)
+            elif tokens > excess:
+                self._idle[key] = tokens - excess
+                self._idle.move_to_end(key, last=False)
+                self._idle_tokens = room
+
+    def _keep_on_host(self, block: Block, tokens: int) -> None:
+        if not self._host_bytes:
+            return
+        self._host_tokens += tokens - self._host.pop(block, 0)
+        self._host[block] = tokens
+        while self._host_tokens * self._token_bytes > self._host_bytes:
+            self._host_tokens -= self._host.popitem(last=False)[1]

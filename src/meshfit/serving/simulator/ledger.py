@@ -1,0 +1,65 @@
+"""The requests' latencies, and the counts of a whole run."""
+
+import math
+
+from meshfit.serving.plan import Target
+from meshfit.serving.simulator.request import Request
+
+
+class TargetMissed(Exception):
+    """So many requests were late that no others can make up for them."""
+
+
+class Ledger:
+    def __init__(self, requests: int) -> None:
+        self.ttft_s = [0.0] * requests
+        self.tpot_s: list[float | None] = [None] * requests
+        self.end_s = 0.0
+        self.present = self.running = self.cached_tokens = self.preemptions = 0
+        # The most since the timeline last looked.
+        self.most_waiting = self.most_running = 0
+        self.most_cache_share = 0.0
+        self._ttft_limit_s = self._tpot_limit_s = math.inf
+        self._late_firsts_left = self._slow_outputs_left = 0
+
+    def give_up_beyond(self, target: Target, output_tokens: list[int]) -> None:
+        """`output_tokens` are those of the requests that will be served."""
+
+        def allowed(count: int) -> int:
+            # With one more, even the lower of the two ranks around the percentile is late.
+            return count - 1 - math.floor((count - 1) * target.percentile / 100)
+
+        self._ttft_limit_s, self._tpot_limit_s = target.ttft_ms / 1e3, target.tpot_ms / 1e3
+        self._late_firsts_left = allowed(len(output_tokens))
+        self._slow_outputs_left = allowed(len(output_tokens) - output_tokens.count(1))
+
+    def first_token(self, request: Request, now_s: float, outside_s: float) -> None:
+        """`outside_s` is what the server adds to the engine's time."""
+        request.first_s = now_s
+        self.ttft_s[request.index] = ttft_s = now_s - request.arrival_s + outside_s
+        if ttft_s > self._ttft_limit_s:
+            self._late_firsts_left -= 1
+            if self._late_firsts_left < 0:
+                raise TargetMissed
+
+    def last_token(self, request: Request, now_s: float) -> None:
+        self.present -= 1
+        output_s = now_s - request.first_s
+        end_s = request.arrival_s + self.ttft_s[request.index] + output_s
+        if end_s > self.end_s:
+            self.end_s = end_s
+        if request.output_tokens > 1:
+            self.tpot_s[request.index] = tpot_s = output_s / (request.output_tokens - 1)
+            if tpot_s > self._tpot_limit_s:
+                self._slow_outputs_left -= 1
+                if self._slow_outputs_left < 0:
+                    raise TargetMissed
+
+    def note(self, cache_share: float) -> None:
+        """Called when a replica has scheduled a step."""
+        if self.present - self.running > self.most_waiting:
+            self.most_waiting = self.present - self.running
+        if self.running > self.most_running:
+            self.most_running = self.running
+        if cache_share > self.most_cache_share:
+            self.most_cache_share = cache_share

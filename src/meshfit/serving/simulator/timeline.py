@@ -1,0 +1,33 @@
+"""The queue and the cache over time, in equal spans of a run whose length is not yet known."""
+
+from collections.abc import Sequence
+
+from meshfit.serving.outcome import Moment
+from meshfit.serving.simulator.ledger import Ledger
+from meshfit.serving.simulator.server import Server
+
+_SPANS, _MOST_SPANS = 200, 300
+_SHORTEST_SPAN_S = 1e-4
+
+
+class Timeline:
+    def __init__(self, ledger: Ledger, servers: Sequence[Server], arrivals_s: float) -> None:
+        self._ledger, self._servers = ledger, servers
+        self._span_s = max(arrivals_s / _SPANS, _SHORTEST_SPAN_S)
+        self.edge_s = self._span_s  # Where the open span ends.
+        self.moments: list[Moment] = []
+
+    def close_span(self) -> None:
+        """All that happens before `edge_s` must have happened, and nothing later."""
+        ledger = self._ledger
+        cache_share = max(server.cache_share(self.edge_s) for server in self._servers)
+        ledger.note(cache_share)
+        most = ledger.most_waiting, ledger.most_running, ledger.most_cache_share
+        self.moments.append(Moment(self.edge_s - self._span_s, *most))
+        ledger.most_waiting, ledger.most_running, ledger.most_cache_share = 0, 0, 0.0
+        ledger.note(cache_share)
+        if len(self.moments) == _MOST_SPANS:
+            pairs = zip(self.moments[::2], self.moments[1::2], strict=True)
+            self.moments = [Moment(a.time_s, *map(max, a[1:], b[1:])) for a, b in pairs]
+            self._span_s *= 2
+        self.edge_s = (len(self.moments) + 1) * self._span_s
