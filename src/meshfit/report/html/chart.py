@@ -104,6 +104,14 @@ def label_rows(axes: Axes, labels: list[str], most: int = 16) -> None:
     axes.set_ylim(len(labels) - 0.5, -0.5)
 
 
+def title(axes: Axes, text: str, across: str, up: str = "") -> None:
+    """A plot's heading, what its axes count, and its grid."""
+    axes.set_title(text, loc="left", size=12, weight="bold")
+    axes.set_xlabel(across)
+    axes.set_ylabel(up)
+    axes.grid(axis="y")
+
+
 def write_beside(axes: Axes, text: str, x: float, y: float) -> None:
     axes.annotate(text, (x, y), (5, 0), textcoords="offset points", va="center_baseline")
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 
 class Headline(NamedTuple):
@@ -19,7 +20,14 @@ class Key(NamedTuple):
     label: str
     colour: str
     value: str = ""
-    shape: str = "box"  # Or "line", or "dashes".
+    shape: str = "box"  # Or "line", "dashes", "dot" or "ring".
+
+
+class Pictures(NamedTuple):
+    """Drawings that stand side by side, over one legend."""
+
+    drawings: list[Markup]
+    keys: list[Key]
 
 
 class Table(NamedTuple):

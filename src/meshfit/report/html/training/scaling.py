@@ -97,6 +97,4 @@ def _draw_curve(
     ticks = sizes[sizes.index(size) % 2 :: 2] if crowded else sizes
     axes.set_xticks(ticks, [f"{n:,}" for n in ticks])
     axes.minorticks_off()
-    axes.grid(axis="y")
-    axes.set_xlabel("devices")
-    axes.set_title(title, loc="left", size=12, weight="bold")
+    chart.title(axes, title, "devices")

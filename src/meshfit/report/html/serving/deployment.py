@@ -1,0 +1,123 @@
+"""The chosen plan's pools, and the memory of their devices."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from meshfit.report.html import chart
+from meshfit.report.html.chart import Bar, Frame
+from meshfit.report.html.page import Key, Table
+from meshfit.report.text import figure
+from meshfit.serving.plan import Route, ServingPlan
+from meshfit.serving.price.memory import Footprint
+from meshfit.serving.price.replica import Replica
+from meshfit.units import GIB
+
+_KINDS = (
+    Key("weights", chart.BLUE),
+    Key("activations", chart.ORANGE),
+    Key("libraries", chart.GREY),
+    Key("cache", chart.GREEN),
+    Key("left free", chart.FAINT),
+)
+_MOST_LABELLED = 16
+
+
+class MemoryView(NamedTuple):
+    wide: Markup
+    narrow: Markup
+    keys: list[Key]
+    table: Table
+
+
+class _Stage(NamedTuple):
+    label: str
+    device: str
+    footprint: Footprint
+
+    @property
+    def gib(self) -> list[float]:
+        """Of each kind."""
+        held = self.footprint
+        parts = [held.weight_bytes, held.activation_bytes, held.other_bytes, held.cache_bytes]
+        return [part / GIB for part in (*parts, max(0.0, held.total_bytes - sum(parts)))]
+
+
+def pools_table(plan: ServingPlan, replicas: Sequence[Replica]) -> Table:
+    """`replicas` has one of each pool."""
+    headers = ["pool", "replicas", "devices\nin each", "tp", "pp", "attention\ndp", "ep"]
+    headers += ["most\nsequences", "most tokens\na step", "memory\nshare", "cache\ntokens"]
+    rows = [
+        [
+            name,
+            f"{len(pool.replicas):,}",
+            f"{setup.devices} x {'/'.join(dict.fromkeys(each.id for each in replica.devices))}",
+            *(setup.tp, setup.pp, setup.attention_dp, setup.ep),
+            f"{setup.max_batch:,}",
+            f"{setup.batch_tokens:,}",
+            f"{setup.memory_share:g}",
+            f"{replica.cache.tokens:,}" if replica.cache.tokens else None,
+        ]
+        for name, pool, replica in zip(_names(plan), plan.pools, replicas, strict=True)
+        for setup in [pool.setup]
+    ]
+    return Table(headers, rows)
+
+
+def routes_table(plan: ServingPlan) -> Table | None:
+    def row(route: Route) -> list[str]:
+        limits = (
+            f"{most:,}" if most else "any" for most in (route.input_tokens, route.output_tokens)
+        )
+        return [*limits, *(f"{share:.0%}" for share in route.shares)]
+
+    headers = ["input tokens\nup to", "output tokens\nup to", *_names(plan)]
+    return (
+        Table(headers, list(map(row, plan.routes))) if len(plan.pools) > 1 and plan.routes else None
+    )
+
+
+def _names(plan: ServingPlan) -> list[str]:
+    if plan.split or len(plan.pools) == 1:
+        return [pool.role for pool in plan.pools]
+    return [f"pool {number}" for number, _ in enumerate(plan.pools, start=1)]
+
+
+def memory_view(plan: ServingPlan, replicas: Sequence[Replica]) -> MemoryView:
+    stages = []
+    layers = [count for pool in plan.pools for count in pool.setup.layers]
+    for name, replica in zip(_names(plan), replicas, strict=True):
+        for number, footprint in enumerate(replica.footprints):
+            words = [name] * (len(replicas) > 1) + [f"stage {number + 1}"] * (replica.setup.pp > 1)
+            stages.append(_Stage(" ".join(words) or "all", replica.devices[number].id, footprint))
+    table = Table(
+        ["GiB", "device", "layers", *(key.label for key in _KINDS)],
+        [[s.label, s.device, n, *map(figure, s.gib)] for s, n in zip(stages, layers, strict=True)],
+    )
+    if any(on_host := [stage.footprint.host_bytes / GIB for stage in stages]):
+        table = table.with_column("in host memory", list(map(figure, on_host)))
+    left = 16 + 7 * max(len(stage.label) for stage in stages)
+    height = min(max(36, 26 * len(stages)), 320)
+    draw = partial(_draw, stages=stages, thickness=0.72 * height / len(stages))
+    wide, narrow = (
+        chart.chart(name, "A device's memory, by kind", Frame(width, height, left, 42, 2), draw)
+        for name, width in (("memory-wide", chart.WIDE), ("memory-narrow", chart.NARROW))
+    )
+    return MemoryView(wide, narrow, list(_KINDS), table)
+
+
+def _draw(axes: Axes, stages: Sequence[_Stage], thickness: float) -> None:
+    sizes = [stage.gib for stage in stages]
+    for place, key in enumerate(_KINDS):
+        bars = (Bar(row, sum(gib[:place]), sum(gib[: place + 1])) for row, gib in enumerate(sizes))
+        chart.draw_bars(axes, bars, key.colour, thickness)
+    if len(stages) <= _MOST_LABELLED:
+        for row, gib in enumerate(sizes):
+            chart.write_beside(axes, figure(sum(gib)), sum(gib), row)
+    chart.label_rows(axes, [stage.label for stage in stages], _MOST_LABELLED)
+    axes.set_xlim(0, max(map(sum, sizes)))
+    axes.locator_params(axis="x", nbins=6)
+    axes.set_xlabel("GiB on one device")

@@ -1,0 +1,45 @@
+"""What the pictures of latency share: the two measures, and a scale for them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from matplotlib.axis import Axis
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+
+from meshfit.report.html import chart
+from meshfit.report.html.page import Key
+from meshfit.serving.plan import Target
+
+TARGET = Key("the target", chart.INK, shape="dashes")
+
+
+class Measure(NamedTuple):
+    place: int  # In what `Outcome.at_percentile_ms` returns.
+    name: str
+    title: str
+    target_ms: float
+
+
+def measures(target: Target) -> tuple[Measure, Measure]:
+    return (
+        Measure(0, "ttft", "Time to first token", target.ttft_ms),
+        Measure(1, "tpot", "Time per output token", target.tpot_ms),
+    )
+
+
+def fit_scale(axis: Axis, values: Iterable[float], margin: float = 0.12) -> None:
+    """From 0, unless the values are too far apart to be told apart that way."""
+    low, *_, high = sorted([*values] * 2)
+    name = axis.axis_name  # type: ignore[attr-defined]
+    if low > 0 and high > 10 * low:
+        pad = (high / low) ** margin
+        axis.axes.set(**{f"{name}scale": "log", f"{name}lim": (low / pad, high * pad)})
+        steps = (1, 2, 5) if high < 30 * low else (1, 3) if high < 300 * low else (1,)
+        axis.set_major_locator(LogLocator(subs=steps, numticks=7))
+        axis.set_minor_locator(NullLocator())
+    else:
+        axis.axes.set(**{f"{name}lim": (0, (high or 1) * (1 + margin))})
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=high >= 2))
+    axis.set_major_formatter(
+        lambda value, _: f"{value / 1e3:,g}k" if value >= 1e4 else f"{value:,g}"
+    )

@@ -1,0 +1,102 @@
+"""The report's pictures of the chosen plan under less and more load."""
+
+from functools import partial
+from typing import NamedTuple
+
+from matplotlib.axes import Axes
+
+from meshfit.report.html import chart
+from meshfit.report.html.chart import Frame
+from meshfit.report.html.page import Key, Pictures, Table
+from meshfit.report.html.serving.latency import TARGET, Measure, fit_scale, measures
+from meshfit.report.text import figure
+from meshfit.serving.outcome import Outcome
+from meshfit.serving.simulator.run import simulate
+from meshfit.serving.study import ServingStudy
+
+_LIGHTER, _HEAVIER = (0.25, 0.5, 0.75), (1.25, 1.5, 2, 3, 4, 6, 8)
+_MISSES = 2  # Enough to show the bend.
+_MEDIAN = Key("median", chart.SKY, shape="line")
+_CHOSEN = Key("this traffic", chart.ORANGE)
+
+
+class Load(NamedTuple):
+    multiple: float
+    rate: float
+    outcome: Outcome
+
+
+def loads(study: ServingStudy) -> list[Load]:
+    """The same requests, closer together or further apart. None if they all come at once."""
+    (plan, outcome), rate = study.offers[0], study.trace.rate
+    if rate is None:
+        return []
+
+    def at(multiple: float) -> Load:
+        trace = study.trace.at_rate(multiple * rate)
+        return Load(multiple, multiple * rate, simulate(plan, trace, study.profile))
+
+    found, misses = [*map(at, _LIGHTER), Load(1, rate, outcome)], 0
+    for multiple in _HEAVIER:
+        found.append(at(multiple))
+        misses += not found[-1].outcome.meets(study.target)
+        if misses == _MISSES:
+            break
+    return found
+
+
+def load_table(study: ServingStudy, found: list[Load]) -> Table:
+    at = f"p{study.target.percentile:g}"
+    headers = [
+        "load",
+        "requests\n/s",
+        f"TTFT {at}\nms",
+        f"TPOT {at}\nms",
+        "output\ntokens/s",
+        "target",
+    ]
+    rows = [
+        [
+            f"{multiple:.0%}",
+            figure(rate),
+            *map(figure, outcome.at_percentile_ms(study.target.percentile)),
+            figure(outcome.output_tokens_per_s),
+            "met" if outcome.meets(study.target) else "missed",
+        ]
+        for multiple, rate, outcome in found
+    ]
+    return Table(headers, rows, len(_LIGHTER))
+
+
+def load_pictures(study: ServingStudy, found: list[Load]) -> Pictures:
+    percent = study.target.percentile
+    curves = {50.0: _MEDIAN} | {percent: Key(f"p{percent:g}", chart.BLUE, shape="line")}
+    drawings = [
+        chart.chart(
+            f"load-{measure.name}",
+            f"{measure.title} against the rate of requests",
+            Frame(chart.NARROW, 200, left=64, top=30),
+            partial(_draw, found=found, measure=measure, curves=curves, percent=percent),
+        )
+        for measure in measures(study.target)
+        if found[0].outcome.at_percentile_ms(percent)[measure.place] is not None
+    ]
+    return Pictures(drawings, [*reversed(curves.values()), _CHOSEN, TARGET])
+
+
+def _draw(
+    axes: Axes, found: list[Load], measure: Measure, curves: dict[float, Key], percent: float
+) -> None:
+    rates, own = [load.rate for load in found], len(_LIGHTER)
+    values = {
+        each: [load.outcome.at_percentile_ms(each)[measure.place] or 0.0 for load in found]
+        for each in curves
+    }
+    for each, key in curves.items():
+        axes.plot(rates, values[each], "o-", color=key.colour, linewidth=2, markersize=5)
+    axes.plot(rates[own], values[percent][own], "s", color=_CHOSEN.colour, markersize=10)
+    axes.axhline(measure.target_ms, color=TARGET.colour, linestyle="--", linewidth=1.2, zorder=1)
+    fit_scale(axes.xaxis, [0, *rates], margin=0.04)
+    fit_scale(axes.yaxis, [measure.target_ms, *(ms for each in values.values() for ms in each)])
+    axes.axhspan(measure.target_ms, axes.get_ylim()[1], color=chart.FAINT, alpha=0.5, linewidth=0)
+    chart.title(axes, measure.title, "requests a second", "ms")

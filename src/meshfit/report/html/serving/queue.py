@@ -1,0 +1,56 @@
+"""The report's pictures of the queue and the cache over time."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from matplotlib.axes import Axes
+
+from meshfit.report.html import chart
+from meshfit.report.html.chart import Frame
+from meshfit.report.html.page import Key, Pictures
+from meshfit.report.html.serving.latency import fit_scale
+from meshfit.serving.outcome import Outcome
+
+_RUNNING = Key("running", chart.BLUE, shape="line")
+_WAITING = Key("waiting", chart.RED, shape="line")
+_CACHE = Key("cache in use", chart.GREEN, shape="line")
+_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
+
+
+def queue_pictures(outcome: Outcome) -> Pictures:
+    frame = Frame(chart.NARROW, 170, left=64, top=30)
+    drawings = [
+        chart.chart(name, description, frame, partial(draw, outcome=outcome))
+        for name, description, draw in (
+            ("queue", "Requests running and waiting, over time", _draw_queue),
+            ("cache", "The fullest replica's cache, over time", _draw_cache),
+        )
+    ]
+    return Pictures(drawings, [_RUNNING, _WAITING, _CACHE])
+
+
+def _draw_queue(axes: Axes, outcome: Outcome) -> None:
+    _, waiting, running, _ = zip(*outcome.moments, strict=True)
+    _draw_spans(axes, outcome, "Requests, on all replicas", {_RUNNING: running, _WAITING: waiting})
+    fit_scale(axes.yaxis, [0, 2, *waiting, *running], margin=0.08)
+
+
+def _draw_cache(axes: Axes, outcome: Outcome) -> None:
+    shares = [moment.cache_share for moment in outcome.moments]
+    _draw_spans(axes, outcome, "Cache of the fullest replica", {_CACHE: shares})
+    axes.set_ylim(0, 1.04)
+    axes.yaxis.set_major_formatter("{x:.0%}")
+
+
+def _draw_spans(
+    axes: Axes, outcome: Outcome, title: str, curves: dict[Key, Sequence[float]]
+) -> None:
+    unit, unit_s = next((u for u in _UNITS if outcome.duration_s > 3 * u[1]), _UNITS[-1])
+    starts = [moment.time_s / unit_s for moment in outcome.moments]
+    edges = [*starts, max(outcome.duration_s / unit_s, starts[-1])]
+    for key, values in curves.items():
+        axes.stairs(values, edges, fill=True, color=key.colour, alpha=0.15)
+        axes.stairs(values, edges, baseline=None, color=key.colour, linewidth=1.2)
+    axes.set_xlim(0, edges[-1])
+    axes.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
+    chart.title(axes, title, unit)
