@@ -46,12 +46,11 @@ def loads(study: ServingStudy) -> list[Load]:
 
 
 def load_table(study: ServingStudy, found: list[Load]) -> Table:
-    at = f"p{study.target.percentile:g}"
     headers = [
         "load",
         "requests\n/s",
-        f"TTFT {at}\nms",
-        f"TPOT {at}\nms",
+        "TTFT\nms",
+        "TPOT\nms",
         "output\ntokens/s",
         "target",
     ]
