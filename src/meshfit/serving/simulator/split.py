@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from heapq import heappop, heappush
 
 from meshfit.serving.price.replica import Replica
@@ -11,6 +11,7 @@ from meshfit.serving.simulator.ledger import Ledger
 from meshfit.serving.simulator.loads import Loads
 from meshfit.serving.simulator.request import Request
 from meshfit.serving.simulator.server import Server
+from meshfit.units import ceil_div
 
 # From this length on, a prompt's layers are sent as they are computed.
 _LAYERED_TOKENS = 512
@@ -29,7 +30,7 @@ class PrefillServer(Server):
         super().__init__(replica, number, loads, agenda, ledger)
         self._reserves = False  # The output is not kept here.
         self._choose_receiver = choose_receiver
-        self._link_free_s = 0.0
+        self._transfer_s, self._link_free_s = cache(replica.transfer_s), 0.0
 
     def _decode(self, request: Request, now_s: float) -> None:
         self._leave(request)
@@ -37,7 +38,8 @@ class PrefillServer(Server):
 
     def send(self, request: Request, receiver: Replica, now_s: float, waited: bool) -> float:
         """Returns when the cache arrives. Unless it `waited`, it had room there all along."""
-        whole_s = self.replica.transfer_s(receiver, request.input_tokens)
+        page = self.cache.page_tokens  # Whole pages are sent, so few lengths need pricing.
+        whole_s = self._transfer_s(receiver, ceil_div(request.input_tokens, page) * page)
         if waited:
             start_s = now_s
         else:
