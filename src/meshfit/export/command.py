@@ -5,7 +5,7 @@ from typing import NamedTuple
 from meshfit.errors import MeshfitError
 from meshfit.export import deepspeed, megatron, torchtitan
 from meshfit.export.exported import Exported
-from meshfit.export.shell import one_line, quote
+from meshfit.export.shell import one_line, operand, quote
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT
 from meshfit.training.plan import Plan
@@ -38,14 +38,9 @@ def training_command(plan: Plan, source: str, data: str | None, out: str | None)
     return _ENGINES[plan.engine](plan, source)
 
 
-def _operand(path: str) -> str:
-    """Only a path can start with a dash, and so it cannot be taken for a flag."""
-    return quote(f"./{path}" if path.startswith("-") else path)
-
-
 def _meshfit(plan: Plan, source: str, data: str | None, out: str | None) -> Command:
     features.check_runs(plan, features.RUNTIME, source)
-    words = ["-m meshfit train", _operand(plan.model.name), "--plan", _operand(source)]
+    words = ["-m meshfit train", quote(operand(plan.model.name)), "--plan", quote(operand(source))]
     missing = []
     for flag, value in (("--data", data), ("--out", out)):
         if value is None:
@@ -53,7 +48,7 @@ def _meshfit(plan: Plan, source: str, data: str | None, out: str | None) -> Comm
         elif not value:
             raise MeshfitError(f"{flag} is empty. Give it a value, or drop it.")
         else:
-            words += [flag, _operand(value)]
+            words += [flag, quote(operand(value))]
     notes = [
         "The script's arguments go to `meshfit train`."
         + (f" It needs {' and '.join(missing)}." if missing else ""),

@@ -5,6 +5,8 @@ import shlex
 
 from meshfit.errors import MeshfitError
 
+SHEBANG, STRICT = "#!/usr/bin/env bash", "set -euo pipefail"
+
 
 def quote(text: str) -> str:
     """One bash word on one line, so that no part of it can pass for a comment or a directive."""
@@ -22,3 +24,8 @@ def quote(text: str) -> str:
 def one_line(text: str) -> str:
     """For comments and messages."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def operand(path: str) -> str:
+    """Only a path can start with a dash, and so it cannot be taken for a flag."""
+    return f"./{path}" if path.startswith("-") else path

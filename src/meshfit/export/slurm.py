@@ -5,6 +5,7 @@ import re
 from meshfit.export import torchrun
 from meshfit.export.command import Command
 from meshfit.export.exported import Exported
+from meshfit.export.shell import SHEBANG, STRICT
 from meshfit.export.uniform import heading
 from meshfit.hardware.cluster import Cluster
 from meshfit.training.plan import Plan
@@ -18,15 +19,15 @@ def export(plan: Plan, command: Command) -> Exported:
     mixed = len(cluster.groups) > 1
     nodes = "SLURM_JOB_NODELIST_HET_GROUP_0" if mixed else "SLURM_JOB_NODELIST"
     lines = [
-        torchrun.SHEBANG,
+        SHEBANG,
         f"#SBATCH --job-name={_job_name(plan)}",
         *_resources(cluster),
         heading(plan),
-        torchrun.STRICT,
+        STRICT,
         "",
         "# Runs once on each node. The first argument is the number of its group's first node.",
         "start_node() {",
-        torchrun.STRICT,
+        STRICT,
         "export NODE_RANK=$(($1 + SLURM_NODEID))",
         "shift",
         *torchrun.node_lines(cluster, command),

@@ -6,7 +6,10 @@ from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.export import deepspeed, megatron, slurm, torchrun, torchtitan
 from meshfit.export.command import training_command
 from meshfit.export.exported import Exported
-from meshfit.files import write_text
+from meshfit.export.serving import deploy, script
+from meshfit.files import read_json, write_text
+from meshfit.serving.engine import TRTLLM, engine_name
+from meshfit.serving.plan_file import load_serving_plan
 from meshfit.training.plan import Plan
 from meshfit.training.plan_file import load_plan
 
@@ -16,7 +19,8 @@ _ENGINES = {
     "deepspeed": deepspeed.export,
 }
 _LAUNCHERS = {"torchrun": torchrun.export, "slurm": slurm.export}
-_TARGETS = (*_ENGINES, *_LAUNCHERS)
+_KINDS = {"training": (*_ENGINES, *_LAUNCHERS), "serving": tuple(deploy.ENGINES)}
+_TARGETS = (*_KINDS["training"], *_KINDS["serving"])
 _ALIASES = {
     "megatronlm": "megatron",
     "megatroncore": "megatron",
@@ -26,12 +30,29 @@ _ALIASES = {
 
 
 def export_file(
-    path: Path, to: str, output: Path | None = None, data: str | None = None, out: str | None = None
+    path: Path,
+    to: str,
+    output: Path | None = None,
+    data: str | None = None,
+    out: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
 ) -> Exported:
     target = _target(to)
     if output is not None and output.resolve() == path.resolve():
         raise MeshfitError(f"-o {output} would replace the plan. Choose another path.")
-    exported = export_plan(load_plan(path), target, str(path), data, out)
+    _check_kind(path, target)
+    if target in deploy.ENGINES:
+        _refuse_paths(target, data, out)
+        plan = load_serving_plan(path)
+        deployment = deploy.deploy(plan, target, str(path), host, port)
+        exported = script.export(plan, target, deployment)
+    elif host is not None or port is not None:
+        raise MeshfitError(
+            f"--host and --port are for serving plans, not --to {target}. Drop them."
+        )
+    else:
+        exported = export_plan(load_plan(path), target, str(path), data, out)
     if output is not None:
         write_text(output, exported.content)
     return exported
@@ -43,17 +64,37 @@ def export_plan(
     """`source` is the plan's file, which messages and scripts name."""
     if target in _LAUNCHERS:
         return _LAUNCHERS[target](plan, training_command(plan, source, data, out))
+    _refuse_paths(target, data, out)
+    return _ENGINES[target](plan, source)
+
+
+def _refuse_paths(target: str, data: str | None, out: str | None) -> None:
     if data is not None or out is not None:
         raise MeshfitError(
             f"--data and --out are for --to torchrun and --to slurm, not {target}. Drop them; "
             "-o names the exported file."
         )
-    return _ENGINES[target](plan, source)
+
+
+def _check_kind(path: Path, target: str) -> None:
+    found = read_json(path).get("kind")
+    for kind, targets in _KINDS.items():
+        if found == kind and target not in targets:
+            raise MeshfitError(
+                f"{path} is a {kind} plan, which {target} does not run. Choose --to among "
+                f"{', '.join(targets)}."
+            )
 
 
 def _target(name: str) -> str:
     plain = "".join(filter(str.isalnum, name.lower()))
-    if (target := _ALIASES.get(plain, plain)) not in _TARGETS:
+    target = engine_name(name) or _ALIASES.get(plain, plain)
+    if target == TRTLLM:
+        raise MeshfitError(
+            f"--to {name}: meshfit writes no command for TensorRT-LLM, as it cannot check one "
+            f"against that engine's parser. Choose among {', '.join(deploy.ENGINES)}."
+        )
+    if target not in _TARGETS:
         raise MeshfitError(
             f"--to {name}: unknown target.{did_you_mean(nearest(name, _TARGETS)[:1])} "
             f"Choose among {', '.join(_TARGETS)}."

@@ -2,12 +2,12 @@
 
 from meshfit.export.command import Command
 from meshfit.export.exported import Exported
+from meshfit.export.shell import SHEBANG, STRICT
 from meshfit.export.uniform import heading
 from meshfit.hardware.cluster import Cluster
 from meshfit.training.plan import Plan
 
 VERSION = "2.13.0"  # Of torch.
-SHEBANG, STRICT = "#!/usr/bin/env bash", "set -euo pipefail"
 PORT = 29500
 
 

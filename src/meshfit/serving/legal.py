@@ -11,10 +11,11 @@ from meshfit.serving.engine import LLAMA_CPP, OTHER, SGLANG, VLLM
 from meshfit.serving.plan import Service, ServingPlan, Setup
 from meshfit.serving.support import SUPPORT, is_among, lacks_bf16, platform
 
+LLAMA_CPP_SLOTS = 256
 # The values that share one scale, in published checkpoints. A rank's share must not cut them.
 _BLOCKS = {"fp8": 128, "int4": 128, "nvfp4": 16}
 _FP8_ROW = 16  # With a scale for each row or matrix, only the kernels' alignment is left.
-_GGUF_CACHE_BLOCK, _LLAMA_CPP_SLOTS = 32, 256
+_GGUF_CACHE_BLOCK = 32
 _SPARSE_ATTENTION = ("hopper", "blackwell", "blackwell-rtx", "cdna3", "cdna4")
 # Nothing in their dimensions tells these models apart.
 _OVERFLOWS_FP16 = re.compile(r"gemma-?[23]", re.IGNORECASE)
@@ -191,8 +192,8 @@ def _llama_cpp(service: Service, setup: Setup) -> Iterator[str]:
     model, packed_cache = service.model, service.kv_cache in ("q8_0", "q4_0")
     if setup.ep > 1 or setup.attention_dp > 1:
         yield "llama.cpp has no expert parallelism or data-parallel attention. Use --ep 1."
-    if setup.max_batch > _LLAMA_CPP_SLOTS:
-        yield f"llama.cpp runs at most {_LLAMA_CPP_SLOTS} sequences, not {setup.max_batch}."
+    if setup.max_batch > LLAMA_CPP_SLOTS:
+        yield f"llama.cpp runs at most {LLAMA_CPP_SLOTS} sequences, not {setup.max_batch}."
     if setup.tp > 1:
         if setup.pp > 1:
             yield "llama.cpp splits either layers or tensors. Use --tp 1 or --pp 1."

@@ -1,0 +1,1 @@
+"""A serving plan as the processes that serve it, and those as a script."""

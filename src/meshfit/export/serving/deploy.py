@@ -1,0 +1,102 @@
+"""From a serving plan to the processes that serve it, on its own engine or another."""
+
+import re
+from collections.abc import Iterator
+
+from meshfit.errors import MeshfitError, NoFitError
+from meshfit.export.serving import llama_cpp, router, sglang, vllm
+from meshfit.export.serving.process import LOOPBACK, Deployment
+from meshfit.export.serving.seats import Seating, seat
+from meshfit.serving.engine import LLAMA_CPP, SGLANG, VLLM, find_engine
+from meshfit.serving.legal import LLAMA_CPP_SLOTS, why_not_plan
+from meshfit.serving.plan import Pool, ServingPlan
+from meshfit.serving.price.replica import pool_replicas
+from meshfit.serving.support import SUPPORT, lacks_bf16
+
+ENGINES = {VLLM: vllm, SGLANG: sglang, LLAMA_CPP: llama_cpp}
+PORT = 8000
+
+
+def deploy(
+    plan: ServingPlan, engine: str, source: str, host: str | None = None, port: int | None = None
+) -> Deployment:
+    """Clients reach it at `host` and `port`. `source` is the plan's file, which messages name."""
+    host, port = LOOPBACK if host is None else host, PORT if port is None else port
+    if not re.fullmatch(r"[\w:][\w.:-]*", host, re.ASCII):
+        raise MeshfitError(f"--host {host!r} is not an address. Give one such as 0.0.0.0.")
+    if port < 1:
+        raise MeshfitError(f"--port {port} is not a port. Give one from 1 up, such as {PORT}.")
+    planned, plan, module = plan, _for_engine(plan, engine, source), ENGINES[engine]
+    refusal = f"{source} cannot start on {SUPPORT[engine].title}."
+    again = f" Plan again with --engine {engine}." * (planned.service.engine != engine)
+    if reason := why_not_plan(plan):
+        raise MeshfitError(f"{refusal} {reason}{again}")
+    seating = seat(plan, host, port)
+    if reason := _why_not_fit(plan, seating):
+        raise NoFitError(f"{refusal} {reason}{again}")
+
+    processes = [module.process(plan, each) for each in seating.seats]
+    checked_against = f"{module.PACKAGE} {module.VERSION}"
+    notes = [*_notes(planned, plan, seating), *module.notes(plan, seating.heads)]
+    if len(seating.heads) > 1:
+        processes.append(router.process(plan, seating, host, port))
+        checked_against += f" and {router.package(plan)} {router.VERSIONS[router.package(plan)]}"
+        notes += router.notes(plan, seating)
+    return Deployment(seating.nodes, tuple(processes), checked_against, tuple(dict.fromkeys(notes)))
+
+
+def _for_engine(plan: ServingPlan, engine: str, source: str) -> ServingPlan:
+    """The same layout, for today's release."""
+    moved = plan.replace(service=plan.service.replace(engine=engine, year=None))
+    if plan.service.engine == engine:
+        return moved
+    one_tier = {find_engine(name).computes_on_host for name in (plan.service.engine, engine)}
+    if len(one_tier) > 1 and any(pool.setup.offload == "cache" for pool in plan.pools):
+        raise MeshfitError(
+            f"{source} offloads the cache, which llama.cpp keeps whole on the host, and other "
+            f"engines only once it is evicted. Plan again with --engine {engine}."
+        )
+    return moved.replace(pools=tuple(_with_limits(moved, pool) for pool in plan.pools))
+
+
+def _with_limits(plan: ServingPlan, pool: Pool) -> Pool:
+    """A share of memory means something else to each engine, so the new one gets its own."""
+    service, setup, engine = plan.service, pool.setup, find_engine(plan.service.engine)
+    devices = (plan.cluster.slots[rank].device for ranks in pool.replicas for rank in ranks)
+    share = min(engine.usual_share(d, setup.batch_tokens * setup.attention_dp) for d in devices)
+    most = setup.max_batch
+    if service.engine != SGLANG:
+        drafted = service.speculation.tokens if service.speculation else 0
+        most = min(most, max(1, setup.batch_tokens // (1 + drafted)))
+    if service.engine == LLAMA_CPP:
+        most = min(most, LLAMA_CPP_SLOTS)
+    return pool.replace(setup=setup.replace(memory_share=share, max_batch=most))
+
+
+def _why_not_fit(plan: ServingPlan, seating: Seating) -> str | None:
+    short = [head for head in seating.heads if not head.replica.fits]
+    if not short:
+        return None
+    worst = min(short, key=lambda head: head.replica.longest_context)
+    if longest := worst.replica.longest_context:
+        return (
+            f"The cache of {worst.name} does not hold one request of {plan.service.context:,} "
+            f"tokens. The longest context that fits is {longest:,}: use that, more devices, or "
+            "narrower weights."
+        )
+    return f"The weights leave {worst.name} no cache. Use more devices, or narrower weights."
+
+
+def _notes(planned: ServingPlan, plan: ServingPlan, seating: Seating) -> Iterator[str]:
+    service, title = plan.service, SUPPORT[plan.service.engine].title
+    if planned.service.engine != service.engine:
+        yield f"The plan's predictions are for {planned.service.engine}, and not for {title}."
+        for old, new in zip(pool_replicas(planned), pool_replicas(plan), strict=True):
+            yield (
+                f"With {title}'s usual memory share, a replica has room for "
+                f"{new[0].cache.tokens:,} cached tokens and {new[0].setup.max_batch:,} sequences. "
+                f"The plan had {old[0].cache.tokens:,} and {old[0].setup.max_batch:,}."
+            )
+    old_devices = [d.id for each in seating.seats for d in each.devices if lacks_bf16(d)]
+    if old_devices and service.engine != LLAMA_CPP and service.weights != "fp16":
+        yield f"{old_devices[0]} has no bf16, so the model computes in fp16, which can overflow."

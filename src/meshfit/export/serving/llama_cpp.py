@@ -1,0 +1,134 @@
+"""`llama-server` for one replica."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from meshfit.export.serving import checkpoint
+from meshfit.export.serving.process import Process, Variable, Word, commas, flags
+from meshfit.export.serving.seats import Seat
+from meshfit.serving.plan import ServingPlan
+from meshfit.serving.price.replica import Replica
+from meshfit.units import ceil_div
+
+PACKAGE, VERSION = "llama.cpp", "b9222"
+_CELLS = 256  # It rounds a cache up to a multiple of this many tokens.
+_MICRO_BATCH = 512
+# Its kernels are written for an fp16 cache, which takes the room of a bf16 one.
+_CACHES = {"bf16": "f16", "fp16": "f16"}
+
+
+class Slots(NamedTuple):
+    parallel: int
+    tokens: int  # Of them all.
+    shared: bool
+
+
+def process(plan: ServingPlan, seat: Seat) -> Process:
+    service, setup, device = plan.service, seat.replica.setup, seat.devices[0]
+    slots, cache = _slots(seat.replica), _CACHES.get(service.kv_cache, service.kv_cache)
+    kind = service.weights.upper()
+    settings = {
+        "--model": Variable("GGUF", f"the path of the {kind} GGUF file of {service.model.name}"),
+        "--alias": checkpoint.served_name(service.model),
+        "--host": seat.host,
+        "--port": seat.port,
+        "--ctx-size": slots.tokens,
+        "--parallel": slots.parallel,
+        "--kv-unified": slots.shared,
+        "--no-kv-unified": not slots.shared,
+        "--batch-size": setup.batch_tokens,
+        "--ubatch-size": min(setup.batch_tokens, _MICRO_BATCH),
+        "--cache-type-k": cache,
+        "--cache-type-v": cache,
+        "--flash-attn": None if cache == "f16" else "on",
+        "--no-cache-prompt": not service.prefix_caching,
+        "--cache-ram": None if service.prefix_caching else 0,
+        "--no-kv-offload": setup.offload == "cache",
+        "--threads": device.cores if device.kind == "cpu" else None,
+        "--fit": "off",  # Or else it may move layers to the host unasked.
+    }
+    argv = ["llama-server", *flags(settings), *_layers(seat), *_experts(seat.replica)]
+    return seat.process([*argv, *_speculation(plan, seat)], {})
+
+
+def notes(plan: ServingPlan, seats: list[Seat]) -> Iterator[str]:
+    for seat in seats:
+        slots, setup = _slots(seat.replica), seat.replica.setup
+        if slots.parallel < setup.max_batch:
+            yield f"--parallel is {slots.parallel}, not {setup.max_batch}: each slot takes memory."
+        if slots.shared and slots.parallel > 1:
+            yield (
+                f"The {slots.parallel} slots share {slots.tokens:,} cached tokens. Where the plan "
+                "has a request wait for room, llama.cpp admits it, and fails if the cache fills."
+            )
+        if setup.tp > 1:
+            yield "llama.cpp calls --split-mode tensor experimental, and lacks it for some models."
+    if plan.service.speculation and not plan.service.speculation.draft:
+        yield "The GGUF file must hold the model's own MTP layers, which make the drafts."
+
+
+def _slots(replica: Replica) -> Slots:
+    """It allocates the cache in full at the start: each slot's own context, if they all fit."""
+    cache, count = replica.cache, replica.setup.max_batch
+    context = ceil_div(replica.service.context, _CELLS) * _CELLS
+    # A slot has its own window and state even where the rest is shared.
+    own_bytes = cache.sequence_bytes(context) - cache.full_bytes * context
+    if own_bytes:
+        room = cache.capacity_bytes - cache.full_bytes * context
+        count = max(1, min(count, room // own_bytes))
+    if count == 1 or count * cache.sequence_bytes(context) <= cache.capacity_bytes:
+        return Slots(count, count * context, shared=False)
+    tokens = (cache.capacity_bytes - count * own_bytes) // cache.full_bytes
+    return Slots(count, max(context, tokens // _CELLS * _CELLS), shared=True)
+
+
+def _on_host(layers: int, share: float) -> int:
+    return math.ceil(round(layers * share, 6))
+
+
+def _layers(seat: Seat) -> list[Word]:
+    setup = seat.replica.setup
+    if seat.devices[0].kind == "cpu":
+        return flags({"--device": "none", "--n-gpu-layers": 0})
+    share = setup.host_share * (setup.offload == "weights")
+    held = [count - _on_host(count, share) for count in setup.layers]
+    held[-1] += 1  # It counts the head as a layer.
+    return flags(
+        {
+            "--n-gpu-layers": sum(held) if share else "all",
+            "--split-mode": "tensor" if setup.tp > 1 else "layer" if setup.pp > 1 else None,
+            "--tensor-split": commas(held) if setup.pp > 1 else None,
+        }
+    )
+
+
+def _experts(replica: Replica) -> list[Word]:
+    """Each stage leaves its share of layers' experts on the host, so that each device is eased."""
+    setup, model = replica.setup, replica.service.model
+    if setup.offload != "experts" or not setup.host_share:
+        return []
+    sparse = [any(sub.kind == "experts" for sub in block.sublayers) for block in model.kinds]
+    moved, start = [], 0
+    for count in setup.layers:
+        layers = [i for i in range(start, start + count) if sparse[model.pattern[i]]]
+        moved += layers[: _on_host(len(layers), setup.host_share)]
+        start += count
+    if setup.pp == 1:
+        return flags({"--n-cpu-moe": moved[-1] + 1})
+    return ["--override-tensor", rf"blk\.({'|'.join(map(str, moved))})\.ffn_.*_exps=CPU"]
+
+
+def _speculation(plan: ServingPlan, seat: Seat) -> list[Word]:
+    if (speculation := plan.service.speculation) is None:
+        return []
+    draft, kind = speculation.draft, plan.service.weights.upper()
+    file = Variable("DRAFT", f"the path of the {kind} GGUF file of {draft.name}") if draft else None
+    return flags(
+        {
+            "--spec-type": "draft-simple" if draft else "draft-mtp",
+            "--spec-draft-model": file,
+            "--spec-draft-ngl": "all" if draft and seat.devices[0].kind != "cpu" else None,
+            "--spec-draft-n-max": speculation.tokens,
+        }
+    )

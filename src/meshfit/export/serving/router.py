@@ -1,0 +1,88 @@
+"""The router in front of several replicas: SGLang's own, or else vLLM's, which is a plain proxy."""
+
+from collections.abc import Iterator
+
+from meshfit.export.serving.process import LOOPBACK, Joined, Process, Word, flags
+from meshfit.export.serving.seats import Seat, Seating
+from meshfit.serving.engine import SGLANG
+from meshfit.serving.plan import Route, Routing, ServingPlan
+
+VERSIONS = {"sglang-router": "0.3.2", "vllm-router": "0.1.17"}
+_STARTUP_S = 7200  # A replica may have to download its weights first.
+_POLICIES: dict[Routing, dict[str, Word | float]] = {
+    "round-robin": {"--policy": "round_robin"},
+    # Once the loads differ by more than these, `cache_aware` takes the least loaded replica.
+    "least-load": {
+        "--policy": "cache_aware",
+        "--balance-abs-threshold": 0,
+        "--balance-rel-threshold": 1,
+    },
+    "prefix": {"--policy": "cache_aware"},
+    "two-choices": {"--policy": "cache_aware"},
+}
+
+
+def package(plan: ServingPlan) -> str:
+    return "sglang-router" if plan.service.engine == SGLANG else "vllm-router"
+
+
+def process(plan: ServingPlan, seating: Seating, host: str, port: int) -> Process:
+    of_sglang = plan.service.engine == SGLANG
+    settings = {
+        "--host": host,
+        "--port": port,
+        "--prometheus-host": LOOPBACK,
+        "--prometheus-port": seating.spare_port,
+        "--worker-startup-timeout-secs": _STARTUP_S,
+        **_POLICIES[_routing(plan)],
+        "--pd-disaggregation" if of_sglang else "--vllm-pd-disaggregation": plan.split,
+    }
+    argv = [package(plan), *["launch"] * of_sglang, *flags(settings)]
+    if not plan.split:
+        argv += ["--worker-urls", *map(_url, seating.heads)]
+    for head in seating.heads if plan.split else ():
+        argv += [f"--{head.role}", _url(head)]
+        argv += [str(head.transfer_port)] * (of_sglang and head.role == "prefill")
+    return Process("router", 0, tuple(argv), {}, host, port, is_router=True)
+
+
+def notes(plan: ServingPlan, seating: Seating) -> Iterator[str]:
+    name = package(plan)
+    if plan.split:
+        yield "The cache passes between the pools through NIXL: pip install nixl."
+    if _routing(plan) == "two-choices":
+        yield (
+            f"{name} cannot hash a prefix to two candidates. Its cache_aware policy stands in: "
+            "it follows the prefix until the loads are far apart, and then the least load."
+        )
+    if _by_size(plan):
+        routes = "; ".join(_route(route) for route in plan.routes)
+        pools = "; ".join(
+            f"pool {pool} is {', '.join(h.name for h in seating.heads if h.pool == pool)}"
+            for pool in range(len(plan.pools))
+        )
+        yield (
+            f"{name} cannot route by a request's size. The least load among all the replicas "
+            "stands in, so the plan's latencies may not hold. For a gateway of your own, the "
+            f"first route that holds a request applies: {routes}. Here {pools}."
+        )
+
+
+def _by_size(plan: ServingPlan) -> bool:
+    return len(plan.pools) > 1 and not plan.split
+
+
+def _routing(plan: ServingPlan) -> Routing:
+    """Unlike replicas must not get equal shares."""
+    return "least-load" if _by_size(plan) else plan.routing
+
+
+def _url(seat: Seat) -> Word:
+    return Joined(("http://", seat.address, f":{seat.port}"))
+
+
+def _route(route: Route) -> str:
+    limits = {"input": route.input_tokens, "output": route.output_tokens}
+    sizes = " and ".join(f"{most:,} {name}" for name, most in limits.items() if most)
+    shares = " and ".join(f"{s:.0%} to pool {pool}" for pool, s in enumerate(route.shares) if s)
+    return f"{f'up to {sizes} tokens' if sizes else 'any size'}, {shares}"

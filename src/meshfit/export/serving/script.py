@@ -1,0 +1,161 @@
+"""A deployment as a bash script. It keeps to bash 3.2, which is the one that macOS has."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from meshfit.export.exported import Exported
+from meshfit.export.serving.process import Address, Deployment, Joined, Process, Variable, Word
+from meshfit.export.serving.seats import VISIBLE
+from meshfit.export.shell import SHEBANG, STRICT, one_line, quote
+from meshfit.serving.plan import ServingPlan
+from meshfit.units import plural
+
+_WIDTH = 96
+_SUPERVISOR = r"""
+names=() pids=()
+
+# start NAME [VARIABLE=VALUE...] COMMAND...: in a process group of its own, to stop with its
+# children. A list of devices counts among those that the script itself was given.
+start() {
+  local name=$1 variable=${2%%=*} first=$2 given chosen index
+  shift 2
+  if [[ $variable =~ ^(@VISIBLE@)$ && ${!variable:-} ]]; then
+    IFS=, read -ra given <<< "${!variable}"
+    IFS=, read -ra chosen <<< "${first#*=}"
+    first=$variable=
+    for index in "${chosen[@]}"; do
+      [[ ${given[index]:-} ]] || fail "$name needs device $index, and $variable has too few."
+      first+=${given[index]},
+    done
+    first=${first%,}
+  fi
+  set -m
+  env "$first" "$@" < /dev/null &
+  set +m
+  names+=("$name") pids+=("$!")
+}
+
+fail() {
+  printf '%s\n' "$1" >&2
+  exit "${2:-2}"
+}
+
+stop() {
+  trap '' HUP INT TERM
+  local pid deadline=$((SECONDS + ${STOP_SECONDS:-30}))
+  for pid in ${pids[*]:-}; do kill -TERM -- "-$pid" || true; done
+  for pid in ${pids[*]:-}; do
+    while kill -0 "$pid" && ((SECONDS < deadline)); do sleep 0.1; done
+    kill -KILL -- "-$pid" || true
+  done
+  wait
+} 2> /dev/null
+
+trap stop EXIT
+trap 'exit 129' HUP
+trap 'exit 130' INT
+trap 'exit 143' TERM
+""".replace("@VISIBLE@", "|".join(VISIBLE.values()))
+_WATCH = r"""
+while sleep 0.2; do
+  for index in "${!pids[@]}"; do
+    kill -0 "${pids[index]}" 2> /dev/null && continue
+    wait "${pids[index]}" && status=0 || status=$?
+    fail "${names[index]} ended with status $status, so the rest are stopped." "$status"
+  done
+done
+"""
+
+
+def export(plan: ServingPlan, target: str, deployment: Deployment) -> Exported:
+    lines = [
+        SHEBANG,
+        f"# From meshfit: {one_line(plan.service.model.name)} on {plural(plan.devices, 'device')} "
+        f"in {plural(len(deployment.nodes), 'node')}. Arguments go to every replica.",
+        STRICT,
+        _SUPERVISOR,
+        *_inputs(deployment),
+        *_starts(plan, deployment),
+        _WATCH,
+    ]
+    notes = (*_notes(deployment), *deployment.notes)
+    return Exported(target, "\n".join(lines), deployment.checked_against, notes)
+
+
+def _inputs(deployment: Deployment) -> Iterator[str]:
+    for name, meaning, default in deployment.variables:
+        if default:
+            yield f"{name}=${{{name}:-{quote(default)}}}"
+        else:
+            yield f"[[ ${{{name}:-}} ]] || fail {quote(f'Set {name} to {meaning}.')}"
+    if (count := len(deployment.nodes)) > 1:
+        yield 'IFS=, read -ra nodes <<< "${NODE_ADDRS:-}"'
+        message = f"Set NODE_ADDRS to the IP addresses of the {count} nodes, with commas between."
+        yield f"((${{#nodes[@]}} == {count})) || fail {quote(message)}"
+
+
+def _starts(plan: ServingPlan, deployment: Deployment) -> Iterator[str]:
+    if len(deployment.nodes) == 1:
+        yield from (_start(process, "") for process in deployment.processes)
+        return
+    slots = plan.cluster.slots
+    by_node: dict[int, list[str]] = {}
+    devices = {node: Counter[str]() for node in deployment.nodes}
+    for rank in plan.ranks:
+        devices[slots[rank].node][slots[rank].device.id] += 1
+    for process in deployment.processes:
+        by_node.setdefault(process.node, []).append(_start(process, "    "))
+    yield "case ${NODE_RANK:-} in"
+    for place, node in enumerate(deployment.nodes):
+        used = " and ".join(f"{count} x {name}" for name, count in devices[node].items())
+        yield f"  {place}) # {one_line(used)}"
+        yield from by_node[place]
+        yield "    ;;"
+    yield f"  *) fail 'Set NODE_RANK to this node, from 0 to {len(deployment.nodes) - 1}.' ;;"
+    yield "esac"
+
+
+def _start(process: Process, indent: str) -> str:
+    """A line breaks only where a variable, the command or a flag begins."""
+    pieces = [f"{name}={_word(value)}" for name, value in process.environment.items()]
+    pieces.append(_word(process.argv[0]))
+    command = len(pieces) - 1
+    for word in map(_word, process.argv[1:]):
+        if word.startswith(("--", "http://", '"http://')):
+            pieces.append(word)
+        else:
+            pieces[-1] += f" {word}"
+    pieces += ['"$@"'] * (not process.is_router)
+    lines = [f"{indent}start {process.name}"]
+    for index, piece in enumerate(pieces):
+        if index == command or len(lines[-1]) + len(piece) >= _WIDTH:
+            lines.append(f"{indent}  {piece}")
+        else:
+            lines[-1] += f" {piece}"
+    return " \\\n".join(lines)
+
+
+def _word(word: Word) -> str:
+    if isinstance(word, Joined):
+        return "".join(map(_word, word.parts))
+    if isinstance(word, Address):
+        return f'"${{nodes[{word.node}]}}"'
+    return f'"${word.name}"' if isinstance(word, Variable) else quote(word)
+
+
+def _notes(deployment: Deployment) -> Iterator[str]:
+    entry, nodes = deployment.entry, deployment.nodes
+    host = f"[{entry.host}]" if ":" in entry.host else entry.host
+    where = f" on node {entry.node}" if len(nodes) > 1 else ""
+    yield f"Clients send their requests to http://{host}:{entry.port}/v1{where}."
+    for name, meaning, default in deployment.variables:
+        usual = f"{name} is {default} unless set. " if default else ""
+        yield f"{usual}Set {name} to {one_line(meaning)}."
+    if len(nodes) > 1:
+        yield (
+            f"Start the script on each of the {len(nodes)} nodes, with NODE_RANK set to its place "
+            "and NODE_ADDRS to all their IP addresses, in order, with commas between. Replicas "
+            "listen there and ask for no key, so use a private network."
+        )
+    if nodes != tuple(range(len(nodes))):
+        yield f"It is for these nodes of the cluster, counted from 0: {', '.join(map(str, nodes))}."
