@@ -116,12 +116,12 @@ def _starts(plan: ServingPlan, deployment: Deployment) -> Iterator[str]:
 
 
 def _start(process: Process, indent: str) -> str:
-    """A line breaks only where a variable, the command or a flag begins."""
+    """A line breaks only where a variable, the command, a flag or a further URL begins."""
     pieces = [f"{name}={_word(value)}" for name, value in process.environment.items()]
     pieces.append(_word(process.argv[0]))
     command = len(pieces) - 1
     for word in map(_word, process.argv[1:]):
-        if word.startswith(("--", "http://", '"http://')):
+        if word.startswith("--") or (word.startswith("http://") and "http://" in pieces[-1]):
             pieces.append(word)
         else:
             pieces[-1] += f" {word}"
