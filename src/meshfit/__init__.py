@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from meshfit.api import MeshfitError, describe_model, plan_training
+    from meshfit.serving_api import plan_serving
 
-__all__ = ["MeshfitError", "describe_model", "plan_training"]
+__all__ = ["MeshfitError", "describe_model", "plan_serving", "plan_training"]
 
 
 def __getattr__(name: str) -> Any:
@@ -17,4 +18,5 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'meshfit' has no attribute {name!r}")
     import importlib
 
-    return getattr(importlib.import_module("meshfit.api"), name)
+    module = "meshfit.serving_api" if name == "plan_serving" else "meshfit.api"
+    return getattr(importlib.import_module(module), name)

@@ -19,6 +19,7 @@ from meshfit.cli.export import export
 from meshfit.cli.hardware import hardware
 from meshfit.cli.model import model
 from meshfit.cli.options import Debug
+from meshfit.cli.plan_serve import plan_serve
 from meshfit.cli.plan_train import plan_train
 from meshfit.cli.predict import predict
 from meshfit.cli.simulate import simulate
@@ -34,6 +35,7 @@ _CLEAR_LINE_AND_SHOW_CURSOR = "\r\x1b[2K\x1b[?25h"
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 plan = typer.Typer(no_args_is_help=True, help="Find the best layout for a job.")
 plan.command("train")(plan_train)
+plan.command("serve")(plan_serve)
 app.command()(model)
 app.command()(hardware)
 app.add_typer(plan, name="plan")

@@ -9,7 +9,7 @@ import typer
 _PINS = "Pins: fix part of the layout, and the search fills in the rest"
 
 
-def _pin(text: str, metavar: str = "N") -> Any:
+def pin(text: str, metavar: str = "N") -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel=_PINS, show_default=False)
 
 
@@ -26,22 +26,22 @@ NetworkGbps = Annotated[
 Runs = Annotated[list[Path], typer.Argument(metavar="RUNS.csv...", help="One run a row.")]
 Profile = Annotated[Path | None, typer.Option(help="A file from `meshfit calibrate -o`.")]
 
-Dp = Annotated[int | None, _pin("Data-parallel replicas.")]
-Tp = Annotated[int | None, _pin("Tensor-parallel width.")]
-Pp = Annotated[int | None, _pin("Pipeline stages.")]
-Cp = Annotated[int | None, _pin("Context-parallel width.")]
-Ep = Annotated[int | None, _pin("Expert-parallel width.")]
-ExpertTp = Annotated[int | None, _pin("The experts' own tensor width.")]
-CpKind = Annotated[str | None, _pin("ring or all-to-all.", "KIND")]
-SequenceParallel = Annotated[bool | None, _pin("Split the norms and residuals by token.", "")]
-ShardWidth = Annotated[int | None, _pin("Ranks that share one copy of the state.")]
-VirtualStages = Annotated[int | None, _pin("Chunks of layers in each stage.")]
-LayersPerStage = Annotated[str | None, _pin("Each stage's layers, such as 7/8/8/7.", "N/N")]
-Zero = Annotated[int | None, _pin("ZeRO level.", "0-3")]
-MicroBatch = Annotated[int | None, _pin("Full samples in one replica's micro-batch.")]
-Recompute = Annotated[str | None, _pin("none, selective, full, or layers a stage.", "WHAT")]
-Schedule = Annotated[str | None, _pin("gpipe, 1f1b, interleaved or zero-bubble.", "NAME")]
-Offload = Annotated[str | None, _pin("State kept off the device.", "none")]
+Dp = Annotated[int | None, pin("Data-parallel replicas.")]
+Tp = Annotated[int | None, pin("Tensor-parallel width.")]
+Pp = Annotated[int | None, pin("Pipeline stages.")]
+Cp = Annotated[int | None, pin("Context-parallel width.")]
+Ep = Annotated[int | None, pin("Expert-parallel width.")]
+ExpertTp = Annotated[int | None, pin("The experts' own tensor width.")]
+CpKind = Annotated[str | None, pin("ring or all-to-all.", "KIND")]
+SequenceParallel = Annotated[bool | None, pin("Split the norms and residuals by token.", "")]
+ShardWidth = Annotated[int | None, pin("Ranks that share one copy of the state.")]
+VirtualStages = Annotated[int | None, pin("Chunks of layers in each stage.")]
+LayersPerStage = Annotated[str | None, pin("Each stage's layers, such as 7/8/8/7.", "N/N")]
+Zero = Annotated[int | None, pin("ZeRO level.", "0-3")]
+MicroBatch = Annotated[int | None, pin("Full samples in one replica's micro-batch.")]
+Recompute = Annotated[str | None, pin("none, selective, full, or layers a stage.", "WHAT")]
+Schedule = Annotated[str | None, pin("gpipe, 1f1b, interleaved or zero-bubble.", "NAME")]
+Offload = Annotated[str | None, pin("State kept off the device.", "none")]
 
 
 def print_json(content: object) -> None:

@@ -18,6 +18,11 @@ def is_local(name: str) -> bool:
     return name.strip().lower() == LOCAL
 
 
+def check_network(network_gbps: float | None) -> None:
+    if network_gbps is not None and not 0 < network_gbps < float("inf"):
+        raise MeshfitError(f"--network-gbps must be above 0, not {network_gbps:g}.")
+
+
 def load_clusters(
     name: str,
     find_prober: Callable[[], Prober | None],
@@ -26,8 +31,7 @@ def load_clusters(
     allowed: range = ANY_RANKS,
 ) -> list[Cluster]:
     """One cluster, or for a local CPU one for each number of ranks worth trying."""
-    if network_gbps is not None and not 0 < network_gbps < float("inf"):
-        raise MeshfitError(f"--network-gbps must be above 0, not {network_gbps:g}.")
+    check_network(network_gbps)
     if is_local(name):
         return local_clusters(find_prober(), nproc, allowed)
     if _is_file(name):

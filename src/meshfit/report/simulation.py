@@ -31,7 +31,7 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
 def simulation_json(plan: ServingPlan, trace: Trace, outcome: Outcome) -> dict[str, Any]:
     return outcome_json(outcome) | {
         "meets_target": outcome.meets(plan.target) if plan.target else None,
-        "notes": [*trace.notes, *_warnings(plan, trace, outcome)],
+        "notes": [*trace.notes, *warnings(plan, trace, outcome)],
     }
 
 
@@ -49,7 +49,7 @@ def show_simulation(console: Console, plan: ServingPlan, trace: Trace, outcome: 
         if plan.target:
             met = outcome.meets(plan.target)
             say(console, _verdict(plan.target, outcome), "green" if met else "red")
-    for warning in _warnings(plan, trace, outcome):
+    for warning in warnings(plan, trace, outcome):
         say(console, warning, "yellow")
 
 
@@ -99,13 +99,13 @@ def _verdict(target: Target, outcome: Outcome) -> str:
     return f"The target is {word} at p{target.percentile:g}: {' and '.join(parts)}."
 
 
-def _warnings(plan: ServingPlan, trace: Trace, outcome: Outcome) -> list[str]:
-    warnings = [_too_long(plan, trace, outcome.rejected)] if outcome.rejected else []
+def warnings(plan: ServingPlan, trace: Trace, outcome: Outcome) -> list[str]:
+    found = [_too_long(plan, trace, outcome.rejected)] if outcome.rejected else []
     if plan.routing in ("prefix", "two-choices") and not trace.prefixes:
-        warnings.append(
+        found.append(
             f"The traffic names no prefixes, so {plan.routing} routing goes by load alone."
         )
-    return warnings
+    return found
 
 
 def _too_long(plan: ServingPlan, trace: Trace, count: int) -> str:

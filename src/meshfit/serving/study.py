@@ -13,6 +13,14 @@ class Offer(NamedTuple):
     outcome: Outcome  # Of simulating it.
 
 
+class Saving(NamedTuple):
+    """An estimate of the cheapest plan, on the winner's devices, with a narrower format."""
+
+    flag: str
+    usd_per_hour: float | None
+    devices: int
+
+
 class ServingStudy(NamedTuple):
     offers: list[Offer]  # Those that meet the target, cheapest first.
     trace: Trace
@@ -20,3 +28,8 @@ class ServingStudy(NamedTuple):
     profile: ServingProfile
     # Simulated plans that miss the target, which show what relaxing it would save.
     missed: tuple[Offer, ...] = ()
+    # For each offer, the share of the traffic that could be added within the target.
+    headroom: tuple[float | None, ...] = ()
+    savings: tuple[Saving, ...] = ()
+    # Whether the winner meets the target only because the trace ends.
+    overloaded: bool = False

@@ -1,0 +1,94 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from meshfit.cli import options as shared
+from meshfit.cli import traffic
+from meshfit.cli.options import pin
+
+_SPECULATION = "Speculative decoding"
+
+
+def _draft(text: str, metavar: str) -> Any:
+    return typer.Option(
+        help=text, metavar=metavar, rich_help_panel=_SPECULATION, show_default=False
+    )
+
+
+def plan_serve(
+    model: shared.Model,
+    ttft_ms: Annotated[float, typer.Option(metavar="N", help="The time to the first token.")],
+    tpot_ms: Annotated[float, typer.Option(metavar="N", help="The time per output token.")],
+    percentile: Annotated[
+        float, typer.Option(metavar="N", help="The percentile at which both must hold.")
+    ] = 99,
+    cluster: Annotated[
+        str | None, typer.Option(help=shared.CLUSTER_HELP, show_default="the priced catalogue")
+    ] = None,
+    devices: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Search only these types of the catalogue.")
+    ] = None,
+    whole_instances: Annotated[
+        bool, typer.Option("--whole-instances", help="Rank by the price of whole nodes.")
+    ] = False,
+    network_gbps: shared.NetworkGbps = None,
+    engine: Annotated[str, typer.Option(help="vllm, sglang, trtllm, llama.cpp or other.")] = "vllm",
+    profile: shared.Profile = None,
+    top: Annotated[int, typer.Option(metavar="N", help="How many plans to show.")] = 3,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the cheapest plan to this file.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(help="Write a report as one HTML file.")] = None,
+    trace: traffic.Trace = None,
+    rate: traffic.Rate = None,
+    input_tokens: traffic.InputTokens = None,
+    output_tokens: traffic.OutputTokens = None,
+    burstiness: traffic.Burstiness = None,
+    requests: traffic.Requests = None,
+    seed: traffic.Seed = 0,
+    time_unit: traffic.TimeUnit = None,
+    date_order: traffic.DateOrder = None,
+    columns: traffic.Columns = None,
+    tp: shared.Tp = None,
+    pp: shared.Pp = None,
+    ep: shared.Ep = None,
+    attention_dp: Annotated[int | None, pin("Attention ranks that share the experts.")] = None,
+    replicas: Annotated[int | None, pin("Replicas, in one joint pool.")] = None,
+    weights: Annotated[str | None, pin("bf16, fp8, int4, q4_k_m and so on.", "FORMAT")] = None,
+    kv_cache: Annotated[str | None, pin("bf16, fp8, q8_0 and so on.", "FORMAT")] = None,
+    context: Annotated[int | None, pin("Longer requests are rejected.")] = None,
+    max_batch: Annotated[int | None, pin("The most sequences in a step.")] = None,
+    batch_tokens: Annotated[int | None, pin("The most tokens in a step.")] = None,
+    memory_share: Annotated[float | None, pin("Of a device, for the engine.", "SHARE")] = None,
+    offload: Annotated[str | None, pin("none, weights, experts or cache.", "WHAT")] = None,
+    pools: Annotated[str | None, pin("joint, or split into prefill and decode.", "KIND")] = None,
+    routing: Annotated[
+        str | None, pin("round-robin, least-load, prefix or two-choices.", "NAME")
+    ] = None,
+    draft_tokens: Annotated[int | None, _draft("Tokens proposed in a step.", "N")] = None,
+    acceptance: Annotated[float | None, _draft("The chance that one is accepted.", "SHARE")] = None,
+    draft_model: Annotated[
+        str | None, _draft("Without one, a block that shares the head, as in EAGLE.", "MODEL")
+    ] = None,
+    as_json: shared.Json = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Find the cheapest deployments that meet a latency target."""
+    flags = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
+
+    from meshfit.report.deployments import progress, show_study, study_json
+    from meshfit.report.text import make_console, say
+    from meshfit.serving_api import study_serving
+
+    with progress(make_console(stderr=True)) as tell:
+        study = study_serving(**flags, tell=tell)
+    if as_json:
+        shared.print_json(study_json(study))
+        return
+    console = make_console()
+    show_study(console, study)
+    if output:
+        say(console, f"The cheapest plan is in {output}")
+    if report:
+        say(console, f"The report is in {report}")

@@ -1,0 +1,66 @@
+"""How many replicas a workload takes at the very least."""
+
+import math
+
+from meshfit.serving.plan import Role
+from meshfit.serving.price.replica import Replica
+from meshfit.serving.search.estimate import capacity, lone_tpot_s, lone_ttft_s
+from meshfit.serving.search.workload import Demand, Workload
+
+# The closed forms are trusted this far when they rule a deployment out.
+_TRUST = 0.92
+# A sustained rate has to be borne for this long, without the queue outgrowing the target.
+_SUSTAINED_S = 3600
+
+
+def fewest_replicas(
+    replica: Replica, workload: Workload, role: Role, lone: bool = True, paced: bool = True
+) -> float:
+    """Infinite if no number will do.
+
+    Without `lone`, a request's time to its first token on an idle replica is overlooked. Without
+    `paced`, the target's time per token is.
+    """
+    target = workload.target
+    ttft_s, tpot_s = target.ttft_ms / 1e3, target.tpot_ms / 1e3 if paced else math.inf
+    if lone and role != "decode" and _TRUST * lone_ttft_s(replica, workload.long_prompt) > ttft_s:
+        return math.inf
+    context = workload.long_context
+    if context and _TRUST * lone_tpot_s(replica, context) > tpot_s:
+        return math.inf
+    demand, requests, span_s = workload.peak
+    pace = capacity(replica, _of(demand, role), tpot_s / _TRUST)
+    fewest = 0.0
+    if pace.rate:
+        # The last request may wait for its first token, and then has the rest of its life to end.
+        allowed_s = span_s + ttft_s + 2 * demand.decodes * pace.tpot_s
+        fewest = _TRUST * target.percentile / 100 * requests / allowed_s / pace.rate
+    if workload.sustained:
+        bearable = bearable_rate(replica, workload, role, paced)
+        fewest = max(fewest, workload.rate / bearable if bearable else math.inf)
+    return fewest
+
+
+def bearable_rate(
+    replica: Replica,
+    workload: Workload,
+    role: Role,
+    paced: bool = True,
+    demand: Demand | None = None,
+) -> float:
+    """The requests a second that one replica can go on serving, of `demand` or else of all."""
+    target = workload.target
+    tpot_s = target.tpot_ms / 1e3 / _TRUST if paced else math.inf
+    rate = capacity(replica, _of(demand or workload.mean, role), tpot_s).rate
+    return rate * (1 + target.ttft_ms / 1e3 / _SUSTAINED_S)
+
+
+def mean_need(replica: Replica, workload: Workload, role: Role) -> float:
+    """The replicas that the mean rate keeps busy, however slow their tokens then are."""
+    return workload.rate / capacity(replica, _of(workload.mean, role)).rate
+
+
+def _of(demand: Demand, role: Role) -> Demand:
+    if role == "joint":
+        return demand
+    return demand._replace(**{"prompt" if role == "decode" else "decodes": 0.0})

@@ -1,0 +1,128 @@
+"""The whole search: joint pools, then split ones, then mixes, and what to say of the winner."""
+
+from collections.abc import Sequence
+
+from meshfit.serving.engine import LLAMA_CPP
+from meshfit.serving.plan import ServingPlan
+from meshfit.serving.search.cheapest import cheapest
+from meshfit.serving.search.family import Family
+from meshfit.serving.search.headroom import bearable_speed, headroom
+from meshfit.serving.search.judge import Judge
+from meshfit.serving.search.mixed import cheapest_mixed
+from meshfit.serving.search.nearest import missed_target
+from meshfit.serving.search.no_fit import no_fit, offloads
+from meshfit.serving.search.order import NO_BAR, Order
+from meshfit.serving.search.owned import Owned
+from meshfit.serving.search.problem import Problem
+from meshfit.serving.search.savings import savings
+from meshfit.serving.search.space import Space
+from meshfit.serving.search.split import cheapest_split
+from meshfit.serving.study import Offer, ServingStudy
+
+# A paged cache costs nothing for a longer context, and real traffic outgrows any sample of it.
+_LEAST_ROOMY_CONTEXT = 16384
+
+
+def search(problem: Problem, top: int, context_pinned: bool = False) -> ServingStudy:
+    """Raises MeshfitError if a pin cannot be met, and NoFitError if nothing fits or is in time."""
+    problem, space = _starting(problem)
+    workload = problem.workload
+    judge = Judge(workload, problem.profile)
+    families = [Family(design, workload, judge) for design in space.designs]
+    if not (orders := _winners(problem, families, judge)):
+        raise missed_target(problem, families, judge)
+    if problem.pins.pools != "split":
+        orders = _with_runners_up(orders, families, judge, top)
+    orders = sorted(orders, key=lambda order: order.cost)[:top]
+    offers: list[Offer] = []
+    spare: list[float | None] = []
+    for order in orders:
+        problem.tell("Finding the headroom", len(offers), len(orders))
+        offer = judge.confirm(order).offer
+        assert offer
+        plan = offer.plan if context_pinned else _with_roomy_context(offer.plan, order)
+        offers.append(Offer(plan, offer.outcome))
+        spare.append(headroom(order, confirmed=not spare))
+    return ServingStudy(
+        offers,
+        workload.trace,
+        workload.target,
+        problem.profile,
+        missed=tuple(each for each in judge.offers if not each.outcome.meets(workload.target)),
+        headroom=tuple(spare),
+        savings=() if problem.pins.replicas else tuple(savings(orders[0], space.designs)),
+        overloaded=bool(workload.rate) and bearable_speed(orders[0], paced=False) < 1,
+    )
+
+
+def _starting(problem: Problem) -> tuple[Problem, Space]:
+    """Where nothing fits the user's own devices, their host memory may hold the rest."""
+    if (space := Space(problem)).designs:
+        return problem, space
+    known = all(stock.host_memory_gib for stock in problem.supply.stocks)
+    if isinstance(problem.supply, Owned) and known and not problem.pins.offload:
+        # A shorter context is the better way out, where the weights themselves fit.
+        weights_fit = any(d.leanest.longest_context for d in space.too_small if not d.why_not)
+        for offload in () if weights_fit else offloads(problem):
+            offloading = problem._replace(pins=problem.pins.replace(offload=offload))
+            if (offloaded := Space(offloading)).designs:
+                return offloading, offloaded
+    raise no_fit(problem, space)
+
+
+def _winners(problem: Problem, families: Sequence[Family], judge: Judge) -> list[Order]:
+    """Each is cheaper than the one before, so a simpler deployment wins a tie."""
+    pins, supply = problem.pins, problem.supply
+    orders: list[Order] = []
+
+    def keep(order: Order | None) -> None:
+        orders.extend([order] if order else [])
+
+    if pins.pools != "split":
+        keep(cheapest(families, judge, NO_BAR, "Trying joint pools"))
+    if pins.replicas:
+        return orders
+    if pins.pools != "joint":
+        designs = [family.design for family in families]
+        keep(cheapest_split(problem, designs, judge, orders[-1].cost if orders else NO_BAR))
+    # Replicas of two sizes can use the last devices of a cluster that is only just large enough.
+    several = len({stock.device.id for stock in supply.stocks}) > 1
+    if pins.pools != "split" and (several or (isinstance(supply, Owned) and not orders)):
+        keep(cheapest_mixed(problem, families, judge, orders[-1].cost if orders else NO_BAR))
+    return orders
+
+
+def _with_runners_up(
+    orders: list[Order], families: Sequence[Family], judge: Judge, top: int
+) -> list[Order]:
+    """The cheapest joint pool on each other set of devices. With one set, of other widths."""
+    several = len({_devices(family) for family in families}) > 1
+    kind = _devices if several else _widths
+    while len(orders) < top:
+        shown = [order.parts[0].design for order in orders if len(order.parts) == 1]
+        taken = {kind(family) for family in families if family.design in shown}
+        rest = [family for family in families if kind(family) not in taken]
+        if (order := cheapest(rest, judge, NO_BAR, "Finding the next cheapest")) is None:
+            break
+        orders = [*orders, order]
+    return orders
+
+
+def _devices(family: Family) -> object:
+    return frozenset(device.id for device in family.design.devices)
+
+
+def _widths(family: Family) -> object:
+    setup = family.design.setup
+    return setup.tp, setup.pp, setup.ep, setup.attention_dp
+
+
+def _with_roomy_context(plan: ServingPlan, order: Order) -> ServingPlan:
+    """The next power of two, as far as every replica's cache holds it. No latency depends on it."""
+    service = plan.service
+    if service.engine == LLAMA_CPP:
+        return plan
+    wanted = max(_LEAST_ROOMY_CONTEXT, 1 << (service.context - 1).bit_length())
+    held = min(part.replica.longest_context for part in order.parts)
+    context = min(wanted, held if held == service.model.context else held // 256 * 256)
+    return plan.replace(service=service.replace(context=max(context, service.context)))

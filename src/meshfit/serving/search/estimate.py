@@ -1,0 +1,73 @@
+"""A replica in a steady state, in closed form. It knows no bursts, and so errs on the fast side."""
+
+import math
+from typing import NamedTuple
+
+from meshfit.serving.price.replica import Replica
+from meshfit.serving.search.workload import Demand
+
+_BISECTIONS = 8
+_MOST_CHUNKS = 16
+_LEAST_DECODES = 0.01
+
+
+class Pace(NamedTuple):
+    rate: float  # Requests a second.
+    tpot_s: float
+    batch: float  # The decoding sequences of one lane.
+
+
+def capacity(replica: Replica, demand: Demand, tpot_s: float = math.inf) -> Pace:
+    """The most that the replica keeps up with, at a mean time per token within `tpot_s`."""
+    held = demand.held + demand.decodes / 2 * replica.engine.reserves_output
+    most = min(
+        replica.max_batch,
+        replica.cache_bytes / replica.cache.sequence_bytes(math.ceil(held)) / replica.lanes,
+        replica.batch_tokens / (1 + demand.prompt / max(demand.decodes, _LEAST_DECODES)),
+    )
+    high = _pace(replica, demand, most)
+    if high.tpot_s <= tpot_s or demand.decodes <= 0:
+        return high
+    low = _pace(replica, demand, min(1.0, most))
+    if low.tpot_s > tpot_s:
+        return Pace(0.0, low.tpot_s, 0.0)
+    for _ in range(_BISECTIONS):
+        middle = _pace(replica, demand, math.sqrt(low.batch * high.batch))
+        low, high = (middle, high) if middle.tpot_s <= tpot_s else (low, middle)
+    part = (tpot_s - low.tpot_s) / (high.tpot_s - low.tpot_s)
+    return Pace(*(below + part * (above - below) for below, above in zip(low, high, strict=True)))
+
+
+def lone_ttft_s(replica: Replica, prompt: float) -> float:
+    """On an idle replica. A pipeline may work on several of a prompt's chunks at once."""
+    steps, size = replica.steps, replica.setup.batch_tokens
+    count = math.ceil(prompt / size)
+    chunk = prompt / count
+    turns = 1 + (count - 1) / replica.lanes
+    return steps.request_s(prompt) + turns * steps.step_s(0, 0, 0, [(chunk, (prompt - chunk) / 2)])
+
+
+def lone_tpot_s(replica: Replica, context: float) -> float:
+    return replica.steps.step_s(1, context, min(context, replica.steps.window))
+
+
+def _pace(replica: Replica, demand: Demand, batch: float) -> Pace:
+    """By Little's law, a step with `batch` sequences finishes, and admits, so many requests."""
+    steps, decodes = replica.steps, max(1.0, batch)
+    admitted = batch / max(demand.decodes, _LEAST_DECODES)
+    keys = decodes * demand.context, decodes * min(demand.context, steps.window)
+    mean_s = decode_s = steps.step_s(decodes, *keys)
+    if tokens := admitted * demand.prompt:
+        # Prompts come whole, so only some steps have one, until there are enough for every step.
+        chunk = max(tokens, min(demand.prompt, replica.batch_tokens - batch))
+        count = min(_MOST_CHUNKS, math.ceil(chunk / min(demand.prompt, replica.setup.batch_tokens)))
+        each = chunk / count
+        chunks = [(each, max(0.0, demand.prompt_length - each) / 2)] * count
+        if replica.engine.mixes_phases and demand.decodes > 0:
+            prompt_s = steps.step_s(decodes, *keys, chunks) - decode_s
+        else:
+            prompt_s = steps.step_s(0, 0, 0, chunks)
+        mean_s = decode_s * (demand.decodes > 0) + tokens / chunk * prompt_s
+    # A request's own prompt does not delay its tokens.
+    tpot_s = decode_s + (mean_s - decode_s) * (decodes - 1) / decodes
+    return Pace(replica.lanes * admitted / mean_s, tpot_s, batch)

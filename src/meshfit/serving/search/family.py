@@ -1,0 +1,158 @@
+"""The deployments of one design: how few replicas meet the target, and under which limits."""
+
+import bisect
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+from meshfit.serving.plan import Role, Routing
+from meshfit.serving.price.replica import Replica
+from meshfit.serving.search.bounds import fewest_replicas, mean_need
+from meshfit.serving.search.design import Design
+from meshfit.serving.search.estimate import capacity
+from meshfit.serving.search.judge import Judge, Verdict
+from meshfit.serving.search.order import Cost, Order, Part, cost_of
+from meshfit.serving.search.workload import Workload
+
+# Bursts usually take this many times the replicas of the bound.
+_USUAL_MARGIN = 1.4
+# With this many times the replicas that the mean load takes, and a few, each is all but idle.
+_IDLE_TIMES, _IDLE_SPARE = 12, 8
+# Other limits gain a replica at most this much throughput over the usual ones.
+_TUNING_GAIN = 1.6
+# Another router, or a cap on the batch, mends only a miss of this many times the allowance.
+_NEAR_MISS = 30
+_CAPPED_SHARES = (0.9, 0.6)
+
+
+class Family:
+    """`beside` is the prefill pool of a decode pool. More replicas are taken never to do worse."""
+
+    def __init__(
+        self, design: Design, workload: Workload, judge: Judge, beside: Part | None = None
+    ) -> None:
+        self.design, self.usual, self.beside = design, design.usual, beside
+        self._workload, self._judge, self._pins = workload, judge, design.problem.pins
+        self._role: Role = "decode" if beside else "joint"
+        self._fewest: dict[Replica, float] = {}
+        self.last_miss = Verdict()
+        self._passing: int | None = None
+        rough = fewest_replicas(self.usual, workload, self._role, lone=False)
+        self._guess = rough * _USUAL_MARGIN
+        self.least = max(self._pins.replicas or 1, math.ceil(min(rough / _TUNING_GAIN, 1e9)))
+
+    @cached_property
+    def most(self) -> int:
+        supply, pinned = self.design.problem.supply, self._pins.replicas
+        room = supply.most(self.design.lot, [self.beside.lot]) if self.beside else self.design.most
+        if pinned:
+            return pinned if pinned <= room else 0
+        requests = len(self._workload.servable)
+        need = mean_need(self.usual, self._workload, self._role) or requests
+        return min(room, requests, math.ceil(_IDLE_TIMES * need) + _IDLE_SPARE)
+
+    def cost(self, replicas: int) -> Cost:
+        lots = [self.design.lot._replace(replicas=replicas)]
+        return cost_of(self.design.problem, [self.beside.lot, *lots] if self.beside else lots)
+
+    @property
+    def guess(self) -> int:
+        return max(self.least, self._passing or math.ceil(min(self._guess, 1e9)))
+
+    def cheapest_below(self, bar: Cost) -> Order | None:
+        """One that the judge has nothing against so far."""
+        if self.least > self.most or self.cost(self.least) >= bar:
+            return None
+        top = bisect.bisect_left(range(1, self.most + 1), bar, key=self.cost)
+        best, count = None, min(self.guess, top)
+        stride = max(1, count // 8)
+        while self.least <= top:
+            if order := self._attempt(count):
+                best, self._passing, top = order, count, count - 1
+                count = max(count - stride, (self.least + top) // 2)
+            else:
+                self.least = count + 1
+                count = (self.least + top) // 2 if best else min(top, count + stride)
+            stride *= 3
+        return best
+
+    def order(self, replica: Replica, count: int, routing: Routing | None = None) -> Order:
+        part = Part(self.design, replica, count, self._role)
+        parts = (self.beside, part) if self.beside else (part,)
+        return Order(parts, routing or self._routings(count)[0])
+
+    def _attempt(self, count: int) -> Order | None:
+        misses: dict[Replica, Verdict] = {}
+        for replica in self._tunings(count, misses):
+            if not (verdict := self._verdict(replica, count)).missed:
+                return self.order(replica, count)
+            misses[replica] = verdict
+        replica, self.last_miss = min(misses.items(), key=lambda pair: pair[1].excess)
+        others = self._routings(count)[1:] if self.last_miss.excess < _NEAR_MISS else []
+        orders = (self.order(replica, count, routing) for routing in others)
+        return next((order for order in orders if not self._judge.screen(order).missed), None)
+
+    def _tunings(self, count: int, misses: dict[Replica, Verdict]) -> Iterator[Replica]:
+        """Longer steps bring first tokens sooner and the others later, so the limit is bisected."""
+        ladder = self.design.ladder
+        low, high, at = 0, len(ladder) - 1, ladder.index(self.usual.setup.batch_tokens)
+        while low <= high:
+            shorter = True
+            if replica := self.design.tuned(ladder[at]):
+                before = list(misses.values())
+                yield replica
+                verdict = misses[replica]
+                cramped = verdict.cache_full and _frees_cache(replica, self.design.leanest)
+                if self.beside or (verdict.late and verdict.slow and not cramped):
+                    break
+                if before and _no_better(verdict, before[-1]):
+                    break
+                shorter = verdict.slow or cramped
+            low, high = (low, at - 1) if shorter else (at + 1, high)
+            at = (low + high) // 2
+        # A cap on the batch turns slow tokens into a wait for the first, where there is time.
+        only_slow = [
+            r for r, verdict in misses.items() if not verdict.late and verdict.excess < math.inf
+        ]
+        if only_slow and not self._pins.max_batch:
+            for capped in self._capped(min(only_slow, key=lambda r: misses[r].excess)):
+                yield capped
+                if misses[capped].late or _no_better(*list(misses.values())[:-3:-1]):
+                    break
+
+    def _capped(self, replica: Replica) -> Iterator[Replica]:
+        demand, setup = self._workload.mean, replica.setup
+        demand = demand._replace(prompt=0.0) if self.beside else demand
+        batch = capacity(replica, demand, self._workload.target.tpot_ms / 1e3).batch
+        for share in _CAPPED_SHARES:
+            cap = max(1, int(share * batch / setup.attention_dp)) * replica.lanes
+            if cap < setup.max_batch:
+                yield self.design.capped(replica, cap)
+
+    def _verdict(self, replica: Replica, count: int) -> Verdict:
+        if replica not in self._fewest:
+            self._fewest[replica] = fewest_replicas(replica, self._workload, self._role)
+        if count >= self._fewest[replica]:
+            return self._judge.screen(self.order(replica, count))
+        # With no limit on the time per token, would these replicas have done?
+        late = count < fewest_replicas(replica, self._workload, self._role, paced=False)
+        return Verdict(late=late, slow=not late, excess=math.inf, cache_full=late)
+
+    def _routings(self, count: int) -> list[Routing]:
+        if self._pins.routing:
+            return [self._pins.routing]
+        entries = self.beside.replicas if self.beside else count
+        if self._workload.trace.prefixes and entries > 1:
+            return ["two-choices", "prefix", "least-load"]
+        return ["least-load"]
+
+
+def _frees_cache(replica: Replica, leanest: Replica) -> bool:
+    """Whether smaller limits would enlarge the cache by a tenth."""
+    spared = replica.footprints[-1].activation_bytes - leanest.footprints[-1].activation_bytes
+    return spared > replica.cache.capacity_bytes / 10
+
+
+def _no_better(verdict: Verdict, before: Verdict) -> bool:
+    alike = (verdict.late, verdict.slow) == (before.late, before.slow)
+    return alike and math.inf > verdict.excess >= 0.8 * before.excess

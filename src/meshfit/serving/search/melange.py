@@ -1,0 +1,63 @@
+"""Mélange's integer program (Griggs et al., arXiv 2404.14527): the cheapest mix of types."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_MOST_NODES = 2000  # Of the solver's tree. A limit in time would make the answer vary.
+
+
+class Limit(NamedTuple):
+    """A replica of each type `uses` so many devices of a kind, of which `available` exist."""
+
+    uses: Sequence[int]
+    available: int
+
+
+class Mix(NamedTuple):
+    counts: list[int]  # The replicas of each type.
+    shares: list[list[float]]  # For each bucket, the part that each type serves.
+    cost: float
+
+
+def cheapest_mix(
+    rates: Sequence[float],
+    capacities: Sequence[Sequence[float]],
+    prices: Sequence[float],
+    slices: int | None = None,
+    limits: Sequence[Limit] = (),
+) -> Mix | None:
+    """None if no mix carries the traffic.
+
+    One replica of type `g` serves `capacities[g][b]` requests a second of bucket `b`, or 0 if it
+    cannot meet the target for them. A bucket is dealt out in `slices` equal parts, or without
+    them in any proportion. A bucket's slices are alike, so the program counts those that a type
+    gets, which spares the solver their permutations.
+    """
+    import numpy as np
+    from scipy.optimize import Bounds, LinearConstraint, milp
+
+    types, buckets, parts = len(prices), len(rates), slices or 1
+    speeds = np.array(capacities, dtype=float)
+    loads = np.divide(rates, speeds * parts, out=np.zeros_like(speeds), where=speeds > 0)
+    # The variables are each type's replicas, and then each type's slices of each bucket.
+    dealt = np.hstack([np.zeros((buckets, types)), np.tile(np.eye(buckets), types)])
+    carried = np.hstack([-np.eye(types), np.repeat(np.eye(types), buckets, 1) * loads.ravel()])
+    constraints = [LinearConstraint(dealt, parts, parts), LinearConstraint(carried, -math.inf, 0)]
+    constraints += [
+        LinearConstraint(np.pad(np.array([limit.uses], float), [(0, 0), (0, loads.size)]), 0, most)
+        for limit in limits
+        for most in [limit.available]
+    ]
+    solved = milp(
+        np.pad(np.array(prices, dtype=float), (0, loads.size)),
+        integrality=np.repeat([1, int(slices is not None)], [types, loads.size]),
+        bounds=Bounds(0, np.concatenate([np.full(types, math.inf), parts * (speeds > 0).ravel()])),
+        constraints=constraints,
+        options={"node_limit": _MOST_NODES},
+    )
+    if solved.x is None:
+        return None
+    counts = [round(count) for count in solved.x[:types]]
+    shares = np.clip(solved.x[types:].reshape(types, buckets).T / parts, 0, 1)
+    return Mix(counts, shares.tolist(), float(np.dot(counts, prices)))

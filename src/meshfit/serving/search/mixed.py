@@ -1,0 +1,179 @@
+"""Joint pools of several kinds, each with the prompts of the lengths that it serves cheapest."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshfit.serving.plan import Route, Routing
+from meshfit.serving.price.replica import Replica
+from meshfit.serving.search.bounds import bearable_rate
+from meshfit.serving.search.design import Design
+from meshfit.serving.search.estimate import lone_ttft_s
+from meshfit.serving.search.family import Family
+from meshfit.serving.search.judge import Judge
+from meshfit.serving.search.melange import Limit, Mix, cheapest_mix
+from meshfit.serving.search.order import Cost, Order, Part, cost_of, less, size
+from meshfit.serving.search.problem import Problem
+from meshfit.serving.search.workload import Demand, Workload
+from meshfit.serving.simulator.request import Request
+from meshfit.serving.simulator.routing import Dealer
+
+# A router knows a request's prompt and not its answer, so the buckets are by the prompt alone.
+_EDGES = tuple(2**power for power in range(8, 21))
+_ROUNDS = 4
+# What bursts are taken to add to a load, until a simulation has shown more.
+_FIRST_MARGIN, _MARGIN_STEP = 1.15, 1.15
+_SHARE_DIGITS = 3
+
+
+class _Bucket(NamedTuple):
+    edge: int  # The longest prompt that belongs in it.
+    rate: float
+    demand: Demand
+    prompt: float  # The longest that has to be in time, in tokens to prefill.
+
+
+def cheapest_mixed(
+    problem: Problem, families: Sequence[Family], judge: Judge, bar: Cost
+) -> Order | None:
+    """The program proposes, each pool is sized by simulation, and what that shows is fed back."""
+    workload = problem.workload
+    if not workload.rate:
+        return None
+    buckets = _buckets(workload)
+    speeds = {f: _speeds(f.usual, workload, buckets) for f in families if f.cost(1) < bar}
+    kinds = _worth_mixing(speeds)
+    margins = {kind: _known_margin(kind, speeds[kind], buckets) for kind in kinds}
+    prices = [size(kind.cost(1)) for kind in kinds]
+    for done in range(_ROUNDS if len(kinds) > 1 else 0):
+        problem.tell("Mixing devices", done, _ROUNDS)
+        rates = [bucket.rate for bucket in buckets]
+        capacities = [[speed / margins[kind] for speed in speeds[kind]] for kind in kinds]
+        if _fractional_cost(rates, capacities, prices) >= size(bar):
+            return None
+        mix = cheapest_mix(rates, capacities, prices, limits=_limits(problem, kinds))
+        if mix is None or mix.cost >= size(bar) - 1e-9:
+            return None
+        used, routes = _routes(mix, buckets)
+        if len(used) == 1:  # That kind alone has been tried, so it needs more than was thought.
+            margins[kinds[used[0]]] *= _MARGIN_STEP
+            continue
+        planned = {kinds[index]: mix.counts[index] for index in used}
+        parts, short = _sized(problem, planned, routes, bar)
+        if len(parts) == len(used):
+            routing: Routing = "two-choices" if workload.trace.prefixes else "least-load"
+            order = Order(tuple(parts), problem.pins.routing or routing, routes)
+            if order.cost < bar and not (judge.screen(order).missed or judge.confirm(order).missed):
+                return order
+        for kind, factor in (short or dict.fromkeys(planned, 1.0)).items():
+            margins[kind] *= max(factor, _MARGIN_STEP)
+    return None
+
+
+def dealt(workload: Workload, routes: Sequence[Route]) -> list[list[int]]:
+    """The requests that each pool gets."""
+    trace, dealer = workload.trace, Dealer(routes)
+    pools: list[list[int]] = [[] for _ in routes[0].shares]
+    for i in workload.servable:
+        pools[dealer.pool(Request(i, 0.0, trace.input_tokens[i], trace.output_tokens[i]))].append(i)
+    return pools
+
+
+def _buckets(workload: Workload) -> list[_Bucket]:
+    members: dict[int, list[int]] = {}
+    for i in workload.servable:
+        members.setdefault(bisect.bisect_left(_EDGES, workload.trace.input_tokens[i]), []).append(i)
+    return [
+        _Bucket(
+            edge=_EDGES[0] << place,
+            rate=workload.rate * len(requests) / len(workload.servable),
+            demand=workload.demand(requests),
+            prompt=min(workload.long_prompt, max(workload.fresh[i] for i in requests)),
+        )
+        for place, requests in sorted(members.items())
+    ]
+
+
+def _speeds(replica: Replica, workload: Workload, buckets: Sequence[_Bucket]) -> list[float]:
+    return [
+        bearable_rate(replica, workload, "joint", demand=bucket.demand)
+        if 1e3 * lone_ttft_s(replica, bucket.prompt) <= workload.target.ttft_ms
+        else 0.0
+        for bucket in buckets
+    ]
+
+
+def _worth_mixing(speeds: dict[Family, list[float]]) -> list[Family]:
+    """Of each set of devices, the best value for each bucket, and the smallest that serves any."""
+    groups: dict[object, list[Family]] = {}
+    for family in (family for family, each in speeds.items() if any(each)):
+        groups.setdefault(frozenset(d.id for d in family.design.devices), []).append(family)
+    kinds = []
+    for group in groups.values():
+        kinds.append(min(group, key=lambda family: family.cost(1)))
+        values = {f: [speed / size(f.cost(1)) for speed in speeds[f]] for f in group}
+        for each in zip(*values.values(), strict=True):
+            kinds += [group[each.index(max(each))]] * any(each)
+    return list(dict.fromkeys(kinds))
+
+
+def _known_margin(kind: Family, speeds: Sequence[float], buckets: Sequence[_Bucket]) -> float:
+    """A kind that missed the target alone needs more than that many replicas' worth."""
+    if not all(speeds):
+        return _FIRST_MARGIN
+    need = sum(bucket.rate / speed for bucket, speed in zip(buckets, speeds, strict=True))
+    return max(_FIRST_MARGIN, (kind.least - 1) / need * _MARGIN_STEP)
+
+
+def _fractional_cost(
+    rates: Sequence[float], capacities: Sequence[Sequence[float]], prices: Sequence[float]
+) -> float:
+    """No mix costs less than if replicas could be cut up."""
+    return sum(
+        min((rate * p / x for p, x in zip(prices, speeds, strict=True) if x), default=math.inf)
+        for rate, speeds in zip(rates, zip(*capacities, strict=True), strict=True)
+    )
+
+
+def _limits(problem: Problem, kinds: Sequence[Family]) -> list[Limit]:
+    designs: list[Design] = [kind.design for kind in kinds]
+    return [
+        Limit([design.stocks.count(stock) * design.setup.width for design in designs], stock.count)
+        for stock in problem.supply.stocks
+    ]
+
+
+def _routes(mix: Mix, buckets: Sequence[_Bucket]) -> tuple[list[int], tuple[Route, ...]]:
+    """The kinds that have traffic, and the routes to them. Neighbours that agree are one route."""
+    table = [[round(share, _SHARE_DIGITS) for share in shares] for shares in mix.shares]
+    used = [index for index, count in enumerate(mix.counts) if any(row[index] for row in table)]
+    rows = [tuple(row[index] / sum(row) for index in used) for row in table]
+    routes = [
+        Route(input_tokens=bucket.edge, shares=shares)
+        for bucket, shares, after in zip(buckets, rows, rows[1:], strict=False)
+        if shares != after
+    ]
+    return used, (*routes, Route(shares=rows[-1]))
+
+
+def _sized(
+    problem: Problem, planned: dict[Family, int], routes: Sequence[Route], bar: Cost
+) -> tuple[list[Part], dict[Family, float]]:
+    """Each pool for its own requests, while the bar allows; and by what factor each was short."""
+    parts: list[Part] = []
+    short, pools = {}, dealt(problem.workload, routes)
+    lots = [kind.design.lot._replace(replicas=max(1, count)) for kind, count in planned.items()]
+    for index, (kind, requests) in enumerate(zip(planned, pools, strict=True)):
+        if not requests:
+            break
+        workload = problem.workload.of(problem.workload.trace.take(requests))
+        family = Family(kind.design, workload, Judge(workload, problem.profile))
+        order = family.cheapest_below(less(bar, cost_of(problem, lots[:index] + lots[index + 1 :])))
+        if order is None or family.least > planned[kind]:
+            short[kind] = (family.least - 0.5) / lots[index].replicas
+        if order is None:
+            break
+        parts += order.parts
+        lots[index] = order.parts[0].lot
+    return parts, short

@@ -1,0 +1,114 @@
+"""When no deployment meets the target: the one that comes nearest, and a target that it meets."""
+
+import math
+from collections.abc import Sequence
+
+from meshfit.errors import NoFitError
+from meshfit.serving.outcome import Outcome
+from meshfit.serving.plan import Target
+from meshfit.serving.search.bounds import mean_need
+from meshfit.serving.search.estimate import capacity, lone_tpot_s, lone_ttft_s
+from meshfit.serving.search.family import Family
+from meshfit.serving.search.judge import Judge
+from meshfit.serving.search.no_fit import describe
+from meshfit.serving.search.order import Order
+from meshfit.serving.search.owned import Owned
+from meshfit.serving.search.problem import Problem
+from meshfit.serving.search.workload import Workload
+from meshfit.units import plural
+
+_SIMULATED = 3
+# Beyond this share of their capacity replicas are overloaded, and at this share they are at ease.
+_FULL_LOAD, _EASY_LOAD = 0.95, 0.6
+_MARGIN = 1.03
+
+
+def missed_target(problem: Problem, families: Sequence[Family], judge: Judge) -> NoFitError:
+    workload, pins = problem.workload, problem.pins
+    if not (able := [family for family in families if family.most]):
+        roomiest = max((family.design for family in families), key=lambda design: design.most)
+        return NoFitError(
+            f"--replicas {pins.replicas} is more than there is room for, at {describe(roomiest)} "
+            f"each. Use --replicas {roomiest.most}, or add devices."
+        )
+    problem.tell("Finding the nearest miss", 0, 1)
+    able.sort(key=lambda family: (_rough_miss(family, workload), family.cost(family.most)))
+    outcomes = {
+        order: offer.outcome
+        for family in able[:_SIMULATED]
+        if (offer := judge.confirm(order := family.order(family.usual, family.most)).offer)
+    }
+    order = min(outcomes, key=lambda each: _miss(outcomes[each], workload.target))
+    target, [part] = workload.target, order.parts
+    if _miss(outcomes[order], target) <= 1 and pins.pools == "split":
+        return NoFitError(
+            "No pair of a prefill pool and a decode pool meets the target here, but a joint pool "
+            "does. Leave out --pools split."
+        )
+    setup = part.replica.setup
+    sentences = [
+        f"No plan meets {target.ttft_ms:,g} ms to the first token and {target.tpot_ms:,g} ms per "
+        f"output token at p{target.percentile:g}.",
+        f"The best that can be had is {_figures(outcomes[order], target)}, with "
+        f"{plural(part.replicas, 'replica')} of {describe(part.design)} (tp {setup.tp}, "
+        f"pp {setup.pp}).",
+        _way_out(order, outcomes[order]),
+    ]
+    others = [f"leave out {' '.join(pins.flags.values())}"] if pins.flags else []
+    others += ["leave out --cluster to search the catalogue"] * isinstance(problem.supply, Owned)
+    return NoFitError(" ".join(sentences) + (f" Or {', or '.join(others)}." if others else ""))
+
+
+def _rough_miss(family: Family, workload: Workload) -> float:
+    """A lone request's, stretched as a queue's would be by the load."""
+    replica, target = family.usual, workload.target
+    ttft = lone_ttft_s(replica, workload.long_prompt) / target.ttft_ms
+    tpot = lone_tpot_s(replica, workload.long_context or 1) / target.tpot_ms
+    load = mean_need(replica, workload, "joint") / family.most
+    return 1e6 * load if load > _FULL_LOAD else 1e3 * max(ttft, tpot) / (1 - load)
+
+
+def _miss(outcome: Outcome, target: Target) -> float:
+    ttft_ms, tpot_ms = outcome.at_percentile_ms(target.percentile)
+    return max((ttft_ms or 0) / target.ttft_ms, (tpot_ms or 0) / target.tpot_ms)
+
+
+def _figures(outcome: Outcome, target: Target) -> str:
+    ttft_ms, tpot_ms = outcome.at_percentile_ms(target.percentile)
+    per_token = f" and {tpot_ms:,.1f} ms per output token" if tpot_ms else ""
+    return f"{ttft_ms:,.1f} ms to the first token{per_token}"
+
+
+def _way_out(order: Order, outcome: Outcome) -> str:
+    workload, [part] = order.problem.workload, order.parts
+    load = mean_need(part.replica, workload, "joint") / part.replicas
+    if load <= _FULL_LOAD or not (rate := workload.trace.rate):
+        return f"It passes with {_flags(order, outcome, workload.rate)}."
+    easy = float(f"{rate * _EASY_LOAD / load:.2g}")
+    offer = Judge(workload, order.problem.profile, easy / rate).confirm(order).offer
+    assert offer
+    return (
+        f"It keeps up with at most {rate / load:,.3g} requests a second, not {rate:,.3g}, so its "
+        f"queue grows for as long as the traffic lasts. It passes with --rate {easy:g} --requests "
+        f"{len(workload.trace)} {_flags(order, offer.outcome, workload.rate * easy / rate)}."
+    )
+
+
+def _flags(order: Order, outcome: Outcome, rate: float) -> str:
+    workload, [part] = order.problem.workload, order.parts
+    target = workload.target
+    ttft_ms, tpot_ms = (each or 0.0 for each in outcome.at_percentile_ms(target.percentile))
+    # A short trace may end before the batches have reached their steady size.
+    while workload.sustained and workload.mean.decodes > 0:
+        if part.replicas * capacity(part.replica, workload.mean, tpot_ms / 1e3).rate >= rate:
+            break
+        tpot_ms *= _MARGIN
+    ttft_ms = target.ttft_ms if ttft_ms <= target.ttft_ms else _rounded_up(ttft_ms)
+    tpot_ms = target.tpot_ms if tpot_ms <= target.tpot_ms else _rounded_up(tpot_ms)
+    return f"--ttft-ms {ttft_ms:.12g} --tpot-ms {tpot_ms:.12g}"
+
+
+def _rounded_up(value: float) -> float:
+    """To two digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1)
+    return math.ceil(value * _MARGIN / unit) * unit

@@ -1,0 +1,78 @@
+"""A deployment before it is placed: so many of these replicas, and so many of those."""
+
+import math
+from typing import NamedTuple
+
+from meshfit.serving.plan import Pool, Role, Route, Routing, ServingPlan
+from meshfit.serving.price.replica import Replica
+from meshfit.serving.search.design import Design, service_on
+from meshfit.serving.search.problem import Problem
+from meshfit.serving.search.supply import Lot
+
+# Dollars an hour, which are 0 unless every device has a price; then devices; then watts.
+Cost = tuple[float, float, float]
+NO_BAR: Cost = (math.inf, math.inf, math.inf)
+
+
+class Part(NamedTuple):
+    design: Design
+    replica: Replica  # One of them, with its limits.
+    replicas: int
+    role: Role = "joint"
+
+    @property
+    def lot(self) -> Lot:
+        return self.design.lot._replace(replicas=self.replicas)
+
+
+class Order(NamedTuple):
+    parts: tuple[Part, ...]
+    routing: Routing = "least-load"
+    routes: tuple[Route, ...] = ()
+
+    @property
+    def problem(self) -> Problem:
+        return self.parts[0].design.problem
+
+    @property
+    def cost(self) -> Cost:
+        return cost_of(self.problem, [part.lot for part in self.parts])
+
+    def plan(self) -> ServingPlan | None:
+        """None if there are too few devices."""
+        problem = self.problem
+        if (placed := problem.supply.place([part.lot for part in self.parts])) is None:
+            return None
+        devices = [device for part in self.parts for device in part.design.devices]
+        return ServingPlan(
+            service=service_on(problem.service, devices),
+            cluster=placed.cluster,
+            pools=tuple(
+                Pool(role=part.role, setup=part.replica.setup, replicas=ranks)
+                for part, ranks in zip(self.parts, placed.replicas, strict=True)
+            ),
+            routing=self.routing,
+            routes=self.routes,
+            target=problem.workload.target,
+        )
+
+
+def cost_of(problem: Problem, lots: list[Lot]) -> Cost:
+    supply = problem.supply
+    used = [(stock, lot.width * lot.replicas) for lot in lots for stock in lot.stocks]
+    usd = 0.0
+    if supply.priced and supply.whole:
+        usd = supply.whole_usd_per_hour(lots)
+    elif supply.priced:
+        usd = sum(count * (stock.usd_per_hour or 0.0) for stock, count in used)
+    watts = sum(count * (stock.device.watts or 0.0) for stock, count in used)
+    return round(usd, 6), sum(count for _, count in used), watts
+
+
+def size(cost: Cost) -> float:
+    """What counts first: dollars, or without them devices."""
+    return cost[0] or cost[1]
+
+
+def less(bar: Cost, spent: Cost) -> Cost:
+    return round(bar[0] - spent[0], 6), bar[1] - spent[1], bar[2] - spent[2]

@@ -1,0 +1,108 @@
+"""The catalogue's priced instances, of which there are as many as a plan needs."""
+
+from collections.abc import Sequence
+
+from meshfit.errors import MeshfitError
+from meshfit.hardware import catalogue
+from meshfit.hardware.catalogue import Instance
+from meshfit.hardware.cluster import MAX_DEVICES, Cluster
+from meshfit.hardware.description import NodeSpec, build_cluster
+from meshfit.hardware.topology import Topology
+from meshfit.serving.search.supply import Lot, Placed, Stock, Supply
+from meshfit.units import ceil_div
+
+# Clouds do not join their one-device machines by a fast network unless they say so.
+_UNLISTED_GBPS = 25.0
+_RENTED_DEVICES = MAX_DEVICES // 8
+
+
+class Rented(Supply):
+    """Each pool gets instances of its own, and a cloud counts as a site."""
+
+    def __init__(
+        self, devices: Sequence[str] = (), network_gbps: float | None = None, whole: bool = False
+    ) -> None:
+        super().__init__(whole)
+        self._network_gbps = network_gbps
+        self._clusters: dict[tuple[tuple[Stock, int], ...], Cluster] = {}
+        self._topologies: dict[str, Topology] = {}
+        self.instances = {
+            Stock(
+                device=catalogue.devices()[offer.device],
+                count=_RENTED_DEVICES,
+                island=offer.devices,
+                usd_per_hour=(offer.usd_per_hour or 0.0) / offer.devices,
+                host_memory_gib=offer.host_memory_gib / offer.devices,
+                site=offer.cloud,
+            ): offer
+            for offer in _cheapest_of_each_size(devices)
+        }
+        self.stocks = list(self.instances)
+
+    def suits(self, stock: Stock, devices: int) -> bool:
+        """The cheapest instance whose node holds the replica, or else the largest."""
+        kin = [other for other in self.stocks if other.device is stock.device]
+        least = min(devices, max(other.island for other in kin))
+        holding = [other for other in kin if other.island >= least]
+        if self.whole:
+            return stock in holding
+        return stock is min(holding, key=lambda other: (other.usd_per_hour, other.island))
+
+    def place(self, lots: Sequence[Lot]) -> Placed:
+        key = tuple((lot.stocks[0], _nodes(lot)) for lot in lots)
+        if key not in self._clusters:
+            name = "+".join(f"{nodes}x{self.instances[stock].id}" for stock, nodes in key)
+            self._clusters[key] = build_cluster(name, [self._spec(*pair) for pair in key])
+        placed, first = [], 0
+        for lot, (stock, nodes) in zip(lots, key, strict=True):
+            size, together, span = _packing(lot)
+            starts = (
+                first + index // together * span * stock.island + index % together * size
+                for index in range(lot.replicas)
+            )
+            placed.append(tuple(tuple(range(start, start + size)) for start in starts))
+            first += nodes * stock.island
+        return Placed(self._clusters[key], placed)
+
+    def _spec(self, stock: Stock, nodes: int) -> NodeSpec:
+        offer = self.instances[stock]
+        unlisted = _UNLISTED_GBPS if offer.devices == 1 and not offer.network_gbps else None
+        return NodeSpec(count=nodes, instance=offer.id, network_gbps=self._network_gbps or unlisted)
+
+    def most(self, lot: Lot, beside: Sequence[Lot] = ()) -> int:
+        return _RENTED_DEVICES // (lot.width * len(lot.stocks))
+
+    def topology(self, cluster: Cluster) -> Topology:
+        if cluster.name not in self._topologies:
+            self._topologies[cluster.name] = Topology(cluster)
+        return self._topologies[cluster.name]
+
+    def whole_usd_per_hour(self, lots: Sequence[Lot]) -> float:
+        return sum(_nodes(lot) * (self.instances[lot.stocks[0]].usd_per_hour or 0) for lot in lots)
+
+
+def _packing(lot: Lot) -> tuple[int, int, int]:
+    """A replica's devices, and that so many replicas take so many nodes."""
+    size, node = lot.width * len(lot.stocks), lot.stocks[0].island
+    return size, max(1, node // size), ceil_div(size, node)
+
+
+def _nodes(lot: Lot) -> int:
+    _, together, span = _packing(lot)
+    return ceil_div(lot.replicas, together) * span
+
+
+def _cheapest_of_each_size(names: Sequence[str]) -> list[Instance]:
+    wanted = [catalogue.find_device(name).id for name in names]
+    priced = [offer for offer in catalogue.instances().values() if offer.usd_per_hour]
+    for device in wanted:
+        if all(offer.device != device for offer in priced):
+            raise MeshfitError(
+                f"--devices {device}: the catalogue has no price for it. Say how many you have "
+                f"instead, as in --cluster 8x{device}."
+            )
+    cheapest: dict[tuple[str, int], Instance] = {}
+    for offer in sorted(priced, key=lambda offer: offer.usd_per_hour or 0.0):
+        if not wanted or offer.device in wanted:
+            cheapest.setdefault((offer.device, offer.devices), offer)
+    return list(cheapest.values())

@@ -1,0 +1,73 @@
+"""Where devices come from: a cluster that the user has, or the catalogue's instances."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from meshfit.hardware.cluster import Cluster
+from meshfit.hardware.device import Device
+from meshfit.hardware.topology import Topology
+
+Ranks = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Stock:
+    """Devices that are alike, in price and in their links too."""
+
+    device: Device
+    count: int
+    island: int  # The most that share a node, or a rack's fast domain.
+    usd_per_hour: float | None  # For one device, as is the next.
+    host_memory_gib: float | None
+    site: str
+
+
+class Lot(NamedTuple):
+    """Replicas to be placed."""
+
+    stocks: tuple[Stock, ...]  # That of each stage.
+    width: int
+    replicas: int
+
+
+class Placed(NamedTuple):
+    cluster: Cluster
+    replicas: list[tuple[Ranks, ...]]  # Those of each lot.
+
+
+class Supply(ABC):
+    """With `whole`, a node costs its full price however few of its devices are used."""
+
+    stocks: list[Stock]
+    mixes_stages = False  # Whether one pipeline may have stages from several stocks.
+
+    def __init__(self, whole: bool) -> None:
+        self.whole = whole
+
+    @cached_property
+    def priced(self) -> bool:
+        return all(stock.usd_per_hour is not None for stock in self.stocks)
+
+    def suits(self, stock: Stock, devices: int) -> bool:
+        """Whether a replica of so many devices would be taken from this stock."""
+        return devices <= stock.count
+
+    def share_nodes(self, stocks: Sequence[Stock]) -> bool:
+        return False
+
+    @abstractmethod
+    def place(self, lots: Sequence[Lot]) -> Placed | None:
+        """None if there are too few devices."""
+
+    @abstractmethod
+    def most(self, lot: Lot, beside: Sequence[Lot] = ()) -> int:
+        """How many such replicas there is room for."""
+
+    @abstractmethod
+    def topology(self, cluster: Cluster) -> Topology: ...
+
+    @abstractmethod
+    def whole_usd_per_hour(self, lots: Sequence[Lot]) -> float: ...

@@ -1,0 +1,165 @@
+"""The library call behind `meshfit plan serve`."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from meshfit.cost.serving_profile import load_serving_profile
+from meshfit.errors import MeshfitError, NoFitError
+from meshfit.files import write_text
+from meshfit.hardware.detect import nvidia_gpus
+from meshfit.hardware.local import ANY_RANKS
+from meshfit.hardware.source import check_network, is_local, load_clusters
+from meshfit.model.architecture import Architecture
+from meshfit.model.source import load_model
+from meshfit.report.deployments import offer_json, study_json
+from meshfit.runtime import find_prober, find_reader
+from meshfit.serving.engine import LLAMA_CPP, VLLM, find_engine
+from meshfit.serving.formats import CACHE_BITS, WEIGHTS, format_name, stored_weights
+from meshfit.serving.plan import Service, Speculation, Target
+from meshfit.serving.plan_file import save_serving_plan
+from meshfit.serving.search.deploy import search
+from meshfit.serving.search.owned import Owned
+from meshfit.serving.search.pins import Pins
+from meshfit.serving.search.problem import Problem, Tell
+from meshfit.serving.search.rented import Rented
+from meshfit.serving.search.supply import Supply
+from meshfit.serving.search.workload import Workload, needed_context
+from meshfit.serving.study import ServingStudy
+from meshfit.serving.trace import Trace
+from meshfit.serving.traffic.source import load_traffic
+
+_MOST_DRAFT_TOKENS = 32
+
+
+def plan_serving(
+    model: str | Path, *, ttft_ms: float, tpot_ms: float, **flags: Any
+) -> dict[str, Any]:
+    """`meshfit plan serve`. `flags` are its other flags, such as `trace="day.csv"` or `tp=4`."""
+    return study_json(study_serving(model, ttft_ms, tpot_ms, **flags))
+
+
+def study_serving(
+    model: str | Path,
+    ttft_ms: float,
+    tpot_ms: float,
+    *,
+    percentile: float | None = None,
+    cluster: str | Path | None = None,
+    devices: str | None = None,
+    whole_instances: bool = False,
+    network_gbps: float | None = None,
+    engine: str = VLLM,
+    weights: str | None = None,
+    kv_cache: str | None = None,
+    context: int | None = None,
+    draft_tokens: int | None = None,
+    acceptance: float | None = None,
+    draft_model: str | Path | None = None,
+    profile: str | Path | None = None,
+    top: int = 3,
+    output: str | Path | None = None,
+    report: str | Path | None = None,
+    tell: Tell = lambda *_: None,
+    **flags: Any,
+) -> ServingStudy:
+    if top < 1:
+        raise MeshfitError(f"--top must be at least 1, not {top}.")
+    target = Target.from_flags(ttft_ms=ttft_ms, tpot_ms=tpot_ms, percentile=percentile)
+    names = inspect.signature(load_traffic).parameters
+    traffic = {name: flags.pop(name) for name in names if name in flags}
+    _protect(traffic.get("trace"), output, report)
+    pins, engine = Pins.from_flags(**flags), find_engine(engine).name
+    architecture, trace = load_model(model, find_reader()), load_traffic(**traffic)
+    if pins.pp and pins.pp > architecture.layers:
+        raise MeshfitError(
+            f"--pp {pins.pp} exceeds the {architecture.layers} layers of {architecture.name}. "
+            "Lower it."
+        )
+    usual_cache = "fp16" if engine == LLAMA_CPP else "bf16"
+    service = Service(
+        model=architecture,
+        engine=engine,
+        weights=format_name(weights or stored_weights(architecture), WEIGHTS, "--weights"),
+        kv_cache=format_name(kv_cache or usual_cache, CACHE_BITS, "--kv-cache"),
+        context=_context(architecture, trace, context),
+        speculation=_speculation(draft_tokens, acceptance, draft_model),
+    )
+    workload = Workload(trace, target, service.context, sustained=bool(traffic.get("rate")))
+    supply = _supply(cluster, devices, network_gbps, whole_instances, engine)
+    problem = Problem(service, workload, supply, pins, load_serving_profile(profile), tell)
+    study = search(problem, top, context_pinned=context is not None)
+    if output is not None:
+        save_serving_plan(study.offers[0].plan, offer_json(study, 0, brief=True), output)
+    if report is not None:
+        from meshfit.report.html.serving.report import serving_html
+
+        tell("Writing the report", 0, 1)
+        write_text(Path(report), serving_html(study))
+    return study
+
+
+def _protect(
+    trace: str | Path | None, output: str | Path | None, report: str | Path | None
+) -> None:
+    paths = {"--trace": trace, "-o": output, "--report": report}
+    seen: dict[Path, str] = {}
+    for flag, path in paths.items():
+        if path is not None and (other := seen.setdefault(Path(path).resolve(), flag)) != flag:
+            raise MeshfitError(
+                f"{flag} {path} would overwrite {other}'s file. Choose another path."
+            )
+
+
+def _context(model: Architecture, trace: Trace, pinned: int | None) -> int:
+    if pinned is not None and not 1 < pinned <= model.context:
+        raise MeshfitError(
+            f"--context must be from 2 to the {model.context:,} tokens of {model.name}, "
+            f"not {pinned:,}."
+        )
+    if needed := needed_context(trace, pinned or model.context):
+        return pinned or needed
+    shortest = min(map(sum, zip(trace.input_tokens, trace.output_tokens, strict=True)))
+    if pinned and shortest <= model.context:
+        raise MeshfitError(
+            f"--context {pinned} rejects every request: the shortest has {shortest:,} tokens. "
+            "Raise it."
+        )
+    raise NoFitError(
+        f"Every request is longer than the {model.context:,} tokens that {model.name} takes: the "
+        f"shortest has {shortest:,}. Shorten them, or choose a model with a longer context."
+    )
+
+
+def _speculation(
+    tokens: int | None, acceptance: float | None, draft: str | Path | None
+) -> Speculation | None:
+    if tokens is None and acceptance is None and draft is None:
+        return None
+    if tokens is None or acceptance is None:
+        raise MeshfitError("Speculative decoding needs both --draft-tokens and --acceptance.")
+    if not 1 <= tokens <= _MOST_DRAFT_TOKENS:
+        raise MeshfitError(f"--draft-tokens must be from 1 to {_MOST_DRAFT_TOKENS}, not {tokens}.")
+    model = load_model(draft, find_reader()) if draft else None
+    return Speculation.from_flags(tokens=tokens, acceptance=acceptance, draft=model)
+
+
+def _supply(
+    cluster: str | Path | None,
+    devices: str | None,
+    network_gbps: float | None,
+    whole: bool,
+    engine: str,
+) -> Supply:
+    if cluster is None:
+        check_network(network_gbps)
+        names = [name.strip() for name in (devices or "").split(",") if name.strip()]
+        return Rented(names, network_gbps, whole)
+    if devices is not None:
+        raise MeshfitError("--devices narrows the catalogue, which --cluster replaces. Drop one.")
+    # An engine takes all of a CPU's cores as one device.
+    prober = find_prober() if is_local(str(cluster)) else None
+    has_gpus = is_local(str(cluster)) and bool(prober.accelerators if prober else nvidia_gpus())
+    allowed = ANY_RANKS if has_gpus else range(1, 2)
+    [found] = load_clusters(str(cluster), lambda: prober, None, network_gbps, allowed)
+    return Owned(found, whole, engine)
