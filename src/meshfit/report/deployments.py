@@ -119,32 +119,30 @@ def show_study(console: Console, study: ServingStudy) -> None:
         f"p{target.percentile:g} is {target.ttft_ms:,g} ms to the first token and "
         f"{target.tpot_ms:,g} ms per output token. All figures are simulated.",
     )
-    rows = [
-        row
-        for number, pair in enumerate(zip(study.offers, content["plans"], strict=True), 1)
-        for row in _rows(number, *pair, target.percentile)
-    ]
-    headers = (
-        "",
-        "devices",
-        "replicas",
-        "$/hour",
-        "TTFT\nms",
-        "TPOT\nms",
-        "head\nroom",
-        "$/M\ntokens",
-    )
     console.print()
-    console.print(table((*headers, "of\nbound"), rows, left=3))
+    console.print(table(*plans_table(study, content["plans"]), left=3))
     console.print()
-    for sentence in _details(study, content["plans"][0]):
+    for sentence in details(study, content["plans"][0]):
         say(console, sentence)
     for warning in content["warnings"]:
         say(console, warning, "yellow")
     show_assumptions(console, content["assumptions"])
 
 
-def _rows(
+def plans_table(
+    study: ServingStudy, plans: list[dict[str, Any]]
+) -> tuple[list[str], list[list[object]]]:
+    """`plans` are the offers' JSON."""
+    headers = ["", "devices", "replicas", "$/hour", "TTFT\nms", "TPOT\nms", "head\nroom"]
+    rows = [
+        row
+        for number, pair in enumerate(zip(study.offers, plans, strict=True), 1)
+        for row in offer_rows(number, *pair, study.target.percentile)
+    ]
+    return [*headers, "$/M\ntokens", "of\nbound"], rows
+
+
+def offer_rows(
     number: int, offer: Offer, found: dict[str, Any], percentile: float
 ) -> Iterator[list[object]]:
     """One for each pool. The first has the plan's figures."""
@@ -154,7 +152,7 @@ def _rows(
         *map(figure, offer.outcome.at_percentile_ms(percentile)),
         None if headroom is None else f"{'~' * (number > 1)}{headroom:,.0%}",
         figure(found["usd_per_million_tokens"]),
-        f"{found['share_of_bound']:.0%}",
+        None if found["share_of_bound"] is None else f"{found['share_of_bound']:.0%}",
     ]
     for index, pool in enumerate(plan.pools):
         devices = " + ".join(f"{n} x {name}" for name, n in _device_counts(plan, [pool]).items())
@@ -168,7 +166,7 @@ def _widths(setup: Setup) -> str:
     return " ".join(f"{name}{n}" for name, n in widths.items() if n > 1 or name == "tp")
 
 
-def _details(study: ServingStudy, found: dict[str, Any]) -> Iterator[str]:
+def details(study: ServingStudy, found: dict[str, Any]) -> Iterator[str]:
     """Of the cheapest plan."""
     plan = study.offers[0].plan
     service = plan.service
