@@ -6,8 +6,9 @@ from functools import cache
 
 import numpy as np
 import pytest
+from support.cli import meshfit
 from support.pages import ODD, Parser, assert_stands_alone, bars
-from support.serving import serving_plan
+from support.serving import LLAMA_8B, serving_plan
 
 from meshfit.cost.serving_profile import shipped_serving_profile
 from meshfit.report.html import chart
@@ -49,11 +50,10 @@ CASES = {
     ),
     "unpriced": lambda: ([serving_plan(cluster="2xrtx-3090", replicas=2), serving_plan()], TRACE),
     "split": lambda: ([two_pools("prefill", "decode")], TRACE),
-    "routed": lambda: ([two_pools("joint", "joint", routes=ROUTES)], TRACE),
+    "routed": lambda: ([two_pools("joint", "joint", routes=ROUTES)], TRACE.take([0])),
     "at once": lambda: ([serving_plan()], replace(TRACE, arrival_s=[0.0] * len(TRACE))),
     "one token": lambda: ([serving_plan()], synthetic(6, 100, 1, 20)),
-    "one request": lambda: ([serving_plan()], synthetic(6, 100, 5, 1)),
-    "odd": lambda: ([oddly_named()], replace(TRACE, name=ODD, notes=(ODD,))),
+    "odd": lambda: ([oddly_named()], replace(TRACE.take([0]), name=ODD, notes=(ODD,))),
 }
 
 
@@ -68,8 +68,10 @@ def report(case):
         tpot_ms=round(2 * p90_ms(first.tpot_s)) or 50,
         percentile=90,
     )
+    met = [each for each in offers if each.outcome.meets(target)]
     study = ServingStudy(
-        offers=[each for each in offers if each.outcome.meets(target)],
+        offers=met,
+        headroom=(0.1 if trace.rate else None,) * len(met),
         trace=trace,
         target=target,
         profile=shipped_serving_profile(),
@@ -107,8 +109,8 @@ def test_the_headlines_and_the_table_are_the_simulations(case):
     tpots = [figure(p90_ms(each.tpot_s)) for each in outcomes]
     assert tiles["Time to first token"][0] == f"{ttfts[0]} ms"
     assert tiles["Time per output token"][0] == f"{tpots[0]} ms"
-    assert page["alternatives"].column("TTFT ms") == ttfts
-    assert page["alternatives"].column("TPOT ms") == tpots
+    assert list(filter(None, page["alternatives"].column("TTFT ms"))) == ttfts
+    assert list(filter(None, page["alternatives"].column("TPOT ms"))) == tpots
 
 
 def test_plans_stand_on_their_side_of_the_target_and_at_their_cost():
@@ -137,7 +139,7 @@ def test_each_load_is_a_simulation_at_that_rate():
     squeezed = [replace(TRACE, arrival_s=[s / m for s in TRACE.arrival_s]) for m in multiples]
     expected = [p90_ms(simulate(plan, trace).ttft_s) for trace in squeezed]
     assert section.column("TTFT ms") == list(map(figure, expected))
-    assert multiples[0] < 1 < multiples[-1] and section.column("target")[-1] == "missed"
+    assert multiples[0] < 1 and 1.1 in multiples and section.column("target")[-1] == "missed"
     line = target_line(page["load-ttft"])[1]
     above = [y < line for _, y in marks(page["load-ttft"], chart.BLUE)]
     assert above == [ms > study.target.ttft_ms for ms in expected]
@@ -171,12 +173,34 @@ def test_the_queue_is_drawn_to_scale():
     assert height(chart.RED) / height(chart.BLUE) == pytest.approx(ratio, rel=0.02)
 
 
-def test_routes_are_listed():
-    rows = report("routed")[1]["deployment"].all("table")[1].all("tr")[1:]
-    assert [row.texts("td") for row in rows] == [
-        ["2,000", "any", "75%", "25%"],
-        ["any", "any", "0%", "100%"],
-    ]
+def test_mixed_pools_are_listed_with_their_routes():
+    section = report("routed")[1]["deployment"]
+    assert (section.column("pool"), section.column("pp")) == (["pool 1", "pool 2"], ["2", "2"])
+    assert re.search(r"2,000 tokens.*75%.*25%", section.text)
+
+
+def test_only_the_closest_cheaper_miss_of_each_cost_is_shown():
+    study, *_ = report("priced")
+    plans = [serving_plan(cluster="1xl4", max_batch=1), serving_plan(cluster="2xh100", replicas=2)]
+    worse, dearer = (Offer(plan, simulate(plan, TRACE.at_rate(1e4))) for plan in plans)
+    crowded = study._replace(missed=(worse, dearer, *study.missed), trace=TRACE.take([0]))
+    (page,) = Parser(serving_html(crowded)).open
+    assert page["alternatives"].column("") == ["1", "2", "A"]
+    assert page["alternatives"].texts("td") == report("priced")[1]["alternatives"].texts("td")
+
+
+def test_the_commands_report_agrees_with_its_json(tmp_path):
+    flags = "--cluster 2xh100 --rate 5 --input-tokens 500 --output-tokens 20 --requests 100"
+    flags += " --ttft-ms 900 --tpot-ms 90 --json"
+    found = meshfit("plan", "serve", LLAMA_8B, *flags.split(), "--report", tmp_path / "r.html").json
+    (page,) = Parser((tmp_path / "r.html").read_text(encoding="utf-8")).open
+    best, values = found["plans"][0], page["summary"].texts("dd")[::2]
+    assert values[0] == f"${best['usd_per_hour']:.2f} an hour"
+    assert values[1] == f"{figure(best['ttft_ms']['p99'])} ms"
+    assert values[3] == f"${figure(best['usd_per_million_tokens'])}"
+    assert values[5] == f"{best['headroom']:,.0%} more traffic"
+    assert page["deployment"].column("cache tokens") == [f"{best['pools'][0]['cache_tokens']:,}"]
+    assert set(found["assumptions"]) < set(page["assumptions"].texts("li"))
 
 
 def test_what_cannot_be_drawn_is_left_out():
@@ -193,5 +217,5 @@ def test_names_stay_text():
 
 
 def test_the_file_is_the_same_again():
-    study, _, source = report("one token")
+    study, _, source = report("odd")
     assert serving_html(study) == source

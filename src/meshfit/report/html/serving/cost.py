@@ -13,8 +13,8 @@ from meshfit.report.html.page import Key, Pictures
 from meshfit.report.html.serving.latency import TARGET, Measure, fit_scale, measures
 from meshfit.serving.study import ServingStudy
 
-_CHOSEN = Key("the plan above", chart.ORANGE)
-_MEETS = Key("meets the target", chart.BLUE, shape="dot")
+_CHOSEN = Key("the cheapest that meets it", chart.ORANGE)
+_MEETS = Key("others that meet it", chart.BLUE, shape="dot")
 _MISSES = Key("misses it, in either picture", chart.RED, shape="ring")
 _STYLES = {_CHOSEN: ("s", "full", 10), _MEETS: ("o", "full", 8), _MISSES: ("o", "none", 8)}
 _FRAME = Frame(chart.NARROW, 220, left=64, top=30)
@@ -56,7 +56,7 @@ def cost_pictures(study: ServingStudy, labels: Sequence[str]) -> Pictures:
         for measure in measures(study.target)
         if points[0].latencies_ms[measure.place] is not None
     ]
-    return Pictures(drawings, [*dict.fromkeys(keys), TARGET])
+    return Pictures(drawings, [TARGET, *dict.fromkeys(keys)])
 
 
 def _draw(axes: Axes, points: list[Point], measure: Measure, cost: str, percent: float) -> None:
@@ -69,15 +69,16 @@ def _draw(axes: Axes, points: list[Point], measure: Measure, cost: str, percent:
     fit_scale(axes.yaxis, [point.cost for point in points])
     axes.axvline(measure.target_ms, color=TARGET.colour, linestyle="--", linewidth=1.2, zorder=1)
     axes.axvspan(measure.target_ms, axes.get_xlim()[1], color=chart.FAINT, alpha=0.5, linewidth=0)
-    _label(axes, [(point.label, ms, point.cost) for point, ms in shown])
+    _label(axes, [(point.label, ms, point.cost) for point, ms in shown], measure.target_ms)
     chart.title(axes, measure.title, f"ms at p{percent:g}", cost)
 
 
-def _label(axes: Axes, points: list[tuple[str, float, float]]) -> None:
+def _label(axes: Axes, points: list[tuple[str, float, float]], target_ms: float) -> None:
     """Each label takes the first side of its point that is clear, or else the clearest."""
     scale = 72 / axes.figure.dpi
-    places = [tuple(scale * axes.transData.transform((x, y))) for _, x, y in points]
-    taken = list(places)
+    places = [scale * axes.transData.transform((x, y)) for _, x, y in points]
+    # The target's line is in the way too, at each point's height.
+    taken = places + [scale * axes.transData.transform((target_ms, y)) for *_, y in points]
     for (label, x, y), (left, up) in zip(points, places, strict=True):
         offsets = [(_LABEL_ROOM * across, _LABEL_ROOM * down) for across, down in _SIDES]
         room = [min(math.dist((left + a, up + b), other) for other in taken) for a, b in offsets]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 from matplotlib.axes import Axes
@@ -11,7 +11,7 @@ from meshfit.report.html import chart
 from meshfit.report.html.chart import Bar, Frame
 from meshfit.report.html.page import Key, Table
 from meshfit.report.text import figure
-from meshfit.serving.plan import Route, ServingPlan
+from meshfit.serving.plan import ServingPlan
 from meshfit.serving.price.memory import Footprint
 from meshfit.serving.price.replica import Replica
 from meshfit.units import GIB
@@ -23,6 +23,16 @@ _KINDS = (
     Key("cache", chart.GREEN),
     Key("left free", chart.FAINT),
 )
+_POOL_COLUMNS = {
+    "replicas": "replicas",
+    "tp": "tp",
+    "pp": "pp",
+    "attention_dp": "dp",
+    "ep": "ep",
+    "max_batch": "sequences\nat most",
+    "batch_tokens": "tokens\na step",
+    "cache_tokens": "cache\ntokens",
+}
 _MOST_LABELLED = 16
 
 
@@ -46,38 +56,13 @@ class _Stage(NamedTuple):
         return [part / GIB for part in (*parts, max(0.0, held.total_bytes - sum(parts)))]
 
 
-def pools_table(plan: ServingPlan, replicas: Sequence[Replica]) -> Table:
-    """`replicas` has one of each pool."""
-    headers = ["pool", "replicas", "devices\nin each", "tp", "pp", "attention\ndp", "ep"]
-    headers += ["most\nsequences", "most tokens\na step", "memory\nshare", "cache\ntokens"]
+def pools_table(plan: ServingPlan, pools: Sequence[dict[str, Any]]) -> Table:
+    """`pools` are as the JSON has them."""
     rows = [
-        [
-            name,
-            f"{len(pool.replicas):,}",
-            f"{setup.devices} x {'/'.join(dict.fromkeys(each.id for each in replica.devices))}",
-            *(setup.tp, setup.pp, setup.attention_dp, setup.ep),
-            f"{setup.max_batch:,}",
-            f"{setup.batch_tokens:,}",
-            f"{setup.memory_share:g}",
-            f"{replica.cache.tokens:,}" if replica.cache.tokens else None,
-        ]
-        for name, pool, replica in zip(_names(plan), plan.pools, replicas, strict=True)
-        for setup in [pool.setup]
+        [name, found["device"], *(f"{found[key]:,}" for key in _POOL_COLUMNS)]
+        for name, found in zip(_names(plan), pools, strict=True)
     ]
-    return Table(headers, rows)
-
-
-def routes_table(plan: ServingPlan) -> Table | None:
-    def row(route: Route) -> list[str]:
-        limits = (
-            f"{most:,}" if most else "any" for most in (route.input_tokens, route.output_tokens)
-        )
-        return [*limits, *(f"{share:.0%}" for share in route.shares)]
-
-    headers = ["input tokens\nup to", "output tokens\nup to", *_names(plan)]
-    return (
-        Table(headers, list(map(row, plan.routes))) if len(plan.pools) > 1 and plan.routes else None
-    )
+    return Table(["pool", "device", *_POOL_COLUMNS.values()], rows)
 
 
 def _names(plan: ServingPlan) -> list[str]:

@@ -27,7 +27,7 @@ class Load(NamedTuple):
 
 
 def loads(study: ServingStudy) -> list[Load]:
-    """The same requests, closer together or further apart. None if they all come at once."""
+    """The same requests, closer together or further apart. Empty if they all come at once."""
     (plan, outcome), rate = study.offers[0], study.trace.rate
     if rate is None:
         return []
@@ -37,12 +37,26 @@ def loads(study: ServingStudy) -> list[Load]:
         return Load(multiple, multiple * rate, simulate(plan, trace, study.profile))
 
     found, misses = [*map(at, _LIGHTER), Load(1, rate, outcome)], 0
-    for multiple in _HEAVIER:
+    for multiple in _heavier(study.headroom[0]):
         found.append(at(multiple))
         misses += not found[-1].outcome.meets(study.target)
         if misses == _MISSES:
             break
     return found
+
+
+def _heavier(headroom: float | None) -> list[float]:
+    """The limit that the search found is one of the loads, so that the curve agrees with it."""
+    if not headroom:
+        return list(_HEAVIER)
+    limit = 1 + headroom
+    if limit > _HEAVIER[-3]:
+        return [
+            *(1 + headroom * share for share in (0.25, 0.5, 0.75, 1)),
+            1.25 * limit,
+            1.5 * limit,
+        ]
+    return sorted([limit, *(each for each in _HEAVIER if abs(each / limit - 1) > 0.05)])
 
 
 def load_table(study: ServingStudy, found: list[Load]) -> Table:
@@ -56,7 +70,7 @@ def load_table(study: ServingStudy, found: list[Load]) -> Table:
     ]
     rows = [
         [
-            f"{multiple:.0%}",
+            f"{multiple:,.0%}",
             figure(rate),
             *map(figure, outcome.at_percentile_ms(study.target.percentile)),
             figure(outcome.output_tokens_per_s),

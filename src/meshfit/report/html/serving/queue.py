@@ -10,10 +10,12 @@ from meshfit.report.html.chart import Frame
 from meshfit.report.html.page import Key, Pictures
 from meshfit.report.html.serving.latency import fit_scale
 from meshfit.serving.outcome import Outcome
+from meshfit.units import even_runs
 
 _RUNNING = Key("running", chart.BLUE, shape="line")
 _WAITING = Key("waiting", chart.RED, shape="line")
 _CACHE = Key("cache in use", chart.GREEN, shape="line")
+_MOST_SPANS = 70  # Narrower ones blur into each other.
 _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
@@ -46,11 +48,13 @@ def _draw_spans(
     axes: Axes, outcome: Outcome, title: str, curves: dict[Key, Sequence[float]]
 ) -> None:
     unit, unit_s = next((u for u in _UNITS if outcome.duration_s > 3 * u[1]), _UNITS[-1])
-    starts = [moment.time_s / unit_s for moment in outcome.moments]
+    runs = even_runs(len(outcome.moments), min(len(outcome.moments), _MOST_SPANS))
+    starts = [outcome.moments[run.start].time_s / unit_s for run in runs]
     edges = [*starts, max(outcome.duration_s / unit_s, starts[-1])]
     for key, values in curves.items():
-        axes.stairs(values, edges, fill=True, color=key.colour, alpha=0.15)
-        axes.stairs(values, edges, baseline=None, color=key.colour, linewidth=1.2)
+        most = [max(values[run.start : run.stop]) for run in runs]
+        axes.stairs(most, edges, fill=True, color=key.colour, alpha=0.15)
+        axes.stairs(most, edges, baseline=None, color=key.colour, linewidth=1.2)
     axes.set_xlim(0, edges[-1])
     axes.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
     chart.title(axes, title, unit)

@@ -1,42 +1,74 @@
 """Puts a serving study's figures, sentences, tables and pictures on one page."""
 
+from collections import Counter
 from statistics import fmean
+from typing import Any
 
+from meshfit.report import deployments
 from meshfit.report.html.page import Headline, Table, render
 from meshfit.report.html.serving import deployment, load
 from meshfit.report.html.serving.cost import cost_pictures
 from meshfit.report.html.serving.latency import measures
 from meshfit.report.html.serving.queue import queue_pictures
-from meshfit.report.simulation import simulation_json
 from meshfit.report.text import count, figure
+from meshfit.serving.plan import ServingPlan
 from meshfit.serving.price.replica import pool_replicas
-from meshfit.serving.study import ServingStudy
+from meshfit.serving.study import Offer, ServingStudy
 from meshfit.serving.trace import Trace
 from meshfit.units import plural
 
+_MISSED_LABELS = "ABCDE"
+_NO_PRICE = "the cluster has no price"
+
 
 def serving_html(study: ServingStudy) -> str:
-    plan, outcome = study.offers[0]
-    replicas = [pool[0] for pool in pool_replicas(plan, study.profile)]
-    labels = [str(number + 1) for number in range(len(study.offers) + len(study.missed))]
-    loads = load.loads(study)
+    study = study._replace(missed=_nearest_misses(study))
+    (plan, outcome), content = study.offers[0], deployments.study_json(study)
+    best, loads = content["plans"][0], load.loads(study)
+    numbers = [str(place + 1) for place in range(len(study.offers))]
     return render(
         "serving.html",
         plan=plan,
         target=study.target,
+        hardware=_hardware(plan),
         traffic=_traffic(study.trace),
-        headlines=_headlines(study),
-        notes=simulation_json(plan, study.trace, outcome)["notes"],
-        pools=deployment.pools_table(plan, replicas),
-        routes=deployment.routes_table(plan),
-        memory=deployment.memory_view(plan, replicas),
-        cost=cost_pictures(study, labels),
-        alternatives=_alternatives(study, labels),
+        headlines=[_target_headlines(study), _use_headlines(study, best)],
+        warnings=content["warnings"],
+        pools=deployment.pools_table(plan, best["pools"]),
+        details=deployments.details(study, best),
+        memory=deployment.memory_view(plan, [p[0] for p in pool_replicas(plan, study.profile)]),
+        cost=cost_pictures(study, [*numbers, *_MISSED_LABELS[: len(study.missed)]]),
+        alternatives=_alternatives(study, content["plans"]),
+        missed=study.missed,
         load=loads and load.load_pictures(study, loads),
         load_table=load.load_table(study, loads),
         queue=queue_pictures(outcome),
         preemptions=plural(outcome.preemptions, "pre-emption"),
+        assumptions=content["assumptions"],
     )
+
+
+def _nearest_misses(study: ServingStudy) -> tuple[Offer, ...]:
+    """The closest at each cost below the winner's, dearest first."""
+    priced = all(each.plan.usd_per_hour is not None for each in (*study.offers, *study.missed))
+
+    def cost(offer: Offer) -> float:
+        return round(offer.plan.usd_per_hour or 0.0, 6) if priced else offer.plan.devices
+
+    def excess(offer: Offer) -> float:
+        found = offer.outcome.at_percentile_ms(study.target.percentile)
+        return max((found[each.place] or 0.0) / each.target_ms for each in measures(study.target))
+
+    closest: dict[float, Offer] = {}
+    for offer in sorted(study.missed, key=excess):
+        if cost(offer) < cost(study.offers[0]) and len(closest) < len(_MISSED_LABELS):
+            closest.setdefault(cost(offer), offer)
+    return tuple(closest[each] for each in sorted(closest, reverse=True))
+
+
+def _hardware(plan: ServingPlan) -> str:
+    counts = Counter(plan.cluster.slots[rank].device.id for rank in plan.ranks)
+    return " + ".join(f"{number:,} x {name}" for name, number in counts.items())
 
 
 def _traffic(trace: Trace) -> str:
@@ -47,30 +79,34 @@ def _traffic(trace: Trace) -> str:
     )
 
 
-def _headlines(study: ServingStudy) -> list[Headline]:
+def _target_headlines(study: ServingStudy) -> list[Headline]:
     (plan, outcome), percent = study.offers[0], study.target.percentile
-    usd, devices = plan.usd_per_hour, plural(plan.devices, "device")
-    cost = Headline("Devices", f"{plan.devices:,}", note="the cluster has no price")
-    if usd is not None:
-        cost = Headline("Cost", f"${usd:,.2f}", "an hour", f"for {devices}")
+    cost = Headline("Devices", f"{plan.devices:,}", note=_NO_PRICE)
+    if (usd := plan.usd_per_hour) is not None:
+        cost = Headline("Cost", f"${usd:,.2f}", "an hour", f"for {plural(plan.devices, 'device')}")
     latencies = [
         Headline(each.title, figure(ms), "ms", f"at p{percent:g}, of {each.target_ms:,g} allowed")
         for each, ms in zip(measures(study.target), outcome.at_percentile_ms(percent), strict=True)
     ]
-    output = Headline("Output", count(outcome.output_tokens_per_s), "tokens/s", "on this traffic")
-    return [cost, *latencies, output]
+    return [cost, *latencies]
 
 
-def _alternatives(study: ServingStudy, labels: list[str]) -> Table:
-    percent = study.target.percentile
-    rows = [
-        [
-            label,
-            plan.devices,
-            figure(plan.usd_per_hour),
-            *map(figure, outcome.at_percentile_ms(percent)),
-            "met" if outcome.meets(study.target) else "missed",
-        ]
-        for label, (plan, outcome) in zip(labels, [*study.offers, *study.missed], strict=True)
-    ]
-    return Table(["", "devices", "$\n/hour", "TTFT\nms", "TPOT\nms", "target"], rows, chosen=0)
+def _use_headlines(study: ServingStudy, best: dict[str, Any]) -> list[Headline]:
+    share = f"at {best['share_of_bound']:.0%} of the hardware's bound"
+    found = [Headline("Output", count(best["output_tokens_per_s"]), "tokens/s", share)]
+    if (usd := best["usd_per_million_tokens"]) is not None:
+        of_output = f"${figure(best['usd_per_million_output_tokens'])} if only output counts"
+        found.insert(0, Headline("A million tokens", f"${figure(usd)}", note=of_output))
+    if (headroom := best["headroom"]) is not None and study.trace.rate:
+        most = f"up to {figure((1 + headroom) * study.trace.rate)} requests a second"
+        found.append(Headline("Headroom", f"{headroom:,.0%}", "more traffic", most))
+    return found
+
+
+def _alternatives(study: ServingStudy, plans: list[dict[str, Any]]) -> Table:
+    headers, rows = deployments.plans_table(study, plans)
+    unknown = dict.fromkeys(plans[0])
+    for label, offer in zip(_MISSED_LABELS, study.missed, strict=False):
+        first, *others = deployments.offer_rows(0, offer, unknown, study.target.percentile)
+        rows += [[label, *first[1:]], *others]
+    return Table(headers, rows, chosen=0)
