@@ -21,7 +21,7 @@ from meshfit.serving.plan_file import save_serving_plan
 from meshfit.serving.search.deploy import search
 from meshfit.serving.search.owned import Owned
 from meshfit.serving.search.pins import Pins
-from meshfit.serving.search.problem import Problem, Tell
+from meshfit.serving.search.problem import Effort, Problem, Tell
 from meshfit.serving.search.rented import Rented
 from meshfit.serving.search.supply import Supply
 from meshfit.serving.search.workload import Workload, needed_context
@@ -29,7 +29,7 @@ from meshfit.serving.study import ServingStudy
 from meshfit.serving.trace import Trace
 from meshfit.serving.traffic.source import load_traffic
 
-_MOST_DRAFT_TOKENS = 32
+_MOST_DRAFT_TOKENS, _REPORTED_MISSES = 32, 3
 
 
 def plan_serving(
@@ -57,13 +57,13 @@ def study_serving(
     acceptance: float | None = None,
     draft_model: str | Path | None = None,
     profile: str | Path | None = None,
-    top: int = 3,
+    top: int | None = None,
     output: str | Path | None = None,
     report: str | Path | None = None,
     tell: Tell = lambda *_: None,
     **flags: Any,
 ) -> ServingStudy:
-    if top < 1:
+    if top is not None and top < 1:
         raise MeshfitError(f"--top must be at least 1, not {top}.")
     target = Target.from_flags(ttft_ms=ttft_ms, tpot_ms=tpot_ms, percentile=percentile)
     names = inspect.signature(load_traffic).parameters
@@ -87,8 +87,10 @@ def study_serving(
     )
     workload = Workload(trace, target, service.context, sustained=bool(traffic.get("rate")))
     supply = _supply(cluster, devices, network_gbps, whole_instances, engine)
-    problem = Problem(service, workload, supply, pins, load_serving_profile(profile), tell)
-    study = search(problem, top, context_pinned=context is not None)
+    problem = Problem(
+        service, workload, supply, pins, load_serving_profile(profile), Effort(), tell
+    )
+    study = search(problem, top, context is not None, _REPORTED_MISSES * (report is not None))
     if output is not None:
         save_serving_plan(study.offers[0].plan, offer_json(study, 0, brief=True), output)
     if report is not None:

@@ -35,7 +35,10 @@ def plan_serve(
     network_gbps: shared.NetworkGbps = None,
     engine: Annotated[str, typer.Option(help="vllm, sglang, trtllm, llama.cpp or other.")] = "vllm",
     profile: shared.Profile = None,
-    top: Annotated[int, typer.Option(metavar="N", help="How many plans to show.")] = 3,
+    top: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="How many plans to look for.", show_default="up to 3"),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the cheapest plan to this file.")
     ] = None,

@@ -150,7 +150,7 @@ def offer_rows(
     figures = [
         None if plan.usd_per_hour is None else f"{plan.usd_per_hour:,.2f}",
         *map(figure, offer.outcome.at_percentile_ms(percentile)),
-        None if headroom is None else f"{'~' * (number > 1)}{headroom:,.0%}",
+        None if headroom is None else f"{headroom:,.0%}",
         figure(found["usd_per_million_tokens"]),
         None if found["share_of_bound"] is None else f"{found['share_of_bound']:.0%}",
     ]

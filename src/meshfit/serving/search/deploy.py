@@ -1,9 +1,9 @@
 """The whole search: joint pools, then split ones, then mixes, and what to say of the winner."""
 
+import math
 from collections.abc import Sequence
 
 from meshfit.serving.engine import LLAMA_CPP
-from meshfit.serving.plan import ServingPlan
 from meshfit.serving.search.cheapest import cheapest
 from meshfit.serving.search.family import Family
 from meshfit.serving.search.headroom import bearable_speed, headroom
@@ -14,6 +14,7 @@ from meshfit.serving.search.no_fit import no_fit, offloads
 from meshfit.serving.search.order import NO_BAR, Order
 from meshfit.serving.search.owned import Owned
 from meshfit.serving.search.problem import Problem
+from meshfit.serving.search.rehearsal import effort
 from meshfit.serving.search.savings import savings
 from meshfit.serving.search.space import Space
 from meshfit.serving.search.split import cheapest_split
@@ -21,35 +22,47 @@ from meshfit.serving.study import Offer, ServingStudy
 
 # A paged cache costs nothing for a longer context, and real traffic outgrows any sample of it.
 _LEAST_ROOMY_CONTEXT = 16384
+# Unless a number of plans is asked for, what is not needed to find the winner stops at this effort:
+# with one type of device, and with several.
+_USUAL_TOP, _EFFORT_FOR_ONE, _EFFORT_FOR_SEVERAL = 3, 120_000, 400_000
 
 
-def search(problem: Problem, top: int, context_pinned: bool = False) -> ServingStudy:
-    """Raises MeshfitError if a pin cannot be met, and NoFitError if nothing fits or is in time."""
+def search(
+    problem: Problem, top: int | None = None, context_pinned: bool = False, misses: int = 0
+) -> ServingStudy:
+    """Raises MeshfitError if a pin cannot be met, and NoFitError if nothing fits or is in time.
+
+    Up to `misses` cheaper plans that miss the target are simulated too.
+    """
     problem, space = _starting(problem)
     workload = problem.workload
-    judge = Judge(workload, problem.profile)
+    judge = Judge(workload)
     families = [Family(design, workload, judge) for design in space.designs]
     if not (orders := _winners(problem, families, judge)):
         raise missed_target(problem, families, judge)
-    if problem.pins.pools != "split":
-        orders = _with_runners_up(orders, families, judge, top)
+    several = len({_devices(family) for family in families}) > 1
+    budget = math.inf if top else _EFFORT_FOR_SEVERAL if several else _EFFORT_FOR_ONE
+    best, top = orders[-1], top or _USUAL_TOP
+    # What one more plan costs: a whole simulation, and as much again for slices.
+    one_more = 2 * effort(judge.offer(best).plan, workload.trace)
+    problem.tell("Finding the headroom", 0, 1)
+    spare = {best: headroom(best, judge.offer(best), budget / (1 + several))}
+    while len(orders) < top and problem.effort.spent + one_more < budget:
+        if (order := _runner_up(orders, families, judge, several)) is None:
+            break
+        orders.append(order)
     orders = sorted(orders, key=lambda order: order.cost)[:top]
-    offers: list[Offer] = []
-    spare: list[float | None] = []
-    for order in orders:
-        problem.tell("Finding the headroom", len(offers), len(orders))
-        offer = judge.confirm(order).offer
-        assert offer
-        plan = offer.plan if context_pinned else _with_roomy_context(offer.plan, order)
-        offers.append(Offer(plan, offer.outcome))
-        spare.append(headroom(order, confirmed=not spare))
+    spare |= {each: headroom(each, judge.offer(each)) for each in orders if each is not best}
+    offers = [judge.offer(each) for each in orders]
+    if not context_pinned and problem.service.engine != LLAMA_CPP:
+        offers = list(map(_with_roomy_context, offers, orders))
     return ServingStudy(
         offers,
         workload.trace,
         workload.target,
         problem.profile,
-        missed=tuple(each for each in judge.offers if not each.outcome.meets(workload.target)),
-        headroom=tuple(spare),
+        missed=tuple(judge.nearest_misses(best.cost, misses)),
+        headroom=tuple(spare[order] for order in orders),
         savings=() if problem.pins.replicas else tuple(savings(orders[0], space.designs)),
         overloaded=bool(workload.rate) and bearable_speed(orders[0], paced=False) < 1,
     )
@@ -80,6 +93,7 @@ def _winners(problem: Problem, families: Sequence[Family], judge: Judge) -> list
 
     if pins.pools != "split":
         keep(cheapest(families, judge, NO_BAR, "Trying joint pools"))
+    judge.hasty = bool(orders)
     if pins.replicas:
         return orders
     if pins.pools != "joint":
@@ -92,20 +106,17 @@ def _winners(problem: Problem, families: Sequence[Family], judge: Judge) -> list
     return orders
 
 
-def _with_runners_up(
-    orders: list[Order], families: Sequence[Family], judge: Judge, top: int
-) -> list[Order]:
-    """The cheapest joint pool on each other set of devices. With one set, of other widths."""
-    several = len({_devices(family) for family in families}) > 1
+def _runner_up(
+    orders: Sequence[Order], families: Sequence[Family], judge: Judge, several: bool
+) -> Order | None:
+    """A joint pool on other devices, or if there are not `several` types, of other widths."""
+    if orders[0].problem.pins.pools == "split":
+        return None
     kind = _devices if several else _widths
-    while len(orders) < top:
-        shown = [order.parts[0].design for order in orders if len(order.parts) == 1]
-        taken = {kind(family) for family in families if family.design in shown}
-        rest = [family for family in families if kind(family) not in taken]
-        if (order := cheapest(rest, judge, NO_BAR, "Finding the next cheapest")) is None:
-            break
-        orders = [*orders, order]
-    return orders
+    shown = [order.parts[0].design for order in orders if len(order.parts) == 1]
+    taken = {kind(family) for family in families if family.design in shown}
+    rest = [family for family in families if kind(family) not in taken]
+    return cheapest(rest, judge, NO_BAR, "Finding other plans")
 
 
 def _devices(family: Family) -> object:
@@ -117,12 +128,11 @@ def _widths(family: Family) -> object:
     return setup.tp, setup.pp, setup.ep, setup.attention_dp
 
 
-def _with_roomy_context(plan: ServingPlan, order: Order) -> ServingPlan:
-    """The next power of two, as far as every replica's cache holds it. No latency depends on it."""
-    service = plan.service
-    if service.engine == LLAMA_CPP:
-        return plan
+def _with_roomy_context(offer: Offer, order: Order) -> Offer:
+    """The next power of two, as far as the caches hold it. No time depends on it."""
+    service = offer.plan.service
     wanted = max(_LEAST_ROOMY_CONTEXT, 1 << (service.context - 1).bit_length())
     held = min(part.replica.longest_context for part in order.parts)
     context = min(wanted, held if held == service.model.context else held // 256 * 256)
-    return plan.replace(service=service.replace(context=max(context, service.context)))
+    service = service.replace(context=max(context, service.context))
+    return offer._replace(plan=offer.plan.replace(service=service))

@@ -20,9 +20,10 @@ _USUAL_MARGIN = 1.4
 _IDLE_TIMES, _IDLE_SPARE = 12, 8
 # Other limits gain a replica at most this much throughput over the usual ones.
 _TUNING_GAIN = 1.6
-# Another router, or a cap on the batch, mends only a miss of this many times the allowance.
+# Another router mends only a miss of this many times the allowance.
 _NEAR_MISS = 30
-_CAPPED_SHARES = (0.9, 0.6)
+# Of the batch whose mean step just meets the target.
+_CAPPED_SHARES = (0.95, 0.8, 0.6)
 
 
 class Family:
@@ -110,24 +111,23 @@ class Family:
                 shorter = verdict.slow or cramped
             low, high = (low, at - 1) if shorter else (at + 1, high)
             at = (low + high) // 2
-        # A cap on the batch turns slow tokens into a wait for the first, where there is time.
-        only_slow = [
-            r for r, verdict in misses.items() if not verdict.late and verdict.excess < math.inf
-        ]
-        if only_slow and not self._pins.max_batch:
-            for capped in self._capped(min(only_slow, key=lambda r: misses[r].excess)):
-                yield capped
-                if misses[capped].late or _no_better(*list(misses.values())[:-3:-1]):
-                    break
+        yield from self._capped(misses)
 
-    def _capped(self, replica: Replica) -> Iterator[Replica]:
-        demand, setup = self._workload.mean, replica.setup
+    def _capped(self, misses: dict[Replica, Verdict]) -> Iterator[Replica]:
+        """A cap on the batch turns slow tokens into a wait for the first, where there is time."""
+        spare = [replica for replica, verdict in misses.items() if verdict.spare_batch]
+        if self._pins.max_batch or not spare:
+            return
+        replica, demand = min(spare, key=lambda each: misses[each].excess), self._workload.mean
         demand = demand._replace(prompt=0.0) if self.beside else demand
-        batch = capacity(replica, demand, self._workload.target.tpot_ms / 1e3).batch
+        paced = capacity(replica, demand, self._workload.target.tpot_ms / 1e3).batch
+        reached = misses[replica].spare_batch / replica.lanes
         for share in _CAPPED_SHARES:
-            cap = max(1, int(share * batch / setup.attention_dp)) * replica.lanes
-            if cap < setup.max_batch:
-                yield self.design.capped(replica, cap)
+            if share * paced < reached:
+                cap = max(1, int(share * paced / replica.setup.attention_dp)) * replica.lanes
+                yield (capped := self.design.capped(replica, cap))
+                if not misses[capped].spare_batch:
+                    return
 
     def _verdict(self, replica: Replica, count: int) -> Verdict:
         if replica not in self._fewest:

@@ -1,44 +1,95 @@
 """How much more traffic a deployment takes before it misses the target."""
 
+import bisect
 import math
+from collections.abc import Callable
 
+from meshfit.serving.outcome import Outcome, percentile
 from meshfit.serving.search.bounds import bearable_rate
-from meshfit.serving.search.judge import Judge
 from meshfit.serving.search.mixed import dealt
 from meshfit.serving.search.order import Order
+from meshfit.serving.search.rehearsal import Rehearsal, effort, share_beyond, strain_of
+from meshfit.serving.search.workload import Workload
+from meshfit.serving.study import Offer
 
-_PRECISION = 1.04
-# Slices are a sample, so a speed passes on them only with this share of the allowed misses.
-_SAFE_EXCESS = 0.75
-_RETREAT, _TRIES = 0.6, 3
+_SLICES, _FIRST_SPEED, _PRECISION = 3, 1.3, 1.1
+# A speed that the whole trace refutes is given up, with this much of the gain that is left.
+_RETREAT = 0.7
+_LEAST_GAIN = 0.005
+
+# What `strain_of` gives, when requests come so many times as often.
+Strain = Callable[[float], float]
 
 
-def headroom(order: Order, confirmed: bool) -> float | None:
+def headroom(order: Order, offer: Offer, budget: float = 0.0) -> float | None:
     """As a share of the rate. None if the trace has no rate.
 
-    If `confirmed`, the whole trace has met the target at that much more. Otherwise slices have.
+    It is found on slices, and held against the whole trace while the effort is within `budget`.
     """
-    workload, profile = order.problem.workload, order.problem.profile
+    problem, workload = order.problem, order.problem.workload
     if not workload.rate:
         return None
-    low, high = 1.0, bearable_speed(order)
-    speed, passed = high, None
-    while high / low > _PRECISION:
-        judge = Judge(workload, profile, speed)
-        verdict = judge.screen(order)
-        if verdict.missed or (not verdict.offer and verdict.excess > _SAFE_EXCESS):
-            high = speed
+    rehearsal, now = (
+        Rehearsal(order, offer.plan, workload),
+        strain_of(offer.outcome, workload.target),
+    )
+    exact: dict[float, float] = {}
+
+    def whole(speed: float) -> float:
+        if speed not in exact:
+            exact[speed] = strain_of(rehearsal.whole(speed), workload.target)
+        return exact[speed]
+
+    strain = _on_slices(rehearsal, offer.outcome, workload) if rehearsal.saves else whole
+    speed = _limit(strain, now, bearable_speed(order))
+    spare = budget - effort(offer.plan, workload.trace)
+    while speed > 1 + _LEAST_GAIN and problem.effort.spent < spare and whole(speed) > 1:
+        speed = _between((1.0, now), (speed, whole(speed))) ** _RETREAT
+    return speed - 1 if speed > 1 + _LEAST_GAIN else 0.0
+
+
+def _limit(strain: Strain, now: float, most: float) -> float:
+    low, high = (1.0, now), None
+    # Far within the target, all that the replicas can bear is likely to pass.
+    speed = most if now < 0.1 else min(most, _FIRST_SPEED)
+    while low[0] < most and (not high or high[0] / low[0] > _PRECISION):
+        if (found := strain(speed)) <= 1:
+            low = speed, found
         else:
-            low, passed = speed, judge
-        speed = math.sqrt(low * high)
-    if not (confirmed and passed):
-        return low - 1
-    for _ in range(_TRIES):
-        if not passed.confirm(order).missed:
-            return low - 1
-        low **= _RETREAT
-        passed = Judge(workload, profile, low)
-    return 0.0
+            high = speed, found
+        speed = math.sqrt(low[0] * high[0]) if high else min(most, speed**2)
+    return _between(low, high) if high else low[0]
+
+
+def _between(low: tuple[float, float], high: tuple[float, float]) -> float:
+    """Where a straight line reaches the target. Latency curves upwards, so this errs low."""
+    return low[0] + (high[0] - low[0]) * max(0.0, 1 - low[1]) / (high[1] - low[1])
+
+
+def _on_slices(rehearsal: Rehearsal, outcome: Outcome, workload: Workload) -> Strain:
+    """The slices nearest the percentile stand for the trace, each latency at its rank in them."""
+    target, place = workload.target, {request: i for i, request in enumerate(outcome.served)}
+    marks_ms = [ms or 0.0 for ms in outcome.at_percentile_ms(target.percentile)]
+
+    def remoteness(requests: list[int]) -> float:
+        times = ([each[place[i]] for i in requests] for each in (outcome.ttft_s, outcome.tpot_s))
+        return sum(abs(share - 0.5) for share in map(share_beyond, times, marks_ms))
+
+    chosen = sorted(workload.slices, key=remoteness)[:_SLICES]
+
+    def latencies_ms(speed: float) -> list[list[float]]:
+        parts = [rehearsal.part(requests, speed) for requests in chosen]
+        both = [t for p in parts for t in p.ttft_s], [t for p in parts for t in p.tpot_s]
+        return [sorted(1e3 * t for t in times if t is not None) or [0.0] for times in both]
+
+    pairs = zip(latencies_ms(1.0), marks_ms, strict=True)
+    ranks = [100 * bisect.bisect(times, mark) / len(times) for times, mark in pairs]
+
+    def strain(speed: float) -> float:
+        ttft_ms, tpot_ms = map(percentile, latencies_ms(speed), ranks)
+        return max(ttft_ms / target.ttft_ms, tpot_ms / target.tpot_ms)
+
+    return strain
 
 
 def bearable_speed(order: Order, paced: bool = True) -> float:

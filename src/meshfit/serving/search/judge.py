@@ -1,24 +1,24 @@
 """Whether a deployment meets the target: first on slices of the trace, and then on all of it."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshfit.cost.serving_profile import ServingProfile
 from meshfit.serving.legal import why_not_plan
 from meshfit.serving.outcome import Outcome
 from meshfit.serving.plan import ServingPlan
-from meshfit.serving.search.order import Order
+from meshfit.serving.search.order import Cost, Order
+from meshfit.serving.search.rehearsal import Rehearsal, share_beyond
 from meshfit.serving.search.workload import Workload
-from meshfit.serving.simulator.run import simulate
 from meshfit.serving.study import Offer
-from meshfit.serving.trace import Trace
 
-# The slices that are played, by their place from the busiest to the quietest.
-_PLACES = (0.0, 0.5, 0.2, 0.85, 0.07, 0.33)
+# The slices that are played, by their place from the busiest to the quietest. Where few requests
+# may miss, the busy ones decide.
+_PLACES, _TAIL_PLACES = (0, 0.5, 0.85, 0.2, 0.65, 0.35), (0, 0.15, 0.45, 0.05, 0.28, 0.8)
+_TAIL_SHARE = 0.05
+# In haste, this many slices are enough to show this many times the allowed misses.
+_HASTY_SLICES, _HASTY_EXCESS = 3, 2.0
 # What is inferred from a sample, and not seen, counts with its odds of a miss divided by this.
 _DOUBT = 2.0
-_THINNED_REQUESTS, _THINNED_REPLICAS, _THINNED_LOAD = 600, 3, 0.96
 _FULL_CACHE_SHARE = 0.97
 
 
@@ -27,6 +27,9 @@ class Verdict(NamedTuple):
     slow: bool = False  # Likewise the tokens after them.
     excess: float = 0.0  # The likely misses, over those that are allowed.
     cache_full: bool = False
+    # The most sequences that a replica ran, if first tokens had time to spare. Otherwise 0.
+    spare_batch: float = 0.0
+    rather_late: bool = False  # Whether first tokens seem to miss more often than the others.
     offer: Offer | None = None  # Once the whole trace has been played.
 
     @property
@@ -38,18 +41,19 @@ class _Sample(NamedTuple):
     shares: tuple[float, float]  # Of the requests, those that were late and those that were slow.
     exact: bool
     cache_full: bool
+    spare_batch: float
 
 
 class Judge:
-    """It remembers its verdicts. With a `speed`, the requests come that many times as often."""
+    """It remembers its verdicts.
 
-    def __init__(self, workload: Workload, profile: ServingProfile, speed: float = 1.0) -> None:
-        self._workload, self._profile, self._speed = workload, profile, speed
+    While it is `hasty`, it plays fewer slices, and takes a likely miss for a miss.
+    """
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
         self._verdicts: dict[Order, Verdict] = {}
-
-    @property
-    def offers(self) -> list[Offer]:
-        return [verdict.offer for verdict in self._verdicts.values() if verdict.offer]
+        self.hasty = False
 
     def screen(self, order: Order) -> Verdict:
         """A miss is all but sure. A pass is sure only if it comes with an offer."""
@@ -62,81 +66,100 @@ class Judge:
         return self._verdicts[order]
 
     def confirm(self, order: Order) -> Verdict:
-        if not self._verdicts.get(order, Verdict()).offer:
-            plan = order.plan()
-            assert plan
-            self._verdicts[order] = self._whole(plan)
+        """A sure verdict. The whole trace is given up as soon as it cannot pass."""
+        if (verdict := self.screen(order)).missed or verdict.offer:
+            return verdict
+        plan = order.plan()
+        assert plan
+        if outcome := Rehearsal(order, plan, self._workload).whole_unless_missed():
+            self._verdicts[order] = self._of_whole(order, Offer(plan, outcome))
+        else:
+            late = verdict.rather_late
+            self._verdicts[order] = verdict._replace(late=late, slow=not late)
         return self._verdicts[order]
 
-    def _whole(self, plan: ServingPlan) -> Verdict:
-        workload, target = self._workload, self._workload.target
-        outcome = self._play(plan, workload.trace)
-        ttft_ms, tpot_ms = outcome.at_percentile_ms(target.percentile)
-        sample = self._sample(outcome, exact=True)
+    def offer(self, order: Order) -> Offer:
+        """Played to the end, whether or not it meets the target."""
+        if offer := self._verdicts.get(order, Verdict()).offer:
+            return offer
+        plan = order.plan()
+        assert plan
+        return Offer(plan, Rehearsal(order, plan, self._workload).whole())
+
+    def nearest_misses(self, bar: Cost, count: int) -> list[Offer]:
+        """At each of the highest costs below `bar`, the one that came nearest."""
+        nearest: dict[Cost, Order] = {}
+        for order, verdict in sorted(self._verdicts.items(), key=lambda pair: pair[1].excess):
+            if verdict.missed and verdict.excess < math.inf and order.cost < bar:
+                nearest.setdefault(order.cost, order)
+        offers = (self.offer(nearest[cost]) for cost in sorted(nearest, reverse=True)[:count])
+        return [offer for offer in offers if not offer.outcome.meets(self._workload.target)]
+
+    def _of_whole(self, order: Order, offer: Offer) -> Verdict:
+        target = self._workload.target
+        ttft_ms, tpot_ms = offer.outcome.at_percentile_ms(target.percentile)
+        sample = self._sample(offer.outcome, order.parts[-1].replicas, exact=True)
         return Verdict(
             late=(ttft_ms or 0.0) > target.ttft_ms,
             slow=(tpot_ms or 0.0) > target.tpot_ms,
             excess=max(sample.shares) / self._allowed_share,
             cache_full=sample.cache_full,
-            offer=Offer(plan, outcome),
+            spare_batch=sample.spare_batch,
+            offer=offer,
         )
 
     def _screen(self, order: Order, plan: ServingPlan) -> Verdict:
         workload, slices = self._workload, self._workload.slices
-        smaller, kept = self._thinned(order, len(slices[0]))
-        if len(slices) < 3 and kept == 1:
-            return self._whole(plan)
-        plan = smaller.plan() or plan
-        # A slice's prompts find no prefixes from before it.
-        exact = kept == 1 and workload.trace.prefixes is None
+        if not (rehearsal := Rehearsal(order, plan, workload)).saves:
+            return self._of_whole(order, Offer(plan, rehearsal.whole()))
         allowed = workload.allowed_share * len(workload.servable)
         sure_share = (1.1 * allowed + 2 * math.sqrt(allowed)) / len(workload.servable)
         sure_share = min(sure_share, (1 + workload.allowed_share) / 2)
+        places = _TAIL_PLACES if workload.allowed_share <= _TAIL_SHARE else _PLACES
+        usual = dict.fromkeys(int(place * len(slices)) for place in places)
         samples: dict[int, _Sample] = {}
-        for place in dict.fromkeys(int(place * len(slices)) for place in _PLACES):
-            requests = slices[place]
-            picked = [requests[int(i / kept)] for i in range(int(len(requests) * kept))]
-            samples[place] = self._sample(self._play(plan, workload.trace.take(picked)), exact)
+        # To show a likely miss on the busiest quarter is cheaper than to play the whole trace.
+        for place in usual | dict.fromkeys(range(len(slices) // 4)):
+            outcome = rehearsal.part(slices[place])
+            samples[place] = self._sample(outcome, rehearsal.replicas, rehearsal.faithful)
             least = [_least_share(samples, len(slices), kind) for kind in (0, 1)]
-            likely = max(_likely_share(samples, len(slices), kind) for kind in (0, 1))
-            if max(least) > sure_share or likely <= workload.allowed_share / 2:
+            likely = [_likely_share(samples, len(slices), kind) for kind in (0, 1)]
+            clear = max(likely) > _HASTY_EXCESS * workload.allowed_share
+            enough = _HASTY_SLICES if clear else len(usual)
+            if (
+                max(least) > sure_share
+                or max(likely) <= workload.allowed_share / 2
+                or (len(samples) >= len(usual) and max(likely) < 1.3 * sure_share)
+                or (self.hasty and len(samples) >= enough)
+            ):
                 break
+        late, slow = (share > sure_share for share in least)
+        if self.hasty and not (late or slow):
+            late, slow = (share > workload.allowed_share for share in likely)
+        full = any(sample.cache_full for sample in samples.values())
         return Verdict(
-            late=least[0] > sure_share,
-            slow=least[1] > sure_share,
-            excess=likely / self._allowed_share,
-            cache_full=any(sample.cache_full for sample in samples.values()),
+            late,
+            slow,
+            max(likely) / self._allowed_share,
+            full,
+            samples[0].spare_batch,
+            likely[0] > likely[1],
         )
 
-    def _thinned(self, order: Order, requests: int) -> tuple[Order, float]:
-        """Fewer replicas, and the share of the requests that loads each a little less."""
-        fewest = min(part.replicas for part in order.parts)
-        share = max(_THINNED_REQUESTS / requests, _THINNED_REPLICAS / fewest)
-        if share > 0.6 or self._workload.trace.prefixes:
-            return order, 1.0
-        parts = [part._replace(replicas=math.ceil(part.replicas * share)) for part in order.parts]
-        kept = min(new.replicas / old.replicas for new, old in zip(parts, order.parts, strict=True))
-        return order._replace(parts=tuple(parts)), kept * _THINNED_LOAD
-
-    def _play(self, plan: ServingPlan, trace: Trace) -> Outcome:
-        if self._speed != 1 and trace.rate:
-            trace = trace.at_rate(trace.rate * self._speed)
-        return simulate(plan, trace, self._profile)
-
-    def _sample(self, outcome: Outcome, exact: bool) -> _Sample:
+    def _sample(self, outcome: Outcome, replicas: int, exact: bool) -> _Sample:
         target = self._workload.target
-        shares = _beyond(outcome.ttft_s, target.ttft_ms), _beyond(outcome.tpot_s, target.tpot_ms)
+        shares = (
+            share_beyond(outcome.ttft_s, target.ttft_ms),
+            share_beyond(outcome.tpot_s, target.tpot_ms),
+        )
         full = any(moment.cache_share > _FULL_CACHE_SHARE for moment in outcome.moments)
-        return _Sample(shares, exact, full or outcome.preemptions > 0)
+        batch = max(moment.running for moment in outcome.moments) / replicas
+        spare = shares[0] <= self._workload.allowed_share / 2
+        return _Sample(shares, exact, full or outcome.preemptions > 0, batch * spare)
 
     @property
     def _allowed_share(self) -> float:
         return max(self._workload.allowed_share, 0.5 / len(self._workload.servable))
-
-
-def _beyond(seconds: Sequence[float | None], limit_ms: float) -> float:
-    times = [each for each in seconds if each is not None]
-    return sum(1e3 * each > limit_ms for each in times) / max(1, len(times))
 
 
 def _doubted(share: float) -> float:

@@ -64,7 +64,7 @@ def cheapest_mixed(
         if len(parts) == len(used):
             routing: Routing = "two-choices" if workload.trace.prefixes else "least-load"
             order = Order(tuple(parts), problem.pins.routing or routing, routes)
-            if order.cost < bar and not (judge.screen(order).missed or judge.confirm(order).missed):
+            if order.cost < bar and not judge.confirm(order).missed:
                 return order
         for kind, factor in (short or dict.fromkeys(planned, 1.0)).items():
             margins[kind] *= max(factor, _MARGIN_STEP)
@@ -168,7 +168,7 @@ def _sized(
         if not requests:
             break
         workload = problem.workload.of(problem.workload.trace.take(requests))
-        family = Family(kind.design, workload, Judge(workload, problem.profile))
+        family = Family(kind.design, workload, Judge(workload))
         order = family.cheapest_below(less(bar, cost_of(problem, lots[:index] + lots[index + 1 :])))
         if order is None or family.least > planned[kind]:
             short[kind] = (family.least - 0.5) / lots[index].replicas

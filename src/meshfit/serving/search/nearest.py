@@ -14,7 +14,9 @@ from meshfit.serving.search.no_fit import describe
 from meshfit.serving.search.order import Order
 from meshfit.serving.search.owned import Owned
 from meshfit.serving.search.problem import Problem
+from meshfit.serving.search.rehearsal import Rehearsal, strain_of
 from meshfit.serving.search.workload import Workload
+from meshfit.serving.study import Offer
 from meshfit.units import plural
 
 _SIMULATED = 3
@@ -33,14 +35,11 @@ def missed_target(problem: Problem, families: Sequence[Family], judge: Judge) ->
         )
     problem.tell("Finding the nearest miss", 0, 1)
     able.sort(key=lambda family: (_rough_miss(family, workload), family.cost(family.most)))
-    outcomes = {
-        order: offer.outcome
-        for family in able[:_SIMULATED]
-        if (offer := judge.confirm(order := family.order(family.usual, family.most)).offer)
-    }
-    order = min(outcomes, key=lambda each: _miss(outcomes[each], workload.target))
+    orders = [family.order(family.usual, family.most) for family in able[:_SIMULATED]]
+    offers = {order: judge.offer(order) for order in orders}
+    order = min(offers, key=lambda each: strain_of(offers[each].outcome, workload.target))
     target, [part] = workload.target, order.parts
-    if _miss(outcomes[order], target) <= 1 and pins.pools == "split":
+    if strain_of(offers[order].outcome, target) <= 1 and pins.pools == "split":
         return NoFitError(
             "No pair of a prefill pool and a decode pool meets the target here, but a joint pool "
             "does. Leave out --pools split."
@@ -49,10 +48,10 @@ def missed_target(problem: Problem, families: Sequence[Family], judge: Judge) ->
     sentences = [
         f"No plan meets {target.ttft_ms:,g} ms to the first token and {target.tpot_ms:,g} ms per "
         f"output token at p{target.percentile:g}.",
-        f"The best that can be had is {_figures(outcomes[order], target)}, with "
+        f"The best that can be had is {_figures(offers[order].outcome, target)}, with "
         f"{plural(part.replicas, 'replica')} of {describe(part.design)} (tp {setup.tp}, "
         f"pp {setup.pp}).",
-        _way_out(order, outcomes[order]),
+        _way_out(order, offers[order]),
     ]
     others = [f"leave out {' '.join(pins.flags.values())}"] if pins.flags else []
     others += ["leave out --cluster to search the catalogue"] * isinstance(problem.supply, Owned)
@@ -68,29 +67,23 @@ def _rough_miss(family: Family, workload: Workload) -> float:
     return 1e6 * load if load > _FULL_LOAD else 1e3 * max(ttft, tpot) / (1 - load)
 
 
-def _miss(outcome: Outcome, target: Target) -> float:
-    ttft_ms, tpot_ms = outcome.at_percentile_ms(target.percentile)
-    return max((ttft_ms or 0) / target.ttft_ms, (tpot_ms or 0) / target.tpot_ms)
-
-
 def _figures(outcome: Outcome, target: Target) -> str:
     ttft_ms, tpot_ms = outcome.at_percentile_ms(target.percentile)
     per_token = f" and {tpot_ms:,.1f} ms per output token" if tpot_ms else ""
     return f"{ttft_ms:,.1f} ms to the first token{per_token}"
 
 
-def _way_out(order: Order, outcome: Outcome) -> str:
+def _way_out(order: Order, offer: Offer) -> str:
     workload, [part] = order.problem.workload, order.parts
     load = mean_need(part.replica, workload, "joint") / part.replicas
     if load <= _FULL_LOAD or not (rate := workload.trace.rate):
-        return f"It passes with {_flags(order, outcome, workload.rate)}."
+        return f"It passes with {_flags(order, offer.outcome, workload.rate)}."
     easy = float(f"{rate * _EASY_LOAD / load:.2g}")
-    offer = Judge(workload, order.problem.profile, easy / rate).confirm(order).offer
-    assert offer
+    outcome = Rehearsal(order, offer.plan, workload).whole(easy / rate)
     return (
         f"It keeps up with at most {rate / load:,.3g} requests a second, not {rate:,.3g}, so its "
         f"queue grows for as long as the traffic lasts. It passes with --rate {easy:g} --requests "
-        f"{len(workload.trace)} {_flags(order, offer.outcome, workload.rate * easy / rate)}."
+        f"{len(workload.trace)} {_flags(order, outcome, workload.rate * easy / rate)}."
     )
 
 

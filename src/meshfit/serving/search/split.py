@@ -46,7 +46,7 @@ def _pairs(problem: Problem, designs: Sequence[Design], bar: Cost) -> list[tuple
     trace = problem.workload.trace.take(problem.workload.servable)
     first_tokens = replace(trace, output_tokens=[1] * len(trace))
     workload = problem.workload.of(first_tokens)
-    judge = Judge(workload, problem.profile)
+    judge = Judge(workload)
     families = [Family(design, workload, judge) for design in designs]
     pairs: dict[tuple[Design, Part], None] = {}
     for group in _site, _devices:
