@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
 from meshfit.report.html import chart
 from meshfit.report.html.chart import Frame
-from meshfit.report.html.page import Key, Table
+from meshfit.report.html.page import Key, Pictures, Table
 from meshfit.report.plans import scaling_sentence, scaling_table
 from meshfit.report.text import count, figure
 from meshfit.training.price.outlook import Budget, outlook
@@ -27,8 +26,7 @@ _HALF_STEP = math.sqrt(2)  # Each size is twice the one before.
 
 class ScalingView(NamedTuple):
     sentence: str
-    pictures: list[Markup]  # Empty for one point, which is no curve.
-    keys: list[Key]
+    pictures: Pictures  # None are drawn for one point, which is no curve.
     table: Table
 
 
@@ -50,7 +48,7 @@ def scaling_view(scaling: Scaling, best: Prediction, budget: Budget | None) -> S
         if len(points) > 1
     ]
     keys = [_CURVE, _IDEAL, _CHOSEN] + [_UNFIT] * (len(scaling.feasible) < len(points))
-    return ScalingView(scaling_sentence(scaling), pictures, keys, table)
+    return ScalingView(scaling_sentence(scaling), Pictures(pictures, keys), table)
 
 
 def _draw_speed(axes: Axes, scaling: Scaling, size: int) -> None:
