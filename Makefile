@@ -5,8 +5,10 @@ READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 ENGINES ?= build/engines
 ENGINES_PIP := $(ENGINES)/bin/python -m pip install --quiet
+SERVERS ?= build/servers
+SERVERS_PIP := $(SERVERS)/bin/python -m pip install --quiet
 
-.PHONY: install demo test test-all test-gpu test-export lint accuracy
+.PHONY: install demo test test-all test-gpu test-export test-export-training test-export-serving lint accuracy
 
 install: $(READY)
 
@@ -43,8 +45,31 @@ $(ENGINES)/.installed: Makefile pyproject.toml
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(ENGINES_PIP) --no-deps --no-build-isolation deepspeed==0.20.3
 	touch $@
 
-test-export: $(ENGINES)/.installed
+# The same for the serving engines, with only the packages that their parsers import.
+$(SERVERS)/.installed: Makefile pyproject.toml
+	$(PYTHON) -m venv --clear $(SERVERS)
+	$(SERVERS_PIP) torch==2.13.0
+	$(SERVERS_PIP) --editable . pytest pytest-timeout transformers==5.19.0 aiohttp anthropic \
+		blake3 cachetools cbor2 cloudpickle einops fastapi gguf ijson jsonschema loguru \
+		mistral_common model-hosting-container-standards msgspec nvidia-ml-py openai orjson \
+		partial-json-parser pillow prometheus-fastapi-instrumentator protobuf py-cpuinfo pybase64 \
+		python-json-logger python-multipart pyzmq requests sentencepiece setproctitle uvicorn \
+		uvloop watchfiles
+	$(SERVERS_PIP) --no-deps vllm==0.35.0 vllm-router==0.1.17 sglang==1.0.1 sglang-router==0.3.2 \
+		apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 "llguidance<1.8" meteorjson oss-harmony \
+		triton xgrammar==0.2.9
+	if command -v micromamba > /dev/null; then micromamba create --quiet --yes \
+		--prefix "$(abspath $(SERVERS))/llama.cpp" --channel conda-forge "llama.cpp=9222=cpu*"; fi
+	touch $@
+
+test-export: test-export-training test-export-serving
+
+test-export-training: $(ENGINES)/.installed
 	$(ENGINES)/bin/python -m pytest tests/test_export_engines.py
+
+test-export-serving: $(SERVERS)/.installed
+	PATH="$(abspath $(SERVERS))/bin:$(abspath $(SERVERS))/llama.cpp/bin:$$PATH" \
+		python -m pytest tests/test_export_servers.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

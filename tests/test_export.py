@@ -10,22 +10,13 @@ from pathlib import Path
 import pytest
 from support import tiny
 from support.cli import meshfit, spawn
-from support.exports import LLAMA, QWEN_MOE, allowed_plans, exported, planned
+from support.exports import HOSTILE, LLAMA, QWEN_MOE, allowed_plans, exported, planned
 
 from meshfit.errors import MeshfitError
 from meshfit.export import deepspeed, megatron, torchrun, torchtitan
 from meshfit.plan_files import FORMAT
 
 ENGINES = ("megatron", "torchtitan", "deepspeed")
-HOSTILE = [
-    "my model",
-    'it\'s "quoted"',
-    "$(touch hit) `touch hit` $HOME; touch hit",
-    "one\n#SBATCH --nodes=99\ntouch hit",
-    "END_OF_CONFIGURATION\nEND_OF_CONFIGURATION\ntouch hit\r",
-    "back\\slash\\",
-    "modèle * ! coding: rot13",
-]
 # Each call leaves its arguments in a file. srun starts the task on each node of its group.
 STUBS = {
     "torchrun": 'printf "%s\\0" "$@" > "called.${NODE_RANK:-0}"; exit "${STATUS:-0}"',

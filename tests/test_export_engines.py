@@ -16,7 +16,7 @@ import pytest
 import torch
 import typing_extensions
 from packaging.version import Version
-from support.exports import LLAMA, QWEN_MOE, allowed_plans, exported, planned
+from support.exports import LLAMA, QWEN_MOE, allowed_plans, exported, planned, require
 
 from meshfit.export import deepspeed, megatron, torchtitan
 from meshfit.export.torchtitan_model import FLAVORS, Shape
@@ -31,14 +31,6 @@ JOBS = [
     {"options": ("compiled", "fp32-gradients")},
 ]
 FP16_JOBS = [{"precision": "fp16"}, {"precision": "fp16", "options": ("fp32-gradients",)}]
-
-
-def require(package, version):
-    try:
-        found = importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip(f"needs {package} {version}: run `make test-export`")
-    assert found == version
 
 
 def cases(models, jobs):

@@ -1,11 +1,18 @@
 """Serving plans that use every feature of an export, and their commands as plain words."""
 
-from support.serving import LLAMA_8B, LLAMA_70B, serving_plan
+import contextlib
+import itertools
+import random
+import subprocess
+import time
 
 from meshfit.export.serving.deploy import deploy
 from meshfit.export.serving.process import resolve
 from meshfit.model.source import load_model
+from meshfit.serving.legal import why_not_plan
 from meshfit.serving.plan import Pool, Route, Speculation
+from meshfit.serving.price.replica import pool_replicas
+from support.serving import LLAMA_8B, LLAMA_70B, serving_plan
 
 QWEN_MOE, LITE = "Qwen/Qwen3-30B-A3B", "deepseek-ai/DeepSeek-V2-Lite"
 DRAFT = "meta-llama/Llama-3.2-1B"
@@ -110,3 +117,48 @@ def words(process, **values):
 
 def environment(process):
     return {name: resolve(word, {}, ADDRESSES) for name, word in process.environment.items()}
+
+
+def random_plan(engine, seed):
+    """Any layout at all, on H100s. Most are not legal."""
+    pick = random.Random(seed).choice
+    name = pick([LLAMA_8B, QWEN_MOE, LITE, "microsoft/phi-4", "mistralai/Mixtral-8x7B-v0.1"])
+    tp, ranks = pick([1, 1, 2, 2, 3, 4, 5, 8]), pick([1, 1, 1, 2, 4])
+    return serving_plan(
+        name,
+        "256xh100-sxm",
+        replicas=pick([1, 2]),
+        engine=engine,
+        tp=tp,
+        attention_dp=ranks,
+        ep=pick([1, ranks, tp * ranks]),
+        pp=pick([1, 1, 2, 3]),
+        weights=pick(["bf16", "fp8", "int4"]),
+        max_batch=pick([8, 256, 4096]),
+        batch_tokens=pick([1000, 8192]),
+        speculation=pick([None, None, Speculation(tokens=2, acceptance=0.7)]),
+    )
+
+
+def legal_plans(engine, count):
+    plans = (random_plan(engine, seed) for seed in itertools.count())
+    legal = (plan for plan in plans if not why_not_plan(plan))
+    return itertools.islice((plan for plan in legal if pool_replicas(plan)[0][0].fits), count)
+
+
+@contextlib.contextmanager
+def running(script, *arguments, **options):
+    """The script's process, which is stopped at the end."""
+    with subprocess.Popen(["bash", script, *arguments], text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def wait_until(done, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (found := done()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found

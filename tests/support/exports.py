@@ -1,8 +1,11 @@
 """Plans for the export tests: one with a given layout, or a sample of all that an engine allows."""
 
+import importlib.metadata
 import itertools
 import random
 from functools import cache
+
+import pytest
 
 from meshfit.export.targets import export_plan
 from meshfit.hardware.shorthand import parse_shorthand
@@ -13,6 +16,15 @@ from meshfit.training.price.setting import Setting
 from meshfit.training.search.space import Space
 
 LLAMA, QWEN_MOE = "meta-llama/Llama-3.1-8B", "Qwen/Qwen3-30B-A3B"
+HOSTILE = [
+    "my model",
+    'it\'s "quoted"',
+    "$(touch hit) `touch hit` $HOME; touch hit",
+    "one\n#SBATCH --nodes=99\ntouch hit",
+    "END_OF_CONFIGURATION\nEND_OF_CONFIGURATION\ntouch hit\r",
+    "back\\slash\\",
+    "modèle * ! coding: rot13",
+]
 _model, _cluster = cache(load_model), cache(parse_shorthand)
 
 
@@ -93,3 +105,11 @@ def allowed_plans(engine, model, count, **job):
             **at.split._asdict(),
             **job,
         )
+
+
+def require(package, version):
+    try:
+        found = importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip(f"needs {package} {version}: run `make test-export`")
+    assert found == version

@@ -2,26 +2,19 @@
 
 import contextlib
 import importlib.machinery
-import importlib.metadata
+import json
 import os
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
-from support.deployments import environment, words
 
 from meshfit.model.source import catalogue
+from support.deployments import DRAFT, environment, words
 
 _QUIET = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 _H100_MIB = 81559
-
-
-def require(package, version):
-    try:
-        found = importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip(f"needs {package} {version}: run `make test-export`")
-    assert found == version
 
 
 class _Absent:
@@ -66,7 +59,7 @@ def _command(plan, process, folder, extra):
     name = plan.service.model.name
     argv = words(process, CHECKPOINT="checkpoint", DRAFT="head")
     with mock.patch.dict(os.environ, environment(process)):
-        yield [*_with_folders(argv, {"checkpoint": name, "head": name}, folder), *extra]
+        yield [*_with_folders(argv, {"checkpoint": name, "head": DRAFT}, folder), *extra]
 
 
 def vllm_reader(folder):
@@ -87,11 +80,10 @@ def vllm_reader(folder):
 
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.usage.usage_lib import UsageContext
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
     from vllm.model_executor.layers.quantization import get_quantization_config
     from vllm.model_executor.models import registry
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     get_quantization_config("fp8")
     # Only now, since importing the kernels under CUDA would ask them what they can do.
@@ -129,3 +121,48 @@ def sglang_reader(folder):
             return args.resolved_dict()
 
     return read
+
+
+def write_tiny_model(folder):
+    """A Llama with random weights and a vocabulary of bytes: `config.json` and `model.gguf`."""
+    gguf = pytest.importorskip("gguf", reason="needs gguf: run `make test-export`")
+    hidden, layers, heads = 64, 2, 2
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    config = {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": len(tokens),
+        "max_position_embeddings": 1024,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
+    writer.add_context_length(1024)
+    writer.add_embedding_length(hidden)
+    writer.add_feed_forward_length(hidden)
+    writer.add_block_count(layers)
+    writer.add_head_count(heads)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    kinds = gguf.TokenType
+    writer.add_token_types([kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256])
+    shapes = {"token_embd": (len(tokens), hidden), "output_norm": (hidden,)}
+    for layer in range(layers):
+        matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+        shapes |= {f"blk.{layer}.{name}": (hidden, hidden) for name in matrices}
+        shapes |= {f"blk.{layer}.{name}": (hidden,) for name in ("attn_norm", "ffn_norm")}
+    random = np.random.default_rng(0)
+    tensors = {name: random.normal(0, 0.1, shape).astype("f4") for name, shape in shapes.items()}
+    # Only letters are likely, as the server refuses to send bytes that are not text.
+    tensors["output"] = np.zeros((len(tokens), hidden), "f4")
+    letters = slice(3 + ord("a"), 3 + ord("z"))
+    tensors["output"][letters] = random.normal(0, 100, (25, hidden))
+    for name, tensor in tensors.items():
+        writer.add_tensor(f"{name}.weight", tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
