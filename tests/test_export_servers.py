@@ -238,7 +238,7 @@ def complete(port, prompt="Hello"):
 
 @pytest.mark.parametrize("cache", ["bf16", "q8_0"])
 def test_the_script_serves_through_llama_cpp_and_a_router(llama_server, tmp_path, cache):
-    require("vllm-router", router.VERSIONS["vllm-router"])
+    require("sglang-router", router.VERSIONS["sglang-router"])
     serving_engines.write_tiny_model(tmp_path)
     drafts = Speculation(tokens=2, acceptance=0.5, draft=load_model(tmp_path))
     fields = {"engine": "llama.cpp", "weights": "fp32", "kv_cache": cache, "speculation": drafts}
@@ -258,19 +258,21 @@ def test_the_script_serves_through_llama_cpp_and_a_router(llama_server, tmp_path
 class Replica(BaseHTTPRequestHandler):
     """Answers anything, and keeps a prompt that starts with "hold" until it is released."""
 
-    def do_GET(self):
+    def do_GET(self, body=b'{"choices": []}'):
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", len(body := b'{"choices": []}'))
+        self.send_header("Content-Length", len(body))
         self.end_headers()
         self.wfile.write(body)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/v1/completions":  # A router may first ask for the prompt's tokens.
-            self.server.seen.append((self.server.server_port, body))
-            if body["prompt"].startswith("hold"):
-                self.server.release.wait(60)
+        if self.path.endswith("/render"):  # vLLM's router first asks for the prompt's tokens.
+            self.do_GET(json.dumps([{"token_ids": list(body["prompt"].encode())}]).encode())
+            return
+        self.server.seen.append((self.server.server_port, body))
+        if body["prompt"].startswith("hold"):
+            self.server.release.wait(60)
         self.do_GET()
 
     def log_message(self, *args):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from meshfit.model.source import catalogue
-from support.deployments import DRAFT, environment, words
+from support.deployments import environment, words
 
 _QUIET = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 _H100_MIB = 81559
@@ -48,7 +48,8 @@ def _with_folders(argv, models, folder):
     for name in set(argv) & (models.keys() | catalogue().keys()):
         keys = dict(catalogue()[models.get(name, name)])
         keys.pop("also", None)
-        keys["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[keys["model_type"]]]
+        family = "llama" if name == "head" else keys["model_type"]  # As EAGLE's heads are.
+        keys["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
         AutoConfig.for_model(**keys, dtype="bfloat16").save_pretrained(folder / name)
         argv = [str(folder / name) if word == name else word for word in argv]
     return argv
@@ -59,7 +60,7 @@ def _command(plan, process, folder, extra):
     name = plan.service.model.name
     argv = words(process, CHECKPOINT="checkpoint", DRAFT="head")
     with mock.patch.dict(os.environ, environment(process)):
-        yield [*_with_folders(argv, {"checkpoint": name, "head": DRAFT}, folder), *extra]
+        yield [*_with_folders(argv, {"checkpoint": name, "head": name}, folder), *extra]
 
 
 def vllm_reader(folder):

@@ -81,8 +81,8 @@ def _why_not_fit(plan: ServingPlan, seating: Seating) -> str | None:
     if longest := worst.replica.longest_context:
         return (
             f"The cache of {worst.name} does not hold one request of {plan.service.context:,} "
-            f"tokens. The longest context that fits is {longest:,}: use that, more devices, or "
-            "narrower weights."
+            f"tokens. The longest context that fits is {longest:,}: plan with --context {longest}, "
+            "more devices, or narrower weights."
         )
     return f"The weights leave {worst.name} no cache. Use more devices, or narrower weights."
 

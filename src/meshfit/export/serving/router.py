@@ -1,10 +1,10 @@
-"""The router in front of several replicas: SGLang's own, or else vLLM's, which is a plain proxy."""
+"""The router in front of several replicas: vLLM's for vLLM, and SGLang's for the others."""
 
 from collections.abc import Iterator
 
 from meshfit.export.serving.process import LOOPBACK, Joined, Process, Word, flags
 from meshfit.export.serving.seats import Seat, Seating
-from meshfit.serving.engine import SGLANG
+from meshfit.serving.engine import VLLM
 from meshfit.serving.plan import Route, Routing, ServingPlan
 
 VERSIONS = {"sglang-router": "0.3.2", "vllm-router": "0.1.17"}
@@ -23,11 +23,12 @@ _POLICIES: dict[Routing, dict[str, Word | float]] = {
 
 
 def package(plan: ServingPlan) -> str:
-    return "sglang-router" if plan.service.engine == SGLANG else "vllm-router"
+    """vLLM's asks its replicas for a prompt's tokens, in a way that only vLLM answers."""
+    return "vllm-router" if plan.service.engine == VLLM else "sglang-router"
 
 
 def process(plan: ServingPlan, seating: Seating, host: str, port: int) -> Process:
-    of_sglang = plan.service.engine == SGLANG
+    of_sglang = plan.service.engine != VLLM
     settings = {
         "--host": host,
         "--port": port,
