@@ -1,7 +1,9 @@
 """Mélange's integer program (Griggs et al., arXiv 2404.14527): the cheapest mix of types."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _MOST_NODES = 2000  # Of the solver's tree. A limit in time would make the answer vary.
@@ -49,15 +51,31 @@ def cheapest_mix(
         for limit in limits
         for most in [limit.available]
     ]
-    solved = milp(
-        np.pad(np.array(prices, dtype=float), (0, loads.size)),
-        integrality=np.repeat([1, int(slices is not None)], [types, loads.size]),
-        bounds=Bounds(0, np.concatenate([np.full(types, math.inf), parts * (speeds > 0).ravel()])),
-        constraints=constraints,
-        options={"node_limit": _MOST_NODES},
-    )
+    with _silence():
+        solved = milp(
+            np.pad(np.array(prices, dtype=float), (0, loads.size)),
+            integrality=np.repeat([1, int(slices is not None)], [types, loads.size]),
+            bounds=Bounds(
+                0, np.concatenate([np.full(types, math.inf), parts * (speeds > 0).ravel()])
+            ),
+            constraints=constraints,
+            options={"node_limit": _MOST_NODES},
+        )
     if solved.x is None:
         return None
     counts = [round(count) for count in solved.x[:types]]
     shares = np.clip(solved.x[types:].reshape(types, buckets).T / parts, 0, 1)
     return Mix(counts, shares.tolist(), float(np.dot(counts, prices)))
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """Some releases of HiGHS print from C whatever their options, which would spoil --json."""
+    kept, sink = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(sink, 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+        os.close(sink)

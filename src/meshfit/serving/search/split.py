@@ -13,6 +13,7 @@ from meshfit.serving.search.judge import Judge
 from meshfit.serving.search.order import Cost, Order, Part, cost_of, less
 from meshfit.serving.search.problem import Problem
 from meshfit.serving.search.workload import Workload
+from meshfit.serving.support import platform
 
 _DOING = "Trying prefill and decode pools"
 _REPAIRS = 3
@@ -61,11 +62,12 @@ def _pairs(problem: Problem, designs: Sequence[Design], bar: Cost) -> list[tuple
 
 
 def _site(design: Design) -> object:
-    return design.stocks[0].site
+    """Caches pass only within a site, and between engines of one build."""
+    return design.stocks[0].site, platform(design.devices[0])
 
 
 def _devices(design: Design) -> object:
-    return design.stocks[0].site, frozenset(device.id for device in design.devices)
+    return _site(design), frozenset(device.id for device in design.devices)
 
 
 def _can_pass(prefill: Part, decoder: Design) -> bool:
