@@ -16,7 +16,8 @@ _CACHES = {"fp8": "fp8", "int8": "int8_per_token_head"}
 _BUILDS = {
     "volta": "its published wheels are for CUDA 13, which has dropped Volta: build it for CUDA 12",
     "rocm": "install its ROCm build",
-    "cpu": "install its CPU build",
+    "cpu": "install its CPU build. It starts only if its whole share of the host's memory is free: "
+    "for a smaller cache, give the script --kv-cache-memory-bytes",
     "tpu": "install vllm-tpu, against which these flags were not checked",
     "gaudi": "install vllm-gaudi, against which these flags were not checked",
 }
