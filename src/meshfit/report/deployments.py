@@ -105,6 +105,11 @@ def _warnings(study: ServingStudy) -> list[str]:
             "This plan meets the target only because the trace ends: it cannot keep up with the "
             f"mean rate. Add --rate {study.trace.rate:.3g} to plan for traffic that goes on."
         )
+    if study.cut_short:
+        found.append(
+            "Some split pools and mixes of devices were not tried. --pools split tries every "
+            "split, and --devices narrows the search."
+        )
     return found
 
 
@@ -172,7 +177,7 @@ def details(study: ServingStudy, found: dict[str, Any]) -> Iterator[str]:
     service = plan.service
     routed = any(len(pool.replicas) > 1 for pool in plan.pools)
     yield (
-        f"Plan 1 has {service.weights} weights, a {service.kv_cache} cache and a context of "
+        f"Plan 1 has weights in {service.weights}, a cache in {service.kv_cache} and a context of "
         f"{service.context:,} tokens{f', and routes by {plan.routing}' * routed}."
     )
     for number, (pool, each) in enumerate(zip(plan.pools, found["pools"], strict=True), 1):

@@ -9,7 +9,7 @@ from meshfit.serving.search.family import Family
 from meshfit.serving.search.headroom import bearable_speed, headroom
 from meshfit.serving.search.judge import Judge
 from meshfit.serving.search.mixed import cheapest_mixed
-from meshfit.serving.search.nearest import missed_target
+from meshfit.serving.search.nearest import last_resort
 from meshfit.serving.search.no_fit import no_fit, offloads
 from meshfit.serving.search.order import NO_BAR, Order
 from meshfit.serving.search.owned import Owned
@@ -21,10 +21,13 @@ from meshfit.serving.search.split import cheapest_split
 from meshfit.serving.study import Offer, ServingStudy
 
 # A paged cache costs nothing for a longer context, and real traffic outgrows any sample of it.
-_LEAST_ROOMY_CONTEXT = 16384
+# llama.cpp gives each sequence its own.
+_ROOMY_CONTEXT, _LLAMA_CPP_CONTEXT = 16384, 4096
 # Unless a number of plans is asked for, what is not needed to find the winner stops at this effort:
 # with one type of device, and with several.
-_USUAL_TOP, _EFFORT_FOR_ONE, _EFFORT_FOR_SEVERAL = 3, 120_000, 400_000
+_USUAL_TOP, _EFFORT_FOR_ONE, _EFFORT_FOR_SEVERAL = 3, 120_000, 330_000
+# What split pools and mixes may take, once a joint pool has met the target.
+_EFFORT_TO_IMPROVE = 600_000
 
 
 def search(
@@ -38,15 +41,15 @@ def search(
     workload = problem.workload
     judge = Judge(workload)
     families = [Family(design, workload, judge) for design in space.designs]
-    if not (orders := _winners(problem, families, judge)):
-        raise missed_target(problem, families, judge)
-    several = len({_devices(family) for family in families}) > 1
+    orders = _winners(problem, families, judge) or [last_resort(problem, families, judge)]
+    cut_short, several = problem.effort.cut_short, len(set(map(_devices, families))) > 1
     budget = math.inf if top else _EFFORT_FOR_SEVERAL if several else _EFFORT_FOR_ONE
     best, top = orders[-1], top or _USUAL_TOP
     # What one more plan costs: a whole simulation, and as much again for slices.
     one_more = 2 * effort(judge.offer(best).plan, workload.trace)
     problem.tell("Finding the headroom", 0, 1)
     spare = {best: headroom(best, judge.offer(best), budget / (1 + several))}
+    problem.effort.limit = budget - one_more / 2
     while len(orders) < top and problem.effort.spent + one_more < budget:
         if (order := _runner_up(orders, families, judge, several)) is None:
             break
@@ -54,7 +57,7 @@ def search(
     orders = sorted(orders, key=lambda order: order.cost)[:top]
     spare |= {each: headroom(each, judge.offer(each)) for each in orders if each is not best}
     offers = [judge.offer(each) for each in orders]
-    if not context_pinned and problem.service.engine != LLAMA_CPP:
+    if not context_pinned:
         offers = list(map(_with_roomy_context, offers, orders))
     return ServingStudy(
         offers,
@@ -64,6 +67,7 @@ def search(
         missed=tuple(judge.nearest_misses(best.cost, misses)),
         headroom=tuple(spare[order] for order in orders),
         savings=() if problem.pins.replicas else tuple(savings(orders[0], space.designs)),
+        cut_short=cut_short,
         overloaded=bool(workload.rate) and bearable_speed(orders[0], paced=False) < 1,
     )
 
@@ -94,6 +98,8 @@ def _winners(problem: Problem, families: Sequence[Family], judge: Judge) -> list
     if pins.pools != "split":
         keep(cheapest(families, judge, NO_BAR, "Trying joint pools"))
     judge.hasty = bool(orders)
+    if orders:
+        problem.effort.limit = problem.effort.spent + _EFFORT_TO_IMPROVE
     if pins.replicas:
         return orders
     if pins.pools != "joint":
@@ -131,7 +137,8 @@ def _widths(family: Family) -> object:
 def _with_roomy_context(offer: Offer, order: Order) -> Offer:
     """The next power of two, as far as the caches hold it. No time depends on it."""
     service = offer.plan.service
-    wanted = max(_LEAST_ROOMY_CONTEXT, 1 << (service.context - 1).bit_length())
+    least = _LLAMA_CPP_CONTEXT if service.engine == LLAMA_CPP else _ROOMY_CONTEXT
+    wanted = max(least, 1 << (service.context - 1).bit_length())
     held = min(part.replica.longest_context for part in order.parts)
     context = min(wanted, held if held == service.model.context else held // 256 * 256)
     service = service.replace(context=max(context, service.context))

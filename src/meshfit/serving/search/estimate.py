@@ -23,8 +23,10 @@ def capacity(replica: Replica, demand: Demand, tpot_s: float = math.inf) -> Pace
     most = min(
         replica.max_batch,
         replica.cache_bytes / replica.cache.sequence_bytes(math.ceil(held)) / replica.lanes,
-        replica.batch_tokens / (1 + demand.prompt / max(demand.decodes, _LEAST_DECODES)),
     )
+    if replica.engine.mixes_phases or demand.decodes <= 0:
+        step_tokens = 1 + demand.prompt / max(demand.decodes, _LEAST_DECODES)  # For a sequence.
+        most = min(most, replica.batch_tokens / step_tokens)
     high = _pace(replica, demand, most)
     if high.tpot_s <= tpot_s or demand.decodes <= 0:
         return high
@@ -39,12 +41,11 @@ def capacity(replica: Replica, demand: Demand, tpot_s: float = math.inf) -> Pace
 
 
 def lone_ttft_s(replica: Replica, prompt: float) -> float:
-    """On an idle replica. A pipeline may work on several of a prompt's chunks at once."""
+    """On an idle replica."""
     steps, size = replica.steps, replica.setup.batch_tokens
     count = math.ceil(prompt / size)
     chunk = prompt / count
-    turns = 1 + (count - 1) / replica.lanes
-    return steps.request_s(prompt) + turns * steps.step_s(0, 0, 0, [(chunk, (prompt - chunk) / 2)])
+    return steps.request_s(prompt) + count * steps.step_s(0, 0, 0, [(chunk, (prompt - chunk) / 2)])
 
 
 def lone_tpot_s(replica: Replica, context: float) -> float:
@@ -59,7 +60,8 @@ def _pace(replica: Replica, demand: Demand, batch: float) -> Pace:
     mean_s = decode_s = steps.step_s(decodes, *keys)
     if tokens := admitted * demand.prompt:
         # Prompts come whole, so only some steps have one, until there are enough for every step.
-        chunk = max(tokens, min(demand.prompt, replica.batch_tokens - batch))
+        room = replica.batch_tokens - batch * replica.engine.mixes_phases
+        chunk = min(max(tokens, demand.prompt), room)
         count = min(_MOST_CHUNKS, math.ceil(chunk / min(demand.prompt, replica.setup.batch_tokens)))
         each = chunk / count
         chunks = [(each, max(0.0, demand.prompt_length - each) / 2)] * count

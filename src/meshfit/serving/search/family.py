@@ -21,7 +21,8 @@ _IDLE_TIMES, _IDLE_SPARE = 12, 8
 # Other limits gain a replica at most this much throughput over the usual ones.
 _TUNING_GAIN = 1.6
 # Another router mends only a miss of this many times the allowance.
-_NEAR_MISS = 30
+_NEAR_MISS = 3
+_MOST_CHUNKS = 24  # Of the mean prompt.
 # Of the batch whose mean step just meets the target.
 _CAPPED_SHARES = (0.95, 0.8, 0.6)
 
@@ -96,7 +97,8 @@ class Family:
     def _tunings(self, count: int, misses: dict[Replica, Verdict]) -> Iterator[Replica]:
         """Longer steps bring first tokens sooner and the others later, so the limit is bisected."""
         ladder = self.design.ladder
-        low, high, at = 0, len(ladder) - 1, ladder.index(self.usual.setup.batch_tokens)
+        high, at = len(ladder) - 1, ladder.index(self.usual.setup.batch_tokens)
+        low = min(at, bisect.bisect_left(ladder, self._workload.mean.prompt / _MOST_CHUNKS))
         while low <= high:
             shorter = True
             if replica := self.design.tuned(ladder[at]):
@@ -135,15 +137,16 @@ class Family:
         if count >= self._fewest[replica]:
             return self._judge.screen(self.order(replica, count))
         # With no limit on the time per token, would these replicas have done?
-        late = count < fewest_replicas(replica, self._workload, self._role, paced=False)
-        return Verdict(late=late, slow=not late, excess=math.inf, cache_full=late)
+        unpaced = fewest_replicas(replica, self._workload, self._role, paced=False)
+        late = count < unpaced
+        return Verdict(late, not late, math.inf, cache_full=late and unpaced < math.inf)
 
     def _routings(self, count: int) -> list[Routing]:
         if self._pins.routing:
             return [self._pins.routing]
         entries = self.beside.replicas if self.beside else count
         if self._workload.trace.prefixes and entries > 1:
-            return ["two-choices", "prefix", "least-load"]
+            return ["prefix", "two-choices", "least-load"]
         return ["least-load"]
 
 

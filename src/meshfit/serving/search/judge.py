@@ -84,7 +84,9 @@ class Judge:
             return offer
         plan = order.plan()
         assert plan
-        return Offer(plan, Rehearsal(order, plan, self._workload).whole())
+        offer = Offer(plan, Rehearsal(order, plan, self._workload).whole())
+        self._verdicts[order] = self._of_whole(order, offer)
+        return offer
 
     def nearest_misses(self, bar: Cost, count: int) -> list[Offer]:
         """At each of the highest costs below `bar`, the one that came nearest."""

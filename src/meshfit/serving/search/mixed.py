@@ -48,6 +48,8 @@ def cheapest_mixed(
     prices = [size(kind.cost(1)) for kind in kinds]
     for done in range(_ROUNDS if len(kinds) > 1 else 0):
         problem.tell("Mixing devices", done, _ROUNDS)
+        if problem.effort.is_spent():
+            return None
         rates = [bucket.rate for bucket in buckets]
         capacities = [[speed / margins[kind] for speed in speeds[kind]] for kind in kinds]
         if _fractional_cost(rates, capacities, prices) >= size(bar):
@@ -62,7 +64,7 @@ def cheapest_mixed(
         planned = {kinds[index]: mix.counts[index] for index in used}
         parts, short = _sized(problem, planned, routes, bar)
         if len(parts) == len(used):
-            routing: Routing = "two-choices" if workload.trace.prefixes else "least-load"
+            routing: Routing = "prefix" if workload.trace.prefixes else "least-load"
             order = Order(tuple(parts), problem.pins.routing or routing, routes)
             if order.cost < bar and not judge.confirm(order).missed:
                 return order

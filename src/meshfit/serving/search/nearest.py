@@ -9,6 +9,7 @@ from meshfit.serving.plan import Target
 from meshfit.serving.search.bounds import mean_need
 from meshfit.serving.search.estimate import capacity, lone_tpot_s, lone_ttft_s
 from meshfit.serving.search.family import Family
+from meshfit.serving.search.headroom import bearable_speed
 from meshfit.serving.search.judge import Judge
 from meshfit.serving.search.no_fit import describe
 from meshfit.serving.search.order import Order
@@ -19,43 +20,61 @@ from meshfit.serving.search.workload import Workload
 from meshfit.serving.study import Offer
 from meshfit.units import plural
 
-_SIMULATED = 3
+_SIMULATED, _SHORT_STEP, _LONG_STEP = 2, 512, 8192
 # Beyond this share of their capacity replicas are overloaded, and at this share they are at ease.
 _FULL_LOAD, _EASY_LOAD = 0.95, 0.6
 _MARGIN = 1.03
 
 
-def missed_target(problem: Problem, families: Sequence[Family], judge: Judge) -> NoFitError:
+def last_resort(problem: Problem, families: Sequence[Family], judge: Judge) -> Order:
+    """The quickest deployment there is. Unless it meets the target after all, NoFitError."""
     workload, pins = problem.workload, problem.pins
     if not (able := [family for family in families if family.most]):
         roomiest = max((family.design for family in families), key=lambda design: design.most)
-        return NoFitError(
+        raise NoFitError(
             f"--replicas {pins.replicas} is more than there is room for, at {describe(roomiest)} "
             f"each. Use --replicas {roomiest.most}, or add devices."
         )
     problem.tell("Finding the nearest miss", 0, 1)
-    able.sort(key=lambda family: (_rough_miss(family, workload), family.cost(family.most)))
-    orders = [family.order(family.usual, family.most) for family in able[:_SIMULATED]]
-    offers = {order: judge.offer(order) for order in orders}
-    order = min(offers, key=lambda each: strain_of(offers[each].outcome, workload.target))
-    target, [part] = workload.target, order.parts
-    if strain_of(offers[order].outcome, target) <= 1 and pins.pools == "split":
-        return NoFitError(
+    order = _quickest(able, workload, judge)
+    offer, target, [part] = judge.offer(order), workload.target, order.parts
+    if offer.outcome.meets(target) and not (workload.sustained and bearable_speed(order) < 1):
+        if pins.pools != "split":
+            return order
+        raise NoFitError(
             "No pair of a prefill pool and a decode pool meets the target here, but a joint pool "
             "does. Leave out --pools split."
         )
     setup = part.replica.setup
     sentences = [
-        f"No plan meets {target.ttft_ms:,g} ms to the first token and {target.tpot_ms:,g} ms per "
-        f"output token at p{target.percentile:g}.",
-        f"The best that can be had is {_figures(offers[order].outcome, target)}, with "
+        f"No plan meets {target.ttft_ms:,.12g} ms to the first token and {target.tpot_ms:,.12g} ms "
+        f"per output token at p{target.percentile:g}.",
+        f"The best that can be had is {_figures(offer.outcome, target)}, with "
         f"{plural(part.replicas, 'replica')} of {describe(part.design)} (tp {setup.tp}, "
         f"pp {setup.pp}).",
-        _way_out(order, offers[order]),
+        _way_out(order, offer),
     ]
     others = [f"leave out {' '.join(pins.flags.values())}"] if pins.flags else []
     others += ["leave out --cluster to search the catalogue"] * isinstance(problem.supply, Owned)
-    return NoFitError(" ".join(sentences) + (f" Or {', or '.join(others)}." if others else ""))
+    raise NoFitError(" ".join(sentences) + (f" Or {', or '.join(others)}." if others else ""))
+
+
+def _quickest(families: Sequence[Family], workload: Workload, judge: Judge) -> Order:
+    """The likeliest few with every replica, and the best of them with other limits too."""
+    target = workload.target
+
+    def strain(order: Order) -> float:
+        return strain_of(judge.offer(order).outcome, target)
+
+    ranked = sorted(families, key=lambda each: (_rough_miss(each, workload), each.cost(each.most)))
+    orders = {family.order(family.usual, family.most): family for family in ranked[:_SIMULATED]}
+    family = orders[best := min(orders, key=strain)]
+    ttft_ms, tpot_ms = judge.offer(best).outcome.at_percentile_ms(target.percentile)
+    late = (ttft_ms or 0) / target.ttft_ms > (tpot_ms or 0) / target.tpot_ms
+    tokens = _LONG_STEP if late else _SHORT_STEP
+    if tokens in family.design.ladder and (replica := family.design.tuned(tokens)):
+        return min(best, family.order(replica, family.most), key=strain)
+    return best
 
 
 def _rough_miss(family: Family, workload: Workload) -> float:
@@ -98,7 +117,8 @@ def _flags(order: Order, outcome: Outcome, rate: float) -> str:
         tpot_ms *= _MARGIN
     ttft_ms = target.ttft_ms if ttft_ms <= target.ttft_ms else _rounded_up(ttft_ms)
     tpot_ms = target.tpot_ms if tpot_ms <= target.tpot_ms else _rounded_up(tpot_ms)
-    return f"--ttft-ms {ttft_ms:.12g} --tpot-ms {tpot_ms:.12g}"
+    joint = " --pools joint" * (order.problem.pins.pools == "split")
+    return f"--ttft-ms {ttft_ms:.12g} --tpot-ms {tpot_ms:.12g}{joint}"
 
 
 def _rounded_up(value: float) -> float:

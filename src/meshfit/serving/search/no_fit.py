@@ -59,7 +59,7 @@ def _without_a_pin(problem: Problem) -> Iterator[str]:
         if name in _WIDTHS:
             pinned, values = getattr(problem.pins, name), {getattr(d.setup, name) for d in designs}
             nearest = min(sorted(values), key=lambda value: abs(value - pinned))
-            yield f"{flag.split()[0]} {nearest} would start."
+            yield f"It would start with {flag.split()[0]} {nearest}."
         else:
             yield f"It would start without {flag}."
 

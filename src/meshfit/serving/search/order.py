@@ -76,3 +76,7 @@ def size(cost: Cost) -> float:
 
 def less(bar: Cost, spent: Cost) -> Cost:
     return round(bar[0] - spent[0], 6), bar[1] - spent[1], bar[2] - spent[2]
+
+
+def scaled(cost: Cost, times: float) -> Cost:
+    return cost[0] * times, cost[1] * times, cost[2] * times

@@ -1,5 +1,6 @@
 """Everything that a search is given."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +20,13 @@ class Effort:
     """The simulating so far, in requests and prompts' chunks. A clock would make answers vary."""
 
     spent: float = 0.0
+    limit: float = math.inf  # Of the part of the search that is under way.
+    cut_short: bool = False
+
+    def is_spent(self) -> bool:
+        """To be asked before work that is then left undone."""
+        self.cut_short |= self.spent > self.limit
+        return self.spent > self.limit
 
 
 class Problem(NamedTuple):
