@@ -5,7 +5,9 @@ import random
 import pytest
 
 from meshfit.calibration.fit import physical_profile
+from meshfit.calibration.training.method import priors
 from meshfit.cost.collectives import Group
+from meshfit.cost.profile import Profile
 from meshfit.hardware.shorthand import parse_shorthand
 from meshfit.hardware.topology import Topology
 
@@ -13,7 +15,9 @@ from meshfit.hardware.topology import Topology
 def group_of(cluster, stride=1, size=None):
     cluster = parse_shorthand(cluster)
     size = size or cluster.size // stride
-    constants = physical_profile().constants("other", None, cluster.device_types[0])
+    constants = physical_profile(Profile, priors()).constants(
+        "other", None, cluster.device_types[0]
+    )
     return Group(size, Topology(cluster).routes(range(cluster.size), stride, size), constants)
 
 

@@ -1,11 +1,10 @@
 """The library calls behind the commands. The public ones return what `--json` prints."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
-from meshfit.cost.profile import load_profile, save_profile, shipped_profile
+from meshfit.cost.profile import load_profile
 from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.files import write_text
 from meshfit.hardware.source import is_local, load_clusters, resized
@@ -25,18 +24,10 @@ from meshfit.training.search.scaling import sweep
 from meshfit.training.search.space import Space
 from meshfit.training.study import Study
 
-if TYPE_CHECKING:  # Planning has to start quickly, and needs none of these.
-    from meshfit.calibration.calibrate import Calibration
-    from meshfit.calibration.forecast import Forecast
-    from meshfit.calibration.resolve import Resolver
-    from meshfit.calibration.runs import BadRow
-
 __all__ = [
     "MeshfitError",
-    "calibrate_profile",
     "describe_model",
     "plan_training",
-    "predict_runs",
     "study_training",
 ]
 
@@ -147,39 +138,3 @@ def _options(text: str | None, engine: Engine) -> list[Option]:
             )
         chosen = [other for other in chosen if other != option] + [option] * (word == option)
     return chosen
-
-
-def predict_runs(paths: Sequence[Path], profile: Path | None) -> "list[Forecast | BadRow]":
-    from meshfit.calibration.forecast import forecast_all
-    from meshfit.calibration.runs import read_runs
-
-    return forecast_all(read_runs(paths), _resolver(), load_profile(profile) if profile else None)
-
-
-def calibrate_profile(
-    paths: Sequence[Path],
-    output: Path | None,
-    profile: Path | None,
-    from_priors: bool,
-    tell: Callable[[str], None],
-) -> "Calibration":
-    from meshfit.calibration.calibrate import calibrate
-    from meshfit.calibration.fit import physical_profile
-    from meshfit.calibration.runs import read_runs
-
-    if profile and from_priors:
-        raise MeshfitError("--profile contradicts --from-priors. Drop one of the two.")
-    if output and output.resolve() in (path.resolve() for path in paths):
-        raise MeshfitError(f"-o {output} would overwrite the runs. Choose another path.")
-    start = load_profile(profile) if profile else shipped_profile("accelerator")
-    start = physical_profile() if from_priors else start
-    calibration = calibrate(read_runs(paths), _resolver(), start, tell)
-    if output:
-        save_profile(calibration.profile, output)
-    return calibration
-
-
-def _resolver() -> "Resolver":
-    from meshfit.calibration.resolve import Resolver
-
-    return Resolver(partial(load_model, read_unknown=find_reader()))

@@ -3,15 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
-from meshfit.calibration.fit import Fit
-from meshfit.calibration.forecast import Forecast, forecast_all
-from meshfit.calibration.resolve import Resolver
-from meshfit.calibration.runs import BadRow, Run
-from meshfit.cost.profile import Errors, Profile, generation
+from meshfit.calibration.fit import Aim, Fit
+from meshfit.calibration.forecast import F, Forecast
+from meshfit.calibration.rows import BadRow, Run, forecast_all
+from meshfit.cost.profile import BaseProfile, Errors, P
 from meshfit.errors import MeshfitError
-from meshfit.training.engine import OTHER
 
 _MODEL_FOLDS = 5
 # With fewer, a check says too little, and the starting profile's ranges are kept.
@@ -20,40 +18,50 @@ _COVERED = 0.8
 _ABSURD = 50  # No profile explains an error of this factor.
 
 
-class Calibration(NamedTuple):
-    profile: Profile
+class Calibration(NamedTuple, Generic[F]):
+    profile: BaseProfile
     bad: list[BadRow]
     # The runs as predicted: `before` and `after` the fit, and by fits that left out their
     # `model`, their `source`, or their source and were not told the `engine`.
-    checks: dict[str, list[Forecast]]
+    checks: dict[str, list[F]]
+
+
+class Method(NamedTuple, Generic[F, P]):
+    """How one kind of run is fitted."""
+
+    aims: Sequence[Aim[F]]
+    forecast: Callable[[Run[Any, Any], P], F]
+    engine_column: str
+    measured_columns: str  # For a message.
+    # Refuses a measurement that no profile explains.
+    check: Callable[[F], None]
 
 
 def calibrate(
-    rows: Sequence[Run | BadRow], resolver: Resolver, start: Profile, tell: Callable[[str], None]
-) -> Calibration:
-    def under(profile: Profile, runs: Iterable[Run]) -> list[Forecast]:
-        return [f for f in forecast_all(list(runs), resolver, profile) if isinstance(f, Forecast)]
+    rows: Sequence[Run[Any, Any] | BadRow],
+    method: Method[F, P],
+    start: P,
+    tell: Callable[[str], None],
+) -> Calibration[F]:
+    def under(profile: P, runs: Iterable[Run[Any, Any] | BadRow]) -> tuple[list[F], list[BadRow]]:
+        found = forecast_all(runs, lambda run: method.forecast(run, profile))
+        good = [each for each in found if not isinstance(each, BadRow)]
+        return good, [each for each in found if isinstance(each, BadRow)]
 
-    found = forecast_all(rows, resolver, start)
-    bad = [each for each in found if isinstance(each, BadRow)]
-    before = [f for f in found if isinstance(f, Forecast) and f.run.measured.fitted is not None]
+    good, bad = under(start, rows)
+    before = [f for f in good if any(aim.targets([f]) for aim in method.aims)]
     if not before:
-        cause = f"The first error: {bad[0].error}" if bad else "Fill in step_s or peak_memory_gib."
+        cause = f"The first error: {bad[0].error}" if bad else f"Fill in {method.measured_columns}."
         raise MeshfitError(f"No run has a measurement to fit. {cause}")
     for forecast in before:
-        if not 1 / _ABSURD < 1 + (forecast.step_error or 0) < _ABSURD:
-            raise MeshfitError(
-                f"{forecast.run.where}, step_s: {forecast.run.measured.step_s:g} is over {_ABSURD} "
-                f"times off the predicted {forecast.prediction.step_s:.3g}. Give it in seconds, or "
-                "remove the row."
-            )
-    runs, fit = [forecast.run for forecast in before], Fit(before, start)
+        method.check(forecast)
+    runs, fit = [forecast.run for forecast in before], Fit(before, start, method.aims)
     for number in (1, 2):  # What a run leaves blank is chosen again, under the better profile.
         tell(f"Fitting, round {number} of 2")
-        fit.improve(before if number == 1 else under(fit.profile, runs))
-    checks = {"before": before, "after": under(fit.profile, runs)}
+        fit.improve(before if number == 1 else under(fit.profile, runs)[0])
+    checks = {"before": before, "after": under(fit.profile, runs)[0]}
 
-    def left_out(kind: str, folds: Sequence[object]) -> Iterable[tuple[Profile, list[Run]]]:
+    def left_out(kind: str, folds: Sequence[object]) -> Iterable[tuple[P, list[Run[Any, Any]]]]:
         fold_of = {id(run): fold for run, fold in zip(runs, folds, strict=True)}
         for number, fold in enumerate(names := dict.fromkeys(folds), start=1):
             tell(f"Leaving out {kind}, {number} of {len(names)}")
@@ -62,30 +70,36 @@ def calibrate(
 
     models, sources = _model_folds(before), [run.measured.source for run in runs]
     if len(set(models)) > 1:
-        checks["model"] = [f for pair in left_out("models", models) for f in under(*pair)]
+        checks["model"] = [f for pair in left_out("models", models) for f in under(*pair)[0]]
     if len(set(sources)) > 1:
         checks["source"], checks["engine"] = [], []
+        unknown = {method.engine_column: "other"}
         for profile, held in left_out("sources", sources):
-            checks["source"] += under(profile, held)
-            checks["engine"] += under(profile, map(_of_unknown_engine, held))
+            checks["source"] += under(profile, held)[0]
+            untold = (run._replace(settings=run.settings.replace(**unknown)) for run in held)
+            checks["engine"] += under(profile, untold)[0]
     errors = _errors(checks, start.errors, len(set(sources)))
     profile = fit.profile.replace(errors=errors, measured=_measured(start, before))
     return Calibration(profile, bad, checks)
 
 
-def _of_unknown_engine(run: Run) -> Run:
-    return run._replace(settings=run.settings.replace(framework=OTHER))
+def refuse_absurd(where: str, column: str, measured: float, predicted: float, unit: str) -> None:
+    if not 1 / _ABSURD < predicted / measured < _ABSURD:
+        raise MeshfitError(
+            f"{where}, {column}: {measured:g} is over {_ABSURD} times off the predicted "
+            f"{predicted:.3g}. Give it in {unit}, or remove the row."
+        )
 
 
 def _model_folds(forecasts: Sequence[Forecast]) -> list[int]:
     """Variants of a model, in heads, context or vocabulary, count as one."""
-    models = (forecast.prediction.plan.model for forecast in forecasts)
+    models = (forecast.model for forecast in forecasts)
     sizes = [(model.hidden, model.layers, model.fewest_experts) for model in models]
     folds = {size: index % _MODEL_FOLDS for index, size in enumerate(sorted(set(sizes)))}
     return [folds[size] for size in sizes]
 
 
-def _errors(checks: dict[str, list[Forecast]], start: Errors, sources: int) -> Errors:
+def _errors(checks: dict[str, list[F]], start: Errors, sources: int) -> Errors:
     measured, unmeasured = _covering(checks.get("model", ())), _covering(checks.get("engine", ()))
     if unmeasured is None or sources < _FEWEST_SOURCES:
         unmeasured = start.unmeasured
@@ -95,11 +109,11 @@ def _errors(checks: dict[str, list[Forecast]], start: Errors, sources: int) -> E
 
 
 def _covering(forecasts: Iterable[Forecast], fewest: int = _FEWEST_RUNS) -> float | None:
-    """The factor, less 1, that covers most step times when each source counts once."""
+    """The factor, less 1, that covers most times when each source counts once."""
     errors = sorted(
-        (abs(math.log1p(f.step_error)), f.run.measured.source)
+        (abs(math.log1p(f.time_error)), f.run.measured.source)
         for f in forecasts
-        if f.step_error is not None
+        if f.time_error is not None
     )
     counts, covered = Counter(source for _, source in errors), 0.0
     for error, source in errors if len(errors) >= fewest else ():
@@ -109,8 +123,8 @@ def _covering(forecasts: Iterable[Forecast], fewest: int = _FEWEST_RUNS) -> floa
     return None
 
 
-def _measured(start: Profile, forecasts: Sequence[Forecast]) -> dict[str, tuple[str, ...]]:
+def _measured(start: BaseProfile, forecasts: Sequence[Forecast]) -> dict[str, tuple[str, ...]]:
     seen = {engine: set(names) for engine, names in start.measured.items()}
-    for plan in (f.prediction.plan for f in forecasts if f.run.measured.step_s):
-        seen.setdefault(plan.engine, set()).update(map(generation, plan.cluster.device_types))
+    for traits in (f.traits for f in forecasts if f.time_error is not None):
+        seen.setdefault(traits.engine, set()).add(traits.generation)
     return {engine: tuple(sorted(names)) for engine, names in sorted(seen.items())}

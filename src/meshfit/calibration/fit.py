@@ -3,37 +3,29 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from meshfit.calibration.forecast import Forecast
-from meshfit.cost.profile import Errors, Profile, generation, is_share
-from meshfit.files import read_packaged
-from meshfit.training.engine import OTHER, find_engine
+from meshfit.calibration.forecast import F, Traits
+from meshfit.cost.profile import BaseProfile, Errors, P, is_share
 
 Array = NDArray[np.float64]
-# Errors below this count by their square, and larger ones by their size, as a median does.
-_NOISE = 0.03
+Priors = dict[str, dict[str, Any]]  # By aim, and then by constant.
 # Runs of one source share their quirks, so together they weigh at most as this many.
 _INDEPENDENT_RUNS = 8
-_NUDGE, _LONGEST_STEP, _SETTLED = 1e-4, 0.7, 0.01
+_LEAST_MOVE, _LONGEST_STEP, _SETTLED = 1e-4, 0.7, 0.01
+_CEILING_GIVE = 0.003
 _FEW_RUNS = 100
 _NEWEST_YEAR = 2026
 
 
-@cache
-def _priors() -> dict[str, Any]:
-    return read_packaged("meshfit.calibration", "priors.toml")
-
-
-def physical_profile() -> Profile:
+def physical_profile(kind: type[P], priors: Priors) -> P:
     """What is believed before any run is seen."""
-    shared = {name: keys["value"] for part in _priors().values() for name, keys in part.items()}
-    return Profile(year=_NEWEST_YEAR, errors=Errors(measured=0.5, unmeasured=0.5), shared=shared)
+    shared = {name: keys["value"] for part in priors.values() for name, keys in part.items()}
+    return kind(year=_NEWEST_YEAR, errors=Errors(measured=0.5, unmeasured=0.5), shared=shared)
 
 
 class _Knob(NamedTuple):
@@ -45,44 +37,35 @@ class _Knob(NamedTuple):
     spread: float
 
 
-class _Target(NamedTuple):
-    forecast: Forecast
-    log_error: Callable[[Forecast], float]
+class Target(NamedTuple, Generic[F]):
+    forecast: F
+    log_error: Callable[[F], float]
     # 0 for a measurement. For a verdict on memory, the sign of the errors that contradict it.
     side: int = 0
+    figure: str = ""  # Where a run has several.
+    # Errors below this count by their square, and larger ones by their size, as a median does.
+    noise: float = 0.03
 
 
-def _time_targets(forecasts: Sequence[Forecast]) -> list[_Target]:
-    timed = (f for f in forecasts if f.run.measured.step_s)
-    return [_Target(f, lambda f: math.log1p(f.step_error or 0)) for f in timed]
+class Aim(NamedTuple, Generic[F]):
+    """Some constants, and what they are fitted to. They do not change other aims' errors."""
+
+    priors: dict[str, Any]
+    targets: Callable[[Sequence[F]], list[Target[F]]]
+    nudge: float = 1e-4  # Of a constant's logarithm, to find a derivative.
 
 
-def _memory_targets(forecasts: Sequence[Forecast]) -> list[_Target]:
-    def overflow(forecast: Forecast) -> float:
-        rank = forecast.prediction.tightest
-        return math.log(rank.needed_gib / rank.usable_gib)
+class _Part(Generic[F]):
+    """The fit of one aim."""
 
-    targets = []
-    for f in forecasts:
-        if f.run.measured.peak_memory_gib:
-            targets.append(_Target(f, lambda f: math.log1p(f.memory_error or 0)))
-        elif f.run.measured.fitted is not None:
-            targets.append(_Target(f, overflow, 1 if f.run.measured.fitted else -1))
-    return targets
-
-
-_AIMS = {"time": _time_targets, "memory": _memory_targets}
-
-
-class _Part:
-    """The constants of time, or those of memory. Neither changes the other's prediction."""
-
-    def __init__(self, priors: dict[str, Any], targets: list[_Target], start: Profile) -> None:
-        self.targets, self._start = targets, start
-        groups = [self._groups(target.forecast) for target in targets]
+    def __init__(self, aim: Aim[F], targets: list[Target[F]], start: BaseProfile) -> None:
+        self.targets, self._start, self._nudge = targets, start, aim.nudge
+        traits = [target.forecast.traits for target in targets]
+        self._lenders = {each.engine: each.lender for each in traits}
+        groups = list(map(self._groups, traits))
         self._knobs = [
             _Knob(name, table, group, keys[key])
-            for name, keys in priors.items()
+            for name, keys in aim.priors.items()
             for key, table in _TABLES.items()
             if key in keys
             for group in sorted({each[table][0] for each in groups if each[table][1]})
@@ -95,33 +78,45 @@ class _Part:
             ]
         )
         self._slopes = np.zeros_like(self._reach, dtype=float)
+        self._ceilings, self._headroom = self._limits(aim.priors)
         self.fitted = np.zeros(len(self._knobs))
 
-    def _groups(self, forecast: Forecast) -> dict[str, tuple[str, float]]:
-        setting = forecast.prediction.setting
+    def _groups(self, traits: Traits) -> dict[str, tuple[str, float]]:
         return {
             "shared": ("", 1),
-            "per_year_of_age": ("", self._start.age(setting.year)),
-            "engines": (setting.engine.name, setting.engine.name != OTHER),
-            "generations": (generation(setting.cluster.device_types[0]), 1),
+            "per_year_of_age": ("", self._start.age(traits.year)),
+            "engines": (traits.engine, traits.known_engine),
+            "generations": (traits.generation, 1),
         }
 
-    def apply(self, profile: Profile, moves: Array) -> Profile:
+    def _limits(self, priors: dict[str, Any]) -> tuple[Array, Array]:
+        """The sums of moves that a prior's `most` limits, and how large each may be.
+
+        Past a ceiling a constant has no slope, and the fit would swing to and fro.
+        """
+        rows, room = [], []
+        distinct = {target.forecast.traits: row for row, target in enumerate(self.targets)}
+        for traits, row in distinct.items():
+            values = self._start.uncapped(traits.engine, traits.year, traits.generation)
+            for name in (name for name, keys in priors.items() if "most" in keys):
+                rows.append(self._reach[row] * [knob.name == name for knob in self._knobs])
+                room.append(max(0.0, math.log(priors[name]["most"] / values[name])))
+        return np.reshape(rows, (len(rows), len(self._knobs))), np.array(room)
+
+    def apply(self, profile: P, moves: Array) -> P:
         """`moves` are logarithms of factors on the starting profile's values."""
         content = profile.model_dump()
         for knob, move in zip(self._knobs, moves, strict=True):
-            if abs(move) > _NUDGE:
+            if abs(move) > _LEAST_MOVE:
                 table = content[knob.table]
                 if knob.group:
                     # An engine's first factors start from those that it borrowed.
-                    table = table.setdefault(knob.group, dict(table.get(self._lender(knob), {})))
+                    borrowed = table.get(self._lenders.get(knob.group), {})
+                    table = table.setdefault(knob.group, dict(borrowed))
                 table[knob.name] = float(f"{table.get(knob.name, 1.0) * math.exp(move):.4g}")
-        return Profile.model_validate(content)
+        return profile.model_validate(content)
 
-    def _lender(self, knob: _Knob) -> str | None:
-        return find_engine(knob.group).borrows if knob.table == "engines" else None
-
-    def solve(self, uses: Callable[[Forecast], bool], rounds: int, slopes: bool) -> Array:
+    def solve(self, uses: Callable[[F], bool], rounds: int, slopes: bool) -> Array:
         """Gauss-Newton steps from the last fit. Without `slopes`, its derivatives are reused."""
         rows = [index for index, target in enumerate(self.targets) if uses(target.forecast)]
         targets, moves = [self.targets[row] for row in rows], self.fitted
@@ -137,26 +132,28 @@ class _Part:
                 break
         return moves
 
-    def _derivatives(self, targets: list[_Target], profile: Profile, errors: Array) -> Array:
+    def _derivatives(self, targets: list[Target[F]], profile: BaseProfile, errors: Array) -> Array:
         """A factor has the derivative of its constant, so only those are nudged."""
         by_name = {}
         for name in dict.fromkeys(knob.name for knob in self._knobs):
-            shared = profile.shared | {name: profile.shared[name] * math.exp(-_NUDGE)}
+            shared = profile.shared | {name: profile.shared[name] * math.exp(-self._nudge)}
             nudged = profile.model_copy(update={"shared": shared})
-            by_name[name] = (errors - _errors(targets, nudged)) / _NUDGE
+            by_name[name] = (errors - _errors(targets, nudged)) / self._nudge
         return np.stack([by_name[knob.name] for knob in self._knobs], axis=1)
 
-    def _step(self, targets: list[_Target], errors: Array, slopes: Array, moves: Array) -> Array:
-        kinds = [(target.forecast.run.measured.source, target.side) for target in targets]
+    def _step(self, targets: list[Target[F]], errors: Array, slopes: Array, moves: Array) -> Array:
+        kinds = [(t.forecast.run.measured.source, t.figure, t.side) for t in targets]
         counts, sides = Counter(kinds), np.array([target.side for target in targets])
         weights = np.array([min(1, _INDEPENDENT_RUNS / counts[kind]) ** 0.5 for kind in kinds])
+        noises = np.array([target.noise for target in targets])
         spreads = np.array([knob.spread for knob in self._knobs])
 
         def residuals(tried: Array) -> Array:
-            scaled = (errors + slopes @ (tried - moves)) / _NOISE
+            scaled = (errors + slopes @ (tried - moves)) / noises
             scaled = np.where(scaled * sides < 0, 0.0, scaled)
             robust = scaled * np.sqrt(2 / (np.sqrt(1 + scaled**2) + 1))
-            return np.concatenate([weights * robust, tried / spreads])
+            beyond = np.maximum(0.0, self._ceilings @ tried - self._headroom) / _CEILING_GIVE
+            return np.concatenate([weights * robust, tried / spreads, beyond])
 
         room = [
             -math.log(self._start.shared[k.name] or 1)
@@ -179,34 +176,36 @@ _TABLES = {
 }
 
 
-def _errors(targets: Sequence[_Target], profile: Profile) -> Array:
-    return np.array([target.log_error(target.forecast.under(profile)) for target in targets])
+def _errors(targets: Sequence[Target[F]], profile: BaseProfile) -> Array:
+    forecasts = {id(target.forecast): target.forecast for target in targets}
+    priced = {key: forecast.under(profile) for key, forecast in forecasts.items()}
+    return np.array([target.log_error(priced[id(target.forecast)]) for target in targets])
 
 
-class Fit:
+class Fit(Generic[F, P]):
     """A fit to all the runs, from which those to parts of them follow quickly."""
 
-    def __init__(self, forecasts: Sequence[Forecast], start: Profile) -> None:
-        self._start = start
-        self._parts = [_Part(_priors()[name], aim(forecasts), start) for name, aim in _AIMS.items()]
+    def __init__(self, forecasts: Sequence[F], start: P, aims: Sequence[Aim[F]]) -> None:
+        self._start, self._aims = start, aims
+        self._parts = [_Part(aim, aim.targets(forecasts), start) for aim in aims]
 
-    def improve(self, forecasts: Sequence[Forecast]) -> None:
+    def improve(self, forecasts: Sequence[F]) -> None:
         """`forecasts` are of the same runs, in the same order, perhaps under other plans."""
-        for part, aim in zip(self._parts, _AIMS.values(), strict=True):
-            part.targets = aim(forecasts)
+        for part, aim in zip(self._parts, self._aims, strict=True):
+            part.targets = aim.targets(forecasts)
             part.fitted = part.solve(lambda _: True, rounds=3, slopes=True)
 
     @property
-    def profile(self) -> Profile:
+    def profile(self) -> P:
         return self._applied([part.fitted for part in self._parts])
 
-    def only(self, uses: Callable[[Forecast], bool]) -> Profile:
+    def only(self, uses: Callable[[F], bool]) -> P:
         """The profile that the runs which `uses` accepts would give alone."""
         # With many runs, the whole fit's derivatives serve a part of them as well, and save hours.
         few = max(len(part.targets) for part in self._parts) <= _FEW_RUNS
         return self._applied([part.solve(uses, 8 if few else 3, few) for part in self._parts])
 
-    def _applied(self, moves: Sequence[Array]) -> Profile:
+    def _applied(self, moves: Sequence[Array]) -> P:
         profile = self._start
         for part, each in zip(self._parts, moves, strict=True):
             profile = part.apply(profile, each)

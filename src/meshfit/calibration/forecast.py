@@ -1,59 +1,78 @@
-"""What the cost model says of each run, beside what was measured."""
+"""What fits and scores need of a prediction beside its run, for training and serving alike."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from meshfit.calibration.resolve import Resolver
-from meshfit.calibration.runs import BadRow, Run
-from meshfit.cost.profile import Profile
-from meshfit.errors import MeshfitError
-from meshfit.training.price.prediction import Prediction, predict
+from meshfit.calibration.rows import Run
+from meshfit.errors import did_you_mean, nearest
+from meshfit.model.architecture import Architecture
 
 
-class Forecast(NamedTuple):
-    run: Run
-    prediction: Prediction
+class Traits(NamedTuple):
+    """What decides which of a profile's factors a run has."""
+
+    engine: str
+    known_engine: bool
+    lender: str | None  # The engine whose factors it borrows, while it has none.
+    year: int | None
+    generation: str
+
+
+class Forecast(Protocol):
+    @property
+    def run(self) -> Run[Any, Any]: ...
 
     @property
-    def fits(self) -> bool:
-        return self.prediction.tightest.excess_gib <= 0
+    def traits(self) -> Traits: ...
 
     @property
-    def memory_gib(self) -> float:
-        """The fullest rank's, of the kind that the run names."""
-        memories = [rank.memory for rank in self.prediction.stage_memory]
-        kind = {"device": "total"}.get(self.run.settings.memory_kind, self.run.settings.memory_kind)
-        most_gib: float = max(getattr(memory, f"{kind}_gib") for memory in memories)
-        return most_gib
+    def model(self) -> Architecture: ...
 
     @property
-    def step_error(self) -> float | None:
-        """Predicted over measured, less 1."""
-        measured_s = self.run.measured.step_s
-        return self.prediction.step_s / measured_s - 1 if measured_s else None
+    def time_error(self) -> float | None:
+        """Predicted over measured, less 1, of the time that a profile's ranges are about."""
 
-    @property
-    def memory_error(self) -> float | None:
-        measured_gib = self.run.measured.peak_memory_gib
-        return self.memory_gib / measured_gib - 1 if measured_gib else None
-
-    def under(self, profile: Profile) -> "Forecast":
+    def under(self, profile: Any) -> Self:
         """The same plan, priced with another profile."""
-        plan, setting = self.prediction.plan, self.prediction.setting
-        return Forecast(self.run, predict(plan, setting.changed(own_profile=profile)))
 
 
-def forecast_all(
-    runs: Sequence[Run | BadRow], resolver: Resolver, profile: Profile | None = None
-) -> list[Forecast | BadRow]:
-    """A run that cannot be priced gets its own error, and spoils no other."""
-    found: list[Forecast | BadRow] = []
-    for run in runs:
-        try:
-            found.append(
-                run if isinstance(run, BadRow) else Forecast(run, resolver.predict(run, profile))
-            )
-        except MeshfitError as error:
-            assert isinstance(run, Run)
-            found.append(BadRow(run.id, f"{run.where}: {error}"))
-    return found
+F = TypeVar("F", bound=Forecast)
+
+
+def grouped(forecasts: Iterable[F], key: Callable[[F], str | None]) -> dict[str, list[F]]:
+    groups = defaultdict(list)
+    for forecast in forecasts:
+        if (name := key(forecast)) is not None:
+            groups[name].append(forecast)
+    return dict(sorted(groups.items()))
+
+
+def over(summary: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
+    """A summary of the sizes of those that are known."""
+    sizes = [abs(float(value)) for value in values if value is not None]
+    return summary(sizes) if sizes else None
+
+
+Scores = dict[str, float | None]  # None where nothing of the kind was measured.
+
+
+def by_source(forecasts: Iterable[F], score: Callable[[list[F]], Scores]) -> dict[str, Scores]:
+    groups = grouped(forecasts, lambda forecast: forecast.run.measured.source)
+    return {source: score(group) for source, group in groups.items()}
+
+
+def overall(forecasts: Iterable[F], score: Callable[[list[F]], Scores]) -> Scores:
+    """Sources differ a hundredfold in size, so each counts once."""
+    sources = by_source(forecasts, score).values()
+    return {name: over(statistics.mean, (each[name] for each in sources)) for name in score([])}
+
+
+def time_score(forecasts: Iterable[Forecast]) -> Scores:
+    return {"time_error": over(statistics.median, (each.time_error for each in forecasts))}
+
+
+def unknown_engine(name: str, known: Iterable[str]) -> str:
+    hint = did_you_mean(nearest(name, known, 0.8)[:1])
+    return f"The engine {name} is unknown, so a typical one stands in.{hint}"

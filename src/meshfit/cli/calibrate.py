@@ -21,7 +21,7 @@ def calibrate(
     debug: Debug = False,
 ) -> None:
     """Fit a profile to measured runs, and check it on runs that are left out."""
-    from meshfit.api import calibrate_profile
+    from meshfit.calibration.commands import calibrate_profile
     from meshfit.report.forecasts import calibration_json, show_calibration
     from meshfit.report.text import make_console, say
 

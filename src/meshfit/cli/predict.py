@@ -5,7 +5,7 @@ def predict(
     runs: Runs, profile: Profile = None, as_json: Json = False, debug: Debug = False
 ) -> None:
     """Predict the runs in a CSV file, and compare with what was measured of them."""
-    from meshfit.api import predict_runs
+    from meshfit.calibration.commands import predict_runs
     from meshfit.report.forecasts import predictions_json, show_predictions
     from meshfit.report.text import make_console
 

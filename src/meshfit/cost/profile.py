@@ -152,15 +152,19 @@ class BaseProfile(Value):
     def age(self, year: int | None) -> int:
         return min(max(0, self.year - year), _OLDEST_YEARS) if year else 0
 
-    def values(self, engine: str, year: int | None, device: Device) -> dict[str, float]:
+    def uncapped(self, engine: str, year: int | None, generation: str) -> dict[str, float]:
         values = dict(self.shared)
         for factors, power in (
             (self.per_year_of_age, self.age(year)),
             (self.engines.get(engine, {}), 1),
-            (self.generations.get(generation(device), {}), 1),
+            (self.generations.get(generation, {}), 1),
         ):
             for name, factor in factors.items():
                 values[name] *= factor**power
+        return values
+
+    def values(self, engine: str, year: int | None, device: Device) -> dict[str, float]:
+        values = self.uncapped(engine, year, generation(device))
         # Those are against the best measured matmul, and the kernels cap them at the data sheet.
         capped = (name for name in values if is_share(name) and name not in _AGAINST_THE_BEST)
         return values | {name: min(values[name], 1.0) for name in capped}

@@ -16,39 +16,53 @@ class ServingConstants(NamedTuple):
     matmul_efficiency: float
     narrow_factor: float
     fp4_factor: float
-    # Experts' grouped matmuls against dense ones.
+    # Experts' grouped matmuls against dense ones, and the width of expert that halves that again.
     expert_matmul_efficiency: float
+    narrow_expert_width: float
     # Streaming weights, and the cache, against the data sheet's memory rate.
     weight_efficiency: float
     expert_weight_efficiency: float
     cache_efficiency: float
     # The rows that a matmul pays for beyond its own, on average, since it works in tiles.
     padded_rows: float
-    # Unpacking a weight that the device cannot multiply takes as long as this many more rows.
-    unpack_rows: float
-    # And the matmul that does it reaches this share of a plain one's rate.
-    unpack_efficiency: float
-    # The variance of experts' popularity, over its mean squared.
-    routing_skew: float
+    # Matmuls of fewer rows than this run on vector units, and pay only for a part of those.
+    thin_rows: float
+    # Vector operations to unpack a weight that the device cannot multiply, and the rows of a
+    # tile, which share that work.
+    unpack_operations: float
+    unpack_tile_rows: float
+    # Tokens of one batch tend to the same experts, as if their number were raised to this power.
+    routing_diversity_share: float
     # A prompt's fused attention, and a decoding token's, against the device's best matmul.
     attention_efficiency: float
     decode_attention_efficiency: float
-    # Reads and writes of a token's hidden state in a sublayer, and of a logit in sampling.
-    activation_passes: float
+    # Kernels that were not tuned for the device, against those that were.
+    untuned_attention_efficiency: float
+    untuned_weight_efficiency: float
+    # Reads and writes that no cache serves: of a token's hidden state in a sublayer, with fused
+    # kernels and without; of a value between two matmuls; and of a logit in sampling.
+    hidden_passes: float
+    eager_passes: float
+    inner_passes: float
     logit_passes: float
 
     # The device's idle time around a kernel, and the kernels that routing adds to a layer.
     kernel_gap_s: float
     routing_kernels: float
+    # Those that cast a matmul's input to 8 or 4 bits.
+    casting_kernels: float
     # A small collective between two devices on a fast link. Each doubling adds half of it.
     collective_s: float
     # Collectives' rates against those of training's far larger ones.
     link_factor: float
-    # The host's time to issue a kernel, in a step that replays no recorded graph.
+    # The host's time to issue a kernel, in a step that replays no recorded graph: from Python,
+    # and from compiled code.
     launch_s: float
-    # The host's time that the device waits for: in a step, and for each of its sequences.
+    native_launch_s: float
+    # The host's time for a step, for each of its sequences, and more for one in a Python loop.
     step_s: float
     sequence_s: float
+    python_sequence_s: float
     # The server's time to receive a request and send its first token, and to tokenise a token.
     request_s: float
     tokenise_s: float

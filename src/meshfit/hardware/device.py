@@ -27,6 +27,8 @@ class Device(Value):
     reported_name: str | None = None
     aliases: tuple[str, ...] = ()
     memory_gib: Positive
+    # What the driver keeps of that, where it is the total that nvidia-smi shows.
+    driver_gib: NonNegative = 0.0
     memory_gb_per_s: Positive
     fp32_tflops: Positive | None = None
     tf32_tflops: Positive | None = None

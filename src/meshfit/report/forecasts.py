@@ -1,20 +1,22 @@
 """What `meshfit predict` and `meshfit calibrate` show."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.console import Console
 
-from meshfit.calibration.forecast import Forecast
-from meshfit.calibration.runs import BadRow
-from meshfit.calibration.scores import Scores, by_source, overall
+from meshfit.calibration.commands import AnyForecast
+from meshfit.calibration.forecast import Scores, by_source, overall, time_score
+from meshfit.calibration.rows import BadRow
+from meshfit.calibration.serving import forecast as serving
+from meshfit.calibration.training.scores import scores as training_scores
+from meshfit.report import serving_runs, training_runs
 from meshfit.report.text import figure, say, table
 from meshfit.units import plural
 
 if TYPE_CHECKING:  # It imports SciPy, which predicting does not need.
     from meshfit.calibration.calibrate import Calibration
 
-_SCORE_HEADERS = ("step\ntime", "peak\nmemory", "OOM\nmissed", "good\nrefused", "sweep\nregret")
 _CHECKS = {
     "before": "before the fit",
     "after": "after, on the same runs",
@@ -24,47 +26,59 @@ _CHECKS = {
 }
 
 
-def run_json(found: Forecast | BadRow) -> dict[str, Any]:
+class _View(NamedTuple):
+    """How one kind of run is shown."""
+
+    score: Callable[[Any], Scores]
+    score_headers: tuple[str, ...]
+    fields: Callable[[Any], dict[str, Any]]
+    # Each figure's heading, its predicted value and its measured one.
+    figures: Callable[[Any], list[tuple[str, float | None, float | None]]]
+
+
+_TRAINING = _View(
+    training_scores, training_runs.SCORE_HEADERS, training_runs.fields, training_runs.figures
+)
+_SERVING = _View(
+    serving.scores, serving_runs.SCORE_HEADERS, serving_runs.fields, serving_runs.figures
+)
+
+
+def _view(found: AnyForecast) -> _View:
+    return _SERVING if isinstance(found, serving.Forecast) else _TRAINING
+
+
+def _by_view(found: Sequence[AnyForecast | BadRow]) -> dict[_View, list[AnyForecast]]:
+    groups: dict[_View, list[AnyForecast]] = {}
+    for each in found:
+        if not isinstance(each, BadRow):
+            groups.setdefault(_view(each), []).append(each)
+    return groups
+
+
+def run_json(found: AnyForecast | BadRow) -> dict[str, Any]:
     if isinstance(found, BadRow):
         return found._asdict()
-    prediction, plan, measured = found.prediction, found.prediction.plan, found.run.measured
-    compared = {
-        "measured_step_s": measured.step_s,
-        "step_error": found.step_error,
-        "measured_peak_memory_gib": measured.peak_memory_gib,
-        "memory_error": found.memory_error,
-        "warnings": list(found.run.warnings) or None,
-    }
-    return {
-        "id": found.run.id,
-        "fits": found.fits,
-        "step_s": prediction.step_s,
-        "step_s_range": list(prediction.step_s_range),
-        "peak_memory_gib": found.memory_gib,
-        "memory_kind": found.run.settings.memory_kind,
-        "mfu": prediction.mfu,
-        "micro_batch": plan.micro_batch,
-        "virtual_stages": len(plan.stages[0].chunks),
-        "recomputed_layers": sum(stage.recomputed_layers for stage in plan.stages),
-    } | {key: value for key, value in compared.items() if value is not None}
+    warnings = {"warnings": list(found.run.warnings)} if found.run.warnings else {}
+    return {"id": found.run.id, "fits": found.fits} | _view(found).fields(found) | warnings
 
 
-def _scores_json(forecasts: Sequence[Forecast]) -> dict[str, Any]:
-    sources = by_source(forecasts)
-    each = {name: scores._asdict() for name, scores in sources.items()}
-    return overall(sources.values())._asdict() | {"sources": each}
+def _scores_json(found: Sequence[AnyForecast | BadRow]) -> dict[str, Any]:
+    means: dict[str, Any] = {}
+    sources: dict[str, Scores] = {}
+    for view, forecasts in (_by_view(found) or {_TRAINING: []}).items():
+        means |= overall(forecasts, view.score)
+        for name, scores in by_source(forecasts, view.score).items():
+            sources[name] = sources.get(name, {}) | scores
+    return means | {"sources": sources}
 
 
-def _good(found: Sequence[Forecast | BadRow]) -> list[Forecast]:
-    return [each for each in found if isinstance(each, Forecast)]
+def predictions_json(found: Sequence[AnyForecast | BadRow]) -> dict[str, Any]:
+    return {"runs": list(map(run_json, found)), "errors": _scores_json(found)}
 
 
-def predictions_json(found: Sequence[Forecast | BadRow]) -> dict[str, Any]:
-    return {"runs": list(map(run_json, found)), "errors": _scores_json(_good(found))}
-
-
-def calibration_json(calibration: "Calibration") -> dict[str, Any]:
-    def check(forecasts: Sequence[Forecast]) -> dict[str, Any]:
+def calibration_json(calibration: "Calibration[AnyForecast]") -> dict[str, Any]:
+    def check(forecasts: Sequence[AnyForecast]) -> dict[str, Any]:
         runs = [run_json(f) | {"source": f.run.measured.source} for f in forecasts]
         return _scores_json(forecasts) | {"runs": runs}
 
@@ -75,32 +89,25 @@ def calibration_json(calibration: "Calibration") -> dict[str, Any]:
     }
 
 
-def show_predictions(console: Console, found: Sequence[Forecast | BadRow]) -> None:
-    good = _good(found)
-    compared = any(f.run.measured.step_s or f.run.measured.peak_memory_gib for f in good)
-    headers = ["id", "fits", "step s", "measured", "error", "GiB", "measured", "error"]
-    kept = range(len(headers)) if compared else (0, 1, 2, 5)
-    if good:
-        rows = ([cells[i] for i in kept] for cells in map(_run_row, good))
-        console.print(table([headers[i] for i in kept], rows, left=1))
-    if compared:
-        sources = by_source(good)
-        rows = ([name, *_percents(scores)] for name, scores in sources.items())
-        mean = [["mean of sources", *_percents(overall(sources.values()))]] * (len(sources) > 1)
-        console.print()
-        console.print(table(["median error", *_SCORE_HEADERS], [*rows, *mean], left=1))
-    _show_warnings(console, good)
+def show_predictions(console: Console, found: Sequence[AnyForecast | BadRow]) -> None:
+    for view, forecasts in _by_view(found).items():
+        if _show_runs(console, view, forecasts):
+            sources = by_source(forecasts, view.score)
+            if len(sources) > 1:
+                sources["mean of sources"] = overall(forecasts, view.score)
+            console.print()
+            _show_scores(console, view, sources)
+        _show_warnings(console, forecasts)
     _show_bad(console, [each for each in found if isinstance(each, BadRow)])
 
 
-def show_calibration(console: Console, calibration: "Calibration") -> None:
+def show_calibration(console: Console, calibration: "Calibration[AnyForecast]") -> None:
     checks, errors = calibration.checks, calibration.profile.errors
-    rows = (
-        [_CHECKS[name], *_percents(overall(by_source(f).values()))] for name, f in checks.items()
-    )
-    sources = plural(len(by_source(checks["after"])), "source")
-    say(console, f"Fitted to {plural(len(checks['after']), 'run')} from {sources}.", "bold")
-    console.print(table(["median error", *_SCORE_HEADERS], rows, left=1))
+    fitted = checks["after"]
+    view = _view(fitted[0])
+    sources = plural(len(by_source(fitted, view.score)), "source")
+    say(console, f"Fitted to {plural(len(fitted), 'run')} from {sources}.", "bold")
+    _show_scores(console, view, {_CHECKS[k]: overall(f, view.score) for k, f in checks.items()})
     if len(checks) == 2:
         say(console, "With one model and one source, nothing could be left out to check the fit.")
     say(
@@ -108,13 +115,39 @@ def show_calibration(console: Console, calibration: "Calibration") -> None:
         f"Ranges will be {errors.measured:.0%} either way where the engine and the hardware were "
         f"measured, and {errors.unmeasured:.0%} or more elsewhere.",
     )
-    if (overall(by_source(checks["after"]).values()).step_error or 0) > errors.measured / 2:
+    if (overall(fitted, time_score)["time_error"] or 0) > errors.measured / 2:
         say(console, "The fit is poor. Check the runs' settings with `meshfit predict`.", "bold")
-    _show_warnings(console, checks["after"])
+    _show_warnings(console, fitted)
     _show_bad(console, calibration.bad)
 
 
-def _show_warnings(console: Console, forecasts: Sequence[Forecast]) -> None:
+def _show_runs(console: Console, view: _View, forecasts: Sequence[AnyForecast]) -> bool:
+    """True if anything was measured. Only such a figure gets its two further columns."""
+    each = [view.figures(forecast) for forecast in forecasts]
+    compared = [any(measured for *_, measured in column) for column in zip(*each, strict=True)]
+    headers = ["id", "fits"]
+    for (name, *_), shown in zip(each[0], compared, strict=True):
+        headers += [name, "measured", "error"] if shown else [name]
+    rows = []
+    for forecast, figures in zip(forecasts, each, strict=True):
+        cells: list[str | None] = [forecast.run.id, "yes" if forecast.fits else "no"]
+        for (_, predicted, measured), shown in zip(figures, compared, strict=True):
+            error = f"{predicted / measured - 1:+.0%}" if predicted and measured else None
+            cells += [figure(predicted), figure(measured), error][: 3 if shown else 1]
+        rows.append(cells)
+    console.print(table(headers, rows, left=1))
+    return any(compared)
+
+
+def _show_scores(console: Console, view: _View, named: dict[str, Scores]) -> None:
+    rows = (
+        [name, *(None if score is None else f"{score:.1%}" for score in scores.values())]
+        for name, scores in named.items()
+    )
+    console.print(table(["median error", *view.score_headers], rows, left=1))
+
+
+def _show_warnings(console: Console, forecasts: Sequence[AnyForecast]) -> None:
     for warning in dict.fromkeys(text for each in forecasts for text in each.run.warnings):
         say(console, warning)
 
@@ -122,19 +155,3 @@ def _show_warnings(console: Console, forecasts: Sequence[Forecast]) -> None:
 def _show_bad(console: Console, bad: Sequence[BadRow]) -> None:
     for row in bad:
         say(console, f"{row.id} was skipped. {row.error}")
-
-
-def _run_row(forecast: Forecast) -> list[object]:
-    measured = forecast.run.measured
-    errors = (forecast.step_error, forecast.memory_error)
-    step, memory = (None if error is None else f"{error:+.0%}" for error in errors)
-    return [
-        forecast.run.id,
-        "yes" if forecast.fits else "no",
-        *(figure(forecast.prediction.step_s), figure(measured.step_s), step),
-        *(figure(forecast.memory_gib), figure(measured.peak_memory_gib), memory),
-    ]
-
-
-def _percents(scores: Scores) -> list[str | None]:
-    return [None if score is None else f"{score:.1%}" for score in scores]

@@ -1,7 +1,10 @@
 """What a serving engine of some year does: the facts about it, as against what a profile fits."""
 
+import re
 from functools import cache
 from typing import Any, Literal
+
+from pydantic import Field
 
 from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.files import read_packaged
@@ -26,6 +29,17 @@ class Engine(Value):
     mixes_phases: bool = True
     # Whether a request waits until its whole length fits, so that none is ever pre-empted.
     reserves_output: bool = False
+    # Whether it chooses a step's batch while the step before it runs.
+    schedules_ahead: bool = False
+    # Whether it launches PyTorch's operators one by one, with no fused norms or recorded graphs.
+    eager: bool = False
+    # Whether compiled code launches its kernels, and not Python.
+    native: bool = False
+    # Whether Python goes through a step's sequences one by one, to sample and to prepare inputs.
+    loops_in_python: bool = False
+    activation_bytes: Count = 2
+    # Generations of device to which its kernels had been ported, but for which none was tuned.
+    untuned_on: tuple[str, ...] = ()
     block_tokens: Count = 16
     # Whether every stage of a pipeline works at once, each on a batch of its own.
     fills_pipeline: bool = True
@@ -36,11 +50,20 @@ class Engine(Value):
     # What `memory_share` is a share of: the device, for everything; the device, for the weights
     # and the cache; or what is free once the model has run, for the cache.
     budget: Literal["all", "static", "free"] = "all"
+    # Whether its recorded graphs come out of that share, or else out of the rest.
+    budgets_graphs: bool = False
+    # Whether it compiles the model, and gives windowed and other layers pages of equal size.
+    compiles: bool = False
+    pads_layers: bool = False
+    # The most tokens that go through the model at once, if a step is cut into such parts.
+    pass_tokens: Count | None = None
     memory_share: Share = 0.9  # Typical. `usual_share` has it for one device.
     # Its defaults by device: from so many GiB up, the most sequences and tokens of a step.
     tiers: tuple[tuple[Index, Count, Count], ...]
     # Devices with these words in their ids have the first tier, whatever their memory.
     first_tier: tuple[str, ...] = ()
+    # By year, the first version that came after it.
+    versions_after: dict[int, tuple[int, int]] = Field(default_factory=dict)
 
     def limits(self, device: Device) -> tuple[int, int]:
         """The default `max_batch` and `batch_tokens`."""
@@ -83,3 +106,11 @@ def find_engine(name: str, year: int | None = None) -> Engine:
         if year and year <= int(until):
             keys |= older
     return Engine(name=found, **keys)
+
+
+def release_year(name: str, version: str) -> int | None:
+    """None for a version that is recent, or that does not begin with two numbers."""
+    if not (numbers := re.match(r"v?(\d+)\.(\d+)", version)):
+        return None
+    found, later = (int(numbers[1]), int(numbers[2])), find_engine(name).versions_after
+    return min((year for year, first in later.items() if found < first), default=None)

@@ -9,13 +9,14 @@ from meshfit.serving.plan import Setup
 from meshfit.serving.price.shard import Shard
 from meshfit.units import GIB, ceil_div
 
-# What the driver keeps of nvidia-smi's total, where a device's figure does not leave it out.
-_DRIVER_GIB = 0.46
 # Outside PyTorch's allocator: libraries' workspaces, and the buffers of collectives.
 _LIBRARIES_GIB, _COLLECTIVES_GIB = 0.25, 1.85
-# At the peak of sampling: logits in fp32, a sorted copy, its indices' share, and a mask.
+_GRAPHS_GIB, _GRAPHS_SUBLAYER_GIB = 0.35, 0.009
+# At the peak of sampling: logits in fp32, a sorted copy, and the indices and the mask of that.
 _LOGIT_BYTES = 14
-_HIDDEN_COPIES, _WIDE_BYTES = 6, 2
+# Copies of the hidden state beside a layer's widest activation, and beside the logits.
+_LAYER_COPIES, _SAMPLING_COPIES = 6, 3
+_TYPICAL_TOKENS = 4096
 
 
 class Footprint(NamedTuple):
@@ -57,25 +58,46 @@ class Cache(NamedTuple):
 def footprint(
     shard: Shard, draft: Shard | None, device: Device, engine: Engine, setup: Setup
 ) -> Footprint:
-    total = (device.memory_gib - _DRIVER_GIB * (device.kind != "cpu")) * GIB
+    total = (device.memory_gib - device.driver_gib) * GIB
     host = sum(shard.host_bytes(setup))
     weights = shard.weight_bytes - host
-    if draft:
+    if draft:  # Without an embedding of its own, it borrows the head as well.
         weights += draft.weight_bytes - (0 if draft.embedding else draft.head_bytes)
-    forward = setup.batch_tokens * (shard.widest + _HIDDEN_COPIES * shard.hidden) * _WIDE_BYTES
-    sampling = setup.max_batch * shard.vocab * _LOGIT_BYTES
-    sampling += setup.batch_tokens * 3 * shard.hidden * _WIDE_BYTES
-    activations = max(forward, sampling)
-    other = (_LIBRARIES_GIB + _COLLECTIVES_GIB * (setup.width > 1)) * GIB
+    activations = _activation_bytes(shard, engine, setup)
+    other = graphs = 0.0
+    if device.kind != "cpu":
+        other = (_LIBRARIES_GIB + _COLLECTIVES_GIB * (setup.width > 1)) * GIB
+        graphs = (_GRAPHS_GIB + _GRAPHS_SUBLAYER_GIB * shard.sublayers) * GIB
+        graphs *= not engine.computes_on_host
     free = total - weights - activations - other
-    cache = {
-        "all": free - total * (1 - setup.memory_share),
-        "static": min(free, total * setup.memory_share - weights),
-        "free": min(free, free * setup.memory_share),
+    allowed = {
+        "all": free - total * (1 - setup.memory_share) - graphs * engine.budgets_graphs,
+        "static": (total - other) * setup.memory_share - weights,
+        "free": free * setup.memory_share,
     }[engine.budget]
     if setup.offload == "cache":
         host += setup.host_cache_gib * GIB / setup.devices
-    return Footprint(total, weights, activations, other, cache, host)
+    return Footprint(total, weights, activations, other + graphs, min(allowed, free - graphs), host)
+
+
+def _activation_bytes(shard: Shard, engine: Engine, setup: Setup) -> float:
+    """The peak of the trial step by which an engine sizes its cache."""
+    tokens = min(setup.batch_tokens, engine.pass_tokens or setup.batch_tokens)
+    state_bytes = tokens * shard.hidden * engine.activation_bytes
+    layer = tokens * shard.widest * engine.activation_bytes + _LAYER_COPIES * state_bytes
+    sampling = setup.max_batch * shard.vocab * _LOGIT_BYTES + _SAMPLING_COPIES * state_bytes
+    # The compiler times its kernels on copies of their inputs, and the largest is the embedding.
+    tuning = shard.embedding * shard.rest_bits / 8 * engine.compiles
+    return max(layer, sampling, tuning)
+
+
+def _padded(layers: int, others: int) -> float:
+    """Their pages' size over their own, in groups of as many layers as the rarer kind has."""
+    if not (layers and others):
+        return 1.0
+    fewer, more = sorted((layers, others))
+    group = more if more < 1.25 * fewer else fewer
+    return ceil_div(layers, group) * group / layers
 
 
 def cache_of(
@@ -94,6 +116,9 @@ def cache_of(
             full += draft.full_bytes + draft.sparse_bytes + draft.window_bytes
         if not engine.frees_windows:
             full, near = full + near, 0
+        elif engine.pads_layers:
+            full *= _padded(shard.full_layers, shard.window_layers)
+            near *= _padded(shard.window_layers, shard.full_layers)
         room = memory.cache_bytes
         if host and engine.computes_on_host and room >= 0:
             room = host
@@ -108,4 +133,7 @@ def cache_of(
                 host_bytes=0 if engine.computes_on_host else int(host),
             )
         )
-    return min(caches, key=lambda cache: cache.capacity_bytes / max(1, cache.sequence_bytes(4096)))
+    return min(
+        caches,
+        key=lambda cache: cache.capacity_bytes / max(1, cache.sequence_bytes(_TYPICAL_TOKENS)),
+    )

@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 from meshfit.cost.kernels import best_share
-from meshfit.cost.serving_profile import ServingConstants
+from meshfit.cost.serving_profile import ServingConstants, ServingProfile
 from meshfit.hardware.device import Device
+from meshfit.serving.engine import Engine
 from meshfit.serving.formats import WEIGHTS
 from meshfit.units import GB, TFLOP
 
 _PCIE_GB_PER_S = 32.0
 _HOST_LINK_EFFICIENCY = 0.8
+_USUAL_VECTOR_TFLOPS = 30.0
 # What a desktop's two channels of DDR5 sustain. A server's cores reach more.
 HOST_MEMORY_GB_PER_S = 60.0
 
@@ -21,6 +23,7 @@ class Peaks(NamedTuple):
     narrow_flops: float | None  # The same in the weights' format, if the device has it.
     math: str
     unpacks: bool
+    vector_operations: float
     memory_bytes: float
     host_link_bytes: float
 
@@ -40,8 +43,24 @@ def peaks(device: Device, weights: str) -> Peaks:
         narrow_flops=rate * share if rate and rate > wide else None,
         math=stored.math,
         unpacks=stored.bits < 16 and (stored.gguf or not rate),
+        vector_operations=(device.fp32_tflops or min(wide, _USUAL_VECTOR_TFLOPS)) * TFLOP / 2,
         memory_bytes=device.memory_gb_per_s * GB,
         host_link_bytes=(device.host_gb_per_s or _PCIE_GB_PER_S) * GB * _HOST_LINK_EFFICIENCY,
+    )
+
+
+def constants_of(
+    profile: ServingProfile, engine: Engine, year: int | None, device: Device
+) -> ServingConstants:
+    found = profile.constants(engine.name, year, device)
+    if device.generation not in engine.untuned_on:
+        return found
+    attention, weights = found.untuned_attention_efficiency, found.untuned_weight_efficiency
+    return found._replace(
+        cache_efficiency=found.cache_efficiency * weights,
+        decode_attention_efficiency=found.decode_attention_efficiency * attention,
+        weight_efficiency=found.weight_efficiency * weights,
+        expert_weight_efficiency=found.expert_weight_efficiency * weights,
     )
 
 
@@ -51,4 +70,4 @@ def matmul_rates(peak: Peaks, constants: ServingConstants) -> tuple[float, float
     if peak.narrow_flops:
         factor = constants.fp4_factor if peak.math == "fp4" else constants.narrow_factor
         packed = peak.narrow_flops * min(1.0, constants.matmul_efficiency * factor)
-    return wide, packed * (constants.unpack_efficiency if peak.unpacks else 1.0)
+    return wide, packed

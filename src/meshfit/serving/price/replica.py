@@ -1,18 +1,19 @@
 """One replica on its devices: all that the simulator and the search need to know of it."""
 
+import copy
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 from meshfit.cost.collectives import Group
 from meshfit.cost.profile import Constants, shipped_profile
-from meshfit.cost.serving_profile import ServingProfile, shipped_serving_profile
+from meshfit.cost.serving_profile import ServingConstants, ServingProfile, shipped_serving_profile
 from meshfit.hardware.device import Device
 from meshfit.hardware.topology import Topology, as_range
 from meshfit.serving.engine import find_engine
 from meshfit.serving.plan import Service, ServingPlan, Setup
 from meshfit.serving.price.links import Links, stage_links
 from meshfit.serving.price.memory import cache_of, footprint
-from meshfit.serving.price.rates import Peaks, peaks
+from meshfit.serving.price.rates import Peaks, constants_of, peaks
 from meshfit.serving.price.shard import Shard, draft_shard, stage_shards
 from meshfit.serving.price.step import Stage
 from meshfit.serving.price.steps import Steps
@@ -53,13 +54,20 @@ class Replica:
         self.cache = cache_of(self._shards, self._draft, self.footprints, engine, setup)
         self.cache_bytes = self.cache.capacity_bytes * setup.attention_dp
         self.lanes = setup.pp if engine.fills_pipeline else 1
+        # In a pipeline, the batches that are chosen ahead are the other lanes.
+        self.schedules_ahead = engine.schedules_ahead and self.lanes == 1
         self.max_batch = max(1, setup.max_batch // self.lanes) * setup.attention_dp
         self.batch_tokens = setup.batch_tokens * setup.attention_dp
 
     @property
     def fits(self) -> bool:
         """Whether the engine starts, which takes room for one request of the whole context."""
-        return self.cache.capacity_bytes >= self.cache.sequence_bytes(self.service.context)
+        return self._holds(self.service.context)
+
+    def _holds(self, tokens: int) -> bool:
+        """While a chunk is computed, a windowed layer has it as well as the window before it."""
+        wider = self.cache._replace(window=self.cache.window + self.setup.batch_tokens)
+        return wider.sequence_bytes(tokens) <= self.cache.capacity_bytes
 
     @property
     def longest_context(self) -> int:
@@ -67,26 +75,34 @@ class Replica:
         low, high = 0, self.service.model.context
         while low < high:
             middle = (low + high + 1) // 2
-            held = self.cache.sequence_bytes(middle) <= self.cache.capacity_bytes
-            low, high = (middle, high) if held else (low, middle - 1)
+            low, high = (middle, high) if self._holds(middle) else (low, middle - 1)
         return low
+
+    def under(self, profile: ServingProfile) -> "Replica":
+        """The same, priced with another profile."""
+        other = copy.copy(self)
+        other._profile, other._peaks, other._links = profile, self._peaks, self._links
+        for name in ("steps", "_constants"):
+            vars(other).pop(name, None)
+        return other
+
+    @cached_property
+    def _constants(self) -> list[ServingConstants]:
+        year = self.service.year
+        return [constants_of(self._profile, self.engine, year, device) for device in self.devices]
 
     @cached_property
     def steps(self) -> Steps:
-        return self.steps_under(self._profile)
-
-    def steps_under(self, profile: ServingProfile) -> Steps:
-        service, on_host = self.service, self.engine.computes_on_host
-        constants = [profile.constants(service.engine, service.year, d) for d in self.devices]
+        service, engine, constants = self.service, self.engine, self._constants
 
         def stage(shard: Shard, i: int) -> Stage:
-            return Stage(shard, self._peaks[i], self._links[i], self.setup, constants[i], on_host)
+            return Stage(shard, self._peaks[i], self._links[i], self.setup, constants[i], engine)
 
         stages = [stage(shard, index) for index, shard in enumerate(self._shards)]
         draft = stage(self._draft, -1) if self._draft else None
         window = max(shard.window for shard in self._shards)
-        ranks, fills = self.setup.attention_dp, self.engine.fills_pipeline
-        return Steps(stages, draft, service.speculation, constants[-1], ranks, window, fills)
+        ranks = self.setup.attention_dp
+        return Steps(stages, draft, service.speculation, constants[-1], ranks, window, engine)
 
     @cached_property
     def _peaks(self) -> list[Peaks]:
@@ -100,7 +116,7 @@ class Replica:
             for ranks, after in zip(self._stage_ranks, following, strict=True)
         ]
 
-    @property
+    @cached_property
     def bound_tokens_per_s(self) -> float:
         """NanoFlow's bound on prompt and output tokens together: the best matmul and no more."""
         rates = (peak.narrow_flops or peak.flops for peak in self._peaks)
@@ -120,11 +136,10 @@ class Replica:
 
     def joules(self, span_s: float, busy_s: float, tokens: float) -> float | None:
         """The devices' energy over `span_s`, in which steps of `tokens` in all took `busy_s`."""
-        total, service = 0.0, self.service
-        for device in self.devices:
+        total = 0.0
+        for device, constants in zip(self.devices, self._constants, strict=True):
             if not device.watts:
                 return None
-            constants = self._profile.constants(service.engine, service.year, device)
             working_s = busy_s * (constants.idle_power_share + constants.busy_power_share)
             working_s += tokens / self.bound_tokens_per_s * constants.matmul_power_share
             idle_s = (span_s - busy_s) * constants.idle_power_share
@@ -132,6 +147,7 @@ class Replica:
         return total
 
 
+@cache
 def _link_constants(device: Device) -> Constants:
     """Links are as training's runs found them."""
     return shipped_profile(device.kind).constants("", None, device)

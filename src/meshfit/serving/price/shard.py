@@ -43,6 +43,7 @@ class Shard:
     expert_layers: int = 0
     expert_count: int = 1
     active_experts: int = 0
+    expert_width: float = 0  # What one device has of an expert's.
     widest: float = 0  # A token's largest activation, in values.
     inner: float = 0  # All its activations between two matmuls.
 
@@ -63,7 +64,9 @@ class Shard:
 
     sublayers: int = 0
     kernels: int = 0
+    packed_matmuls: int = 0
     reductions: int = 0  # Among the tensor ranks, but for those of experts.
+    small_reductions: int = 0
 
     @property
     def dense_bytes(self) -> float:
@@ -135,6 +138,7 @@ def shard_of(service: Service, model: Architecture, setup: Setup, layers: range)
                 shard.unpacked += count * values
             else:
                 shard.packed += count * values
+                shard.packed_matmuls += 2 * count
     table = ceil_div(model.vocab, tp) * (model.embedding_width or hidden)
     if layers.stop == model.layers:
         shard.head, shard.vocab = table, model.vocab
@@ -169,7 +173,9 @@ def _add_attention(shard: Shard, sub: Attention, count: int, tp: int, value_byte
         shard.full_decode_flops += flops
     width = ((2 + sub.gated) * heads + 2 * kv_heads) * sub.head_dim
     shard.inner += count * width
-    shard.kernels += count * sub.qk_norm
+    shard.kernels += count * sub.qk_norm * 2
+    # A norm over all the heads together needs the other ranks' sums.
+    shard.small_reductions += count * sub.wide_qk_norm
     return shard.hidden * width
 
 
@@ -221,6 +227,8 @@ def _add_experts(shard: Shard, sub: Experts, count: int, setup: Setup) -> None:
     shard.experts += count * held * each
     shard.unpacked += count * (sub.parameters(shard.hidden) - sub.count * each)
     shard.expert_layers += count
+    shard.packed_matmuls += 2 * count
+    shard.expert_width = sub.width * setup.ep / setup.width
     shard.expert_count, shard.active_experts = sub.count, sub.active
     # Each of a token's experts has its own copy of the token, and of what comes out.
     width = sub.active * ((2 + sub.gated) * sub.width / setup.tp + 2 * shard.hidden / setup.ep)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from meshfit.cost.serving_profile import ServingConstants
+from meshfit.serving.engine import Engine
 from meshfit.serving.plan import Setup
 from meshfit.serving.price.links import Line, Links
 from meshfit.serving.price.rates import HOST_MEMORY_GB_PER_S, Peaks, matmul_rates
@@ -46,19 +47,21 @@ class Stage:
         links: Links,
         setup: Setup,
         constants: ServingConstants,
-        computes_on_host: bool,
+        engine: Engine,
     ) -> None:
         self._shard, self._peak, self._links, self._setup = shard, peak, links, setup
-        self._constants, self._computes_on_host = constants, computes_on_host
+        self._constants, self._engine = constants, engine
         self._wide_flops, self._packed_flops = matmul_rates(peak, constants)
         self._weight_rate = peak.memory_bytes * constants.weight_efficiency
         self._host_bytes = shard.host_bytes(setup)
+        casts = shard.packed_matmuls * constants.casting_kernels * bool(peak.narrow_flops)
+        self._kernels = shard.kernels + shard.expert_layers * constants.routing_kernels + casts
 
     def key_s(self, queries: float = 1) -> tuple[float, float]:
         """What a decoding sequence pays for each token of its context, and of its window."""
         shard, constants = self._shard, self._constants
         byte_rate = self._peak.memory_bytes * constants.cache_efficiency
-        if self._computes_on_host and self._setup.offload == "cache":
+        if self._engine.computes_on_host and self._setup.offload == "cache":
             byte_rate = HOST_MEMORY_GB_PER_S * GB
         flop_rate = self._peak.flops * constants.decode_attention_efficiency / queries
         near_bytes = shard.window_bytes + shard.sparse_bytes
@@ -68,11 +71,14 @@ class Stage:
         )
 
     def time_s(self, work: Work) -> float:
-        shard, constants = self._shard, self._constants
-        kernels = shard.kernels + shard.expert_layers * constants.routing_kernels
+        shard, constants, kernels = self._shard, self._constants, self._kernels
         flops = work.scores * shard.full_flops + work.near_scores * shard.window_flops
-        values = shard.sublayers * shard.hidden * constants.activation_passes + 2 * shard.inner
-        moved = work.tokens * values * _WIDE_BYTES + 2 * work.sequences * shard.state_bytes
+        passes = constants.eager_passes if self._engine.eager else constants.hidden_passes
+        values = shard.sublayers * shard.hidden * passes + shard.inner * constants.inner_passes
+        moved = (
+            work.tokens * values * self._engine.activation_bytes
+            + 2 * work.sequences * shard.state_bytes
+        )
         moved += work.sampled * shard.vocab * _LOGIT_BYTES * constants.logit_passes
         device_s = (
             self._dense_s(work)
@@ -82,39 +88,42 @@ class Stage:
             + moved / self._weight_rate
             + kernels * constants.kernel_gap_s
         )
-        if work.scores:  # No graph was recorded for prompts, so the host may fall behind.
-            return float((device_s**4 + (kernels * constants.launch_s) ** 4) ** 0.25)
+        if work.scores or self._engine.eager:  # The host may fall behind.
+            launch_s = constants.native_launch_s if self._engine.native else constants.launch_s
+            return float((device_s**3 + (kernels * launch_s) ** 3) ** (1 / 3))
         return device_s
 
-    def _matmuls_s(self, traffic_s: float, arithmetic_s: float) -> float:
-        """Each hides most of the other, but the corner where they meet is round."""
-        return math.hypot(traffic_s, arithmetic_s)
-
-    def _rows(self, rows: float) -> float:
-        return rows + self._constants.unpack_rows * self._peak.unpacks
+    def _arithmetic_s(self, values: float, rows: float, flop_rate: float, unpacks: bool) -> float:
+        constants = self._constants
+        paid_rows = rows + constants.padded_rows * rows / (rows + constants.thin_rows)
+        unpacked = unpacks * constants.unpack_operations * (1 + rows / constants.unpack_tile_rows)
+        return values * (2 * paid_rows / flop_rate + unpacked / self._peak.vector_operations)
 
     def _dense_s(self, work: Work) -> float:
-        shard, rows = self._shard, work.tokens + self._constants.padded_rows
-        arithmetic_s = 2 * self._rows(rows) * shard.packed / self._packed_flops
-        arithmetic_s += 2 * rows * shard.unpacked / self._wide_flops
-        head_s = self._matmuls_s(
-            shard.head_bytes / self._weight_rate, 2 * work.sampled * shard.head / self._wide_flops
+        """Traffic and arithmetic hide most of each other, but the corner between them is round."""
+        shard, unpacks, tokens = self._shard, self._peak.unpacks, work.tokens
+        rest = (self._packed_flops, True) if shard.rest_bits < 16 else (self._wide_flops, False)
+        arithmetic_s = self._arithmetic_s(shard.packed, tokens, self._packed_flops, unpacks)
+        arithmetic_s += self._arithmetic_s(shard.unpacked, tokens, *rest)
+        layers_s = math.hypot(shard.dense_bytes / self._weight_rate, arithmetic_s)
+        head_s = math.hypot(
+            shard.head_bytes / self._weight_rate,
+            self._arithmetic_s(shard.head, work.sampled, *rest),
         )
-        traffic_s = shard.dense_bytes / self._weight_rate
-        host_s = self._host_s(self._host_bytes[0], work)
-        return self._matmuls_s(traffic_s, arithmetic_s) + head_s + host_s
+        return layers_s + head_s + self._host_s(self._host_bytes[0], work)
 
     def _experts_s(self, work: Work) -> float:
         shard, constants = self._shard, self._constants
         if not shard.experts:
             return 0.0
         chosen = shard.active_experts / shard.expert_count
-        touched = touched_share(chosen, work.all_tokens, constants.routing_skew)
-        rows = work.all_tokens * chosen + touched * self._rows(constants.padded_rows)
+        touched = touched_share(chosen, work.all_tokens, constants.routing_diversity_share)
+        rows = work.all_tokens * chosen / touched
         flop_rate = self._packed_flops * constants.expert_matmul_efficiency
-        byte_rate = self._peak.memory_bytes * constants.expert_weight_efficiency
-        busy_s = self._matmuls_s(
-            touched * shard.expert_bytes / byte_rate, 2 * rows * shard.experts / flop_rate
+        flop_rate /= 1 + constants.narrow_expert_width / shard.expert_width
+        busy_s = touched * math.hypot(
+            shard.expert_bytes / (self._peak.memory_bytes * constants.expert_weight_efficiency),
+            self._arithmetic_s(shard.experts, rows, flop_rate, self._peak.unpacks),
         )
         if (ep := self._setup.ep) > 1:  # All wait for the rank whose experts drew the most.
             each = touched * shard.expert_count / ep
@@ -122,7 +131,7 @@ class Stage:
         return busy_s + self._host_s(touched * self._host_bytes[1], work)
 
     def _host_s(self, weight_bytes: float, work: Work) -> float:
-        if self._computes_on_host and work.tokens < _STREAMED_TOKENS:
+        if self._engine.computes_on_host and work.tokens < _STREAMED_TOKENS:
             return weight_bytes / (HOST_MEMORY_GB_PER_S * GB)
         return weight_bytes / self._peak.host_link_bytes
 
@@ -139,20 +148,17 @@ class Stage:
                 self._line_s(links.spread, own_bytes * copies / setup.tp),
             )
         send_s = self._line_s(links.send, 2 * own_bytes / setup.tp)
-        return shard.reductions * reduce_s + shard.expert_layers * experts_s + send_s
+        # Gathering the logits moves half as much as reducing them would.
+        logits_s = self._line_s(links.reduce, work.sampled * shard.vocab * _WIDE_BYTES) / 2
+        small_s = shard.small_reductions * self._line_s(links.reduce, 0)
+        layers_s = shard.reductions * reduce_s + shard.expert_layers * experts_s + small_s
+        return layers_s + send_s + logits_s
 
     def _line_s(self, line: Line, size: float) -> float:
         latency_s = line.latency_s + line.rounds * self._constants.collective_s
         return latency_s + size * line.byte_s / self._constants.link_factor
 
 
-def touched_share(chosen: float, tokens: float, skew: float) -> float:
-    """Of the experts, those that any of `tokens` picks, where each picks `chosen` of them all.
-
-    Popularity follows a gamma distribution whose variance is `skew` times its mean squared.
-    """
-    if chosen >= 1 or tokens <= 1:
-        return min(1.0, chosen)
-    draws = -math.log1p(-chosen) * (tokens - 1)
-    missed = (1 + skew * draws) ** (-1 / skew) if skew else math.exp(-draws)
-    return float(1 - (1 - chosen) * missed)
+def touched_share(chosen: float, tokens: float, diversity: float) -> float:
+    """Of the experts, those that any of `tokens` picks, where each picks `chosen` of them all."""
+    return 1 - math.pow(1 - chosen, math.pow(max(1.0, tokens), diversity))

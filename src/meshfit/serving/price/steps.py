@@ -1,9 +1,11 @@
 """The time and the energy of a replica's steps, through all its stages."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshfit.cost.serving_profile import ServingConstants
+from meshfit.serving.engine import Engine
 from meshfit.serving.plan import Speculation
 from meshfit.serving.price.step import Stage, Work, prompt_scores
 
@@ -32,10 +34,14 @@ class Steps:
         constants: ServingConstants,
         attention_dp: int,
         window: int,
-        fills_pipeline: bool,
+        engine: Engine,
     ) -> None:
         self._stages, self._draft, self._constants = stages, draft, constants
-        self._ranks, self._fills_pipeline = attention_dp, fills_pipeline
+        self._ranks, self._fills_pipeline = attention_dp, engine.fills_pipeline
+        self._ahead = engine.schedules_ahead
+        self._sequence_s = (
+            constants.sequence_s + constants.python_sequence_s * engine.loops_in_python
+        )
         self._guesses = speculation.tokens if speculation else 0
         self._gain = speculation.tokens_a_step if speculation else 1.0
         self._lines: dict[int | float, DecodeLine] = {}
@@ -52,17 +58,21 @@ class Steps:
         context: float,
         near: float,
         chunks: Sequence[tuple[float, float]] = (),
+        copies: float = 1,
     ) -> float:
-        """`chunks` are prompts' parts, each as its new tokens and the tokens before them."""
+        """`chunks` are prompts' parts, each as its new tokens and the tokens before them.
+
+        The step holds `copies` of each.
+        """
         base_s, key_s, near_key_s = self.decode_line(decodes)
         keys_s = key_s * context + near_key_s * near
         if not chunks:
             return base_s + keys_s
         scores, near_scores = prompt_scores(chunks, self.window)
-        tokens = own = sum(new for new, _ in chunks)
+        tokens = own = copies * sum(new for new, _ in chunks)
         if self._ranks > 1:  # A chunk is on one rank, and the others wait for it.
             own = max(tokens / self._ranks, max(new for new, _ in chunks))
-        share, work = own / tokens, self._decode_work(decodes)
+        share, work = copies * own / tokens, self._decode_work(decodes)
         mixed = Work(
             work.tokens + own,
             work.sampled + len(chunks) * share,
@@ -105,7 +115,8 @@ class Steps:
             guess = Work(rows, rows, rows, rows * self._ranks)
             pass_s += self._draft.time_s(work._replace(sampled=work.sequences))
             pass_s += (self._guesses - 1) * self._draft.time_s(guess)
-        return pass_s + self._constants.step_s + work.sequences * self._constants.sequence_s
+        host_s = self._constants.step_s + work.sequences * self._sequence_s
+        return math.hypot(pass_s, host_s) if self._ahead else pass_s + host_s
 
     def _through(self, times: Sequence[float]) -> float:
         """A full pipeline moves at the pace of its slowest stage."""

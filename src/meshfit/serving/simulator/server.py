@@ -3,7 +3,6 @@
 import math
 from collections import deque
 
-from meshfit.serving.engine import SGLANG, TRTLLM, VLLM
 from meshfit.serving.price.replica import Replica
 from meshfit.serving.simulator.agenda import Agenda
 from meshfit.serving.simulator.batch import Batch
@@ -11,15 +10,6 @@ from meshfit.serving.simulator.cache import PagedCache
 from meshfit.serving.simulator.ledger import Ledger
 from meshfit.serving.simulator.loads import Loads
 from meshfit.serving.simulator.request import Request
-
-# From these years on, an engine chooses a step's batch while the step before it runs.
-_SCHEDULES_AHEAD_SINCE = {VLLM: 2026, SGLANG: 2025, TRTLLM: 2025}
-
-
-def schedules_ahead(replica: Replica) -> bool:
-    """In a pipeline, the batches that are chosen ahead are the other lanes."""
-    since, year = _SCHEDULES_AHEAD_SINCE.get(replica.engine.name), replica.service.year
-    return since is not None and (year or since) >= since and replica.lanes == 1
 
 
 class Server:
@@ -40,7 +30,7 @@ class Server:
         self._number, self._loads, self._agenda, self._ledger = number, loads, agenda, ledger
         self._price, self._lanes = replica.steps, replica.lanes
         self._mixes, self._reserves = replica.engine.mixes_phases, replica.engine.reserves_output
-        self._ahead, self._chunk_tokens = schedules_ahead(replica), replica.setup.batch_tokens
+        self._ahead, self._chunk_tokens = replica.schedules_ahead, replica.setup.batch_tokens
         self._slots = min(replica.max_batch, replica.batch_tokens) * replica.lanes
         self._running: dict[Request, None] = {}  # The oldest first.
         self._prompting: list[Request] = []

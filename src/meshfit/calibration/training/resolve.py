@@ -4,13 +4,10 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
-from pathlib import Path
 
-from meshfit.calibration.runs import Run, Settings
+from meshfit.calibration.training.runs import Settings, TrainingRun
 from meshfit.cost.profile import Profile
 from meshfit.errors import MeshfitError
-from meshfit.files import exists
 from meshfit.hardware import catalogue
 from meshfit.hardware.cluster import Cluster
 from meshfit.hardware.description import NodeSpec, build_cluster
@@ -31,17 +28,17 @@ _FLASH_YEAR = 2023
 
 class Resolver:
     def __init__(self, load_model: Callable[[str], Architecture]) -> None:
-        self._load_model = cache(load_model)
+        self._load_model = load_model
 
-    def predict(self, run: Run, profile: Profile | None = None) -> Prediction:
+    def predict(self, run: TrainingRun, profile: Profile | None = None) -> Prediction:
         """With the fastest choices that fit, or if none does, with the leanest."""
-        row, beside = run.settings, run.folder / run.settings.model.replace("\\", "/")
+        row = run.settings
         if row.zero is None and find_engine(row.framework).name == OTHER:
             # Which usual engine stands in for an unknown one depends on the level.
             runs = (run._replace(settings=row.replace(zero=zero)) for zero in (0, 1, 3))
             each = (self.predict(other, profile) for other in runs)
             return min(each, key=lambda found: (max(0, found.tightest.excess_gib), found.step_s))
-        model = self._load_model(str(beside) if _is_file_name(beside, row.model) else row.model)
+        model = self._load_model(run.model_source(row.model))
         cluster = _cluster(row)
         engine = find_engine(row.framework, row.year, sharded=(row.zero or 0) >= 2)
         precision = row.precision or default_precision(cluster, scales_loss=True)
@@ -59,10 +56,6 @@ class Resolver:
         found = leanest(space)
         assert found
         return predict(as_plan(space, found.stages), setting)
-
-
-def _is_file_name(path: Path, name: str) -> bool:
-    return name.lower().endswith(".json") or exists(path)
 
 
 def _as_columns(message: str) -> str:

@@ -1,0 +1,87 @@
+"""The library calls behind `meshfit predict` and `meshfit calibrate`."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from meshfit.calibration.rows import BadRow, Run, forecast_all, read_runs
+from meshfit.calibration.serving import forecast as serving
+from meshfit.calibration.serving import runs as serving_runs
+from meshfit.calibration.serving.resolve import resolve
+from meshfit.calibration.training import forecast as training
+from meshfit.calibration.training import runs as training_runs
+from meshfit.calibration.training.resolve import Resolver
+from meshfit.cost.profile import Profile, load_profile, save_profile, shipped_profile
+from meshfit.cost.serving_profile import ServingProfile, load_serving_profile
+from meshfit.errors import MeshfitError
+from meshfit.model.architecture import Architecture
+from meshfit.model.source import load_model
+from meshfit.runtime import find_reader
+
+if TYPE_CHECKING:  # It imports SciPy, which predicting does not need.
+    from meshfit.calibration.calibrate import Calibration
+
+AnyForecast = training.Forecast | serving.Forecast
+Rows = list[Run[Any, Any] | BadRow]
+
+
+def predict_runs(paths: Sequence[Path], profile: Path | None) -> list[AnyForecast | BadRow]:
+    rows, load = _read(paths), _loader()
+    served = _kinds(rows)
+    own = load_profile(profile) if profile and False in served else None
+    fitted, resolver = load_serving_profile(profile if True in served else None), Resolver(load)
+
+    def forecast(run: Run[Any, Any]) -> AnyForecast:
+        if isinstance(run.settings, serving_runs.Settings):
+            return serving.forecast(run, resolve(run, load), fitted)
+        return training.forecast(run, resolver, own)
+
+    return forecast_all(rows, forecast)
+
+
+def calibrate_profile(
+    paths: Sequence[Path],
+    output: Path | None,
+    profile: Path | None,
+    from_priors: bool,
+    tell: Callable[[str], None],
+) -> "Calibration[Any]":
+    from meshfit.calibration.calibrate import calibrate
+    from meshfit.calibration.fit import physical_profile
+    from meshfit.calibration.serving import method as to_serve
+    from meshfit.calibration.training import method as to_train
+
+    if profile and from_priors:
+        raise MeshfitError("--profile contradicts --from-priors. Drop one of the two.")
+    if output and output.resolve() in (path.resolve() for path in paths):
+        raise MeshfitError(f"-o {output} would overwrite the runs. Choose another path.")
+    rows = _read(paths)
+    if len(served := _kinds(rows)) > 1:
+        raise MeshfitError("A profile is for training or for serving. Fit the two kinds apart.")
+    found: Calibration[Any]
+    if True in served:
+        first = load_serving_profile(profile)
+        first = physical_profile(ServingProfile, to_serve.priors()) if from_priors else first
+        found = calibrate(rows, to_serve.method(_loader()), first, tell)
+    else:
+        start = load_profile(profile) if profile else shipped_profile("accelerator")
+        start = physical_profile(Profile, to_train.priors()) if from_priors else start
+        found = calibrate(rows, to_train.method(Resolver(_loader())), start, tell)
+    if output:
+        save_profile(found.profile, output)
+    return found
+
+
+def _read(paths: Sequence[Path]) -> Rows:
+    return read_runs(paths, (training_runs.COLUMNS, serving_runs.COLUMNS))
+
+
+def _kinds(rows: Rows) -> set[bool]:
+    """True for serving runs, and False for training runs."""
+    runs = (row for row in rows if not isinstance(row, BadRow))
+    return {isinstance(run.settings, serving_runs.Settings) for run in runs}
+
+
+def _loader() -> Callable[[str], Architecture]:
+    return cache(partial(load_model, read_unknown=find_reader()))

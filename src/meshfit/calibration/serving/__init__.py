@@ -1,0 +1,1 @@
+"""Serving runs, held against the cost model."""

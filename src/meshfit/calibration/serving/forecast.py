@@ -1,0 +1,76 @@
+"""What the cost model says of each serving run, beside what was measured."""
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshfit.calibration.forecast import Scores, Traits, over
+from meshfit.calibration.serving.resolve import Bench
+from meshfit.calibration.serving.runs import FIGURES, ServingRun
+from meshfit.cost.profile import generation
+from meshfit.cost.serving_profile import ServingProfile
+from meshfit.model.architecture import Architecture
+from meshfit.serving.engine import OTHER
+from meshfit.serving.loads import under_load
+from meshfit.serving.open_load import simulated
+
+ERRORS = dict(
+    zip(FIGURES, ("ttft_error", "tpot_error", "throughput_error", "energy_error"), strict=True)
+)
+
+
+class Forecast(NamedTuple):
+    run: ServingRun
+    bench: Bench
+    figures: dict[str, float | None]  # By the columns' names.
+
+    @property
+    def traits(self) -> Traits:
+        service, device = self.bench.plan.service, self.bench.replica.devices[0]
+        known = service.engine != OTHER
+        return Traits(service.engine, known, None, service.year, generation(device))
+
+    @property
+    def model(self) -> Architecture:
+        return self.bench.plan.service.model
+
+    @property
+    def fits(self) -> bool:
+        return self.bench.replica.fits
+
+    def error(self, figure: str) -> float | None:
+        """Predicted over measured, less 1."""
+        predicted, measured = self.figures[figure], getattr(self.run.measured, figure)
+        return predicted / measured - 1 if predicted and measured else None
+
+    @property
+    def time_error(self) -> float | None:
+        """That of the time of an output token, or else of the throughput."""
+        error = self.error("tpot_ms")
+        return self.error("output_tokens_per_s") if error is None else error
+
+    def under(self, profile: ServingProfile) -> "Forecast":
+        return forecast(self.run, self.bench, profile)
+
+
+def forecast(run: ServingRun, bench: Bench, profile: ServingProfile) -> Forecast:
+    if bench.load.kind == "open" and bench.replica.fits:
+        found = simulated(bench.plan, bench.load, profile)
+    else:
+        found = under_load(bench.replica.under(profile), bench.load)
+    figures = (
+        1e3 * found.ttft_s,
+        1e3 * found.tpot_s,
+        found.output_tokens_per_s * bench.replicas,
+        found.joules_a_token,
+    )
+    return Forecast(run, bench, dict(zip(FIGURES, figures, strict=True)))
+
+
+def scores(forecasts: Sequence[Forecast]) -> Scores:
+    medians = {
+        name: over(statistics.median, (f.error(figure) for f in forecasts))
+        for figure, name in ERRORS.items()
+    }
+    timed = (f for f in forecasts if any(f.error(figure) is not None for figure in FIGURES))
+    return medians | {"good_refused": over(statistics.mean, (not f.fits for f in timed))}

@@ -1,0 +1,54 @@
+"""What a serving profile is fitted to: latencies and throughput, and then energy."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from meshfit.calibration.calibrate import Method, refuse_absurd
+from meshfit.calibration.fit import Aim, Priors, Target
+from meshfit.calibration.serving.forecast import Forecast, forecast
+from meshfit.calibration.serving.resolve import resolve
+from meshfit.cost.serving_profile import ServingProfile
+from meshfit.files import read_packaged
+from meshfit.model.architecture import Architecture
+
+# How far two measurements of one setting lie apart. The first token also waits in queues.
+_TIME_NOISE = {"tpot_ms": 0.03, "output_tokens_per_s": 0.03, "ttft_ms": 0.08}
+_ENERGY_NOISE = {"joules_per_output_token": 0.03}
+# A simulated load moves in small jumps, which a smaller nudge would take for slopes.
+_NUDGE = 0.02
+
+
+def priors() -> Priors:
+    return read_packaged("meshfit.calibration.serving", "priors.toml")
+
+
+def method(load_model: Callable[[str], Architecture]) -> Method[Forecast, ServingProfile]:
+    return Method(
+        aims=[
+            Aim(priors()["time"], partial(_targets, _TIME_NOISE), _NUDGE),
+            Aim(priors()["energy"], partial(_targets, _ENERGY_NOISE), _NUDGE),
+        ],
+        forecast=lambda run, profile: forecast(run, resolve(run, load_model), profile),
+        engine_column="engine",
+        measured_columns="ttft_ms, tpot_ms or output_tokens_per_s",
+        check=_check,
+    )
+
+
+def _check(found: Forecast) -> None:
+    measured, predicted = found.run.measured.tpot_ms, found.figures["tpot_ms"]
+    if measured and predicted:
+        refuse_absurd(found.run.where, "tpot_ms", measured, predicted, "milliseconds")
+
+
+def _targets(noises: Mapping[str, float], forecasts: Sequence[Forecast]) -> list[Target[Forecast]]:
+    def log_error(figure: str, found: Forecast) -> float:
+        return math.log1p(found.error(figure) or 0)
+
+    return [
+        Target(found, partial(log_error, figure), figure=figure, noise=noise)
+        for found in forecasts
+        for figure, noise in noises.items()
+        if found.error(figure) is not None
+    ]

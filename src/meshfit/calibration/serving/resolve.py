@@ -1,0 +1,128 @@
+"""Turns a run's settings into a deployment and a load. Blanks are what users would choose."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from meshfit.calibration.serving.runs import ServingRun, Settings
+from meshfit.errors import MeshfitError
+from meshfit.hardware import catalogue
+from meshfit.hardware.cluster import Cluster
+from meshfit.hardware.shorthand import parse_shorthand
+from meshfit.model.architecture import Architecture
+from meshfit.serving.engine import OTHER, engine_name, find_engine, release_year
+from meshfit.serving.formats import CACHE_BITS, WEIGHTS, format_name, stored_weights
+from meshfit.serving.loads import Load
+from meshfit.serving.open_load import longest_request
+from meshfit.serving.plan import Pool, Service, ServingPlan, Setup
+from meshfit.serving.price.replica import Replica, pool_replicas
+from meshfit.units import even_runs
+
+_CHAT_PROMPT_TOKENS = 512
+# Benchmarks send each client this many requests, and otherwise this many in all.
+_REQUESTS_A_CLIENT, _REQUESTS = 10, 1000
+# Whoever measures an engine's peak throughput gives it nearly all the memory.
+_PEAK_MEMORY_SHARE = 0.95
+_MOST_MEMORY_SHARE, _LEAN_BATCH, _LEAN_BATCH_TOKENS = 0.98, 256, 2048
+
+
+class Bench(NamedTuple):
+    plan: ServingPlan  # Of one replica.
+    replica: Replica
+    load: Load  # That replica's.
+    replicas: int
+
+
+def resolve(run: ServingRun, load_model: Callable[[str], Architecture]) -> Bench:
+    row = run.settings
+    model = load_model(run.model_source(row.model))
+    tp = row.tp or max(1, (row.devices or 1) // (row.pp * row.attention_dp))
+    size = tp * row.pp * row.attention_dp
+    if (row.devices or size) % size:
+        raise MeshfitError(
+            f"devices is {row.devices}, which is no multiple of tp x pp x attention_dp, {size}."
+        )
+    if row.pp > model.layers:
+        raise MeshfitError(f"pp is {row.pp}, but the model has only {model.layers} layers.")
+    replicas = (row.devices or size) // size
+    replicas = min(replicas, math.ceil(row.concurrency or replicas), row.requests or replicas)
+    load = _load(row, replicas)
+    cluster = _cluster(catalogue.find_device(row.device).id, size)
+    service = _service(row, model, load)
+    setup = _setup(row, service, cluster, tp, load)
+    bench = _bench(service, setup, cluster, load, replicas)
+    if bench.replica.fits or row.memory_share:
+        return bench
+    # Its users would give the engine more of the memory, and smaller steps to size it by.
+    leaner = {
+        "memory_share": _MOST_MEMORY_SHARE,
+        "max_batch": row.max_batch or min(setup.max_batch, _LEAN_BATCH),
+        "batch_tokens": row.batch_tokens or min(setup.batch_tokens, _LEAN_BATCH_TOKENS),
+    }
+    return _bench(service, setup.replace(**leaner), cluster, load, replicas)
+
+
+def _bench(service: Service, setup: Setup, cluster: Cluster, load: Load, replicas: int) -> Bench:
+    pool = Pool(setup=setup, replicas=(tuple(range(setup.devices)),))
+    plan = ServingPlan(service=service, cluster=cluster, pools=(pool,))
+    return Bench(plan, pool_replicas(plan)[0][0], load, replicas)
+
+
+@cache
+def _cluster(device: str, size: int) -> Cluster:
+    return parse_shorthand(f"{size}x{device}")
+
+
+def _load(row: Settings, replicas: int) -> Load:
+    kind = row.load or ("open" if row.request_rate else "closed" if row.concurrency else "offline")
+    clients = row.concurrency or (row.max_batch if kind == "closed" else row.requests) or 1
+    usual = {"static": clients, "closed": _REQUESTS_A_CLIENT * clients}.get(kind, _REQUESTS)
+    requests = max(clients if kind in ("static", "closed") else 1, row.requests or usual)
+    input_tokens = row.input_tokens or _CHAT_PROMPT_TOKENS
+    # A mean of lengths that vary is hardly ever a round number.
+    even = all(n % 10 == 0 or n % 16 == 0 or n == 1 for n in (input_tokens, row.output_tokens))
+    return Load(
+        kind=kind,
+        requests=max(1, requests / replicas),
+        input_tokens=input_tokens,
+        output_tokens=row.output_tokens,
+        clients=max(1, clients / replicas),
+        rate=(row.request_rate or 0) / replicas,
+        varied=row.lengths == "varied" if row.lengths else not even,
+    )
+
+
+def _service(row: Settings, model: Architecture, load: Load) -> Service:
+    weights = format_name(row.weights, WEIGHTS, "weights") if row.weights else stored_weights(model)
+    engine = engine_name(row.engine) or OTHER
+    return Service(
+        model=model,
+        engine=engine,
+        year=row.year or release_year(engine, row.engine_version or ""),
+        weights=weights,
+        kv_cache=format_name(row.kv_cache or "bf16", CACHE_BITS, "kv_cache"),
+        context=longest_request(load),
+    )
+
+
+def _setup(row: Settings, service: Service, cluster: Cluster, tp: int, load: Load) -> Setup:
+    engine = find_engine(service.engine, service.year)
+    max_batch, batch_tokens = engine.limits(cluster.device_types[0])
+    if load.kind in ("static", "closed"):  # The limit is raised to what is being measured.
+        max_batch = max(max_batch, math.ceil(load.clients / row.attention_dp))
+    max_batch = row.max_batch or max_batch
+    batch_tokens = row.batch_tokens or max(batch_tokens, 2 * max_batch)
+    share = engine.usual_share(cluster.device_types[0], batch_tokens * row.attention_dp)
+    if load.kind == "offline" and engine.budget == "free":
+        share = _PEAK_MEMORY_SHARE
+    fields = {
+        "tp": tp,
+        "layers": tuple(map(len, even_runs(service.model.layers, row.pp))),
+        "attention_dp": row.attention_dp,
+        "ep": row.ep if service.model.fewest_experts else 1,
+        "max_batch": max_batch,
+        "batch_tokens": batch_tokens,
+        "memory_share": row.memory_share or share,
+    }
+    return Setup.parse(fields)

@@ -1,0 +1,80 @@
+"""The columns of a serving run."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from meshfit.calibration.forecast import unknown_engine
+from meshfit.calibration.rows import Columns, Run
+from meshfit.hardware.cluster import MAX_DEVICES
+from meshfit.serving.engine import LLAMA_CPP, SGLANG, TRTLLM, VLLM, engine_name
+from meshfit.values import Count, Positive, Value
+
+FIGURES = ("ttft_ms", "tpot_ms", "output_tokens_per_s", "joules_per_output_token")
+_DECIMALS = (*FIGURES, "concurrency", "request_rate", "input_tokens", "output_tokens")
+_WHOLE = (
+    *("year", "devices", "tp", "pp", "ep", "attention_dp"),
+    *("requests", "max_batch", "batch_tokens"),
+)
+_Length = Annotated[float, Field(ge=1, le=1e8)]
+_Width = Annotated[Count, Field(le=MAX_DEVICES)]
+
+
+class Settings(Value):
+    engine: str = VLLM
+    engine_version: str | None = None
+    year: Annotated[Count, Field(ge=2000, le=2100)] | None = None
+    model: str
+    device: str
+    devices: _Width | None = None
+    tp: _Width | None = None
+    pp: _Width = 1
+    ep: _Width = 1
+    attention_dp: _Width = 1
+    weights: str | None = None
+    kv_cache: str | None = None
+    load: Literal["static", "closed", "open", "offline"] | None = None
+    concurrency: _Length | None = None
+    request_rate: Positive | None = None
+    requests: Count | None = None
+    input_tokens: _Length | None = None
+    output_tokens: _Length
+    lengths: Literal["fixed", "varied"] | None = None
+    max_batch: Count | None = None
+    batch_tokens: Count | None = None
+    memory_share: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _has_its_load(self) -> Self:
+        if self.load == "open" and not self.request_rate:
+            raise ValueError("an open load needs request_rate")
+        if self.load == "closed" and not (self.concurrency or self.max_batch):
+            raise ValueError("a closed load needs concurrency")
+        return self
+
+
+class Measured(Value):
+    source: str
+    outcome: Literal["ok", "oom"] | None = None
+    ttft_ms: Positive | None = None
+    tpot_ms: Positive | None = None
+    output_tokens_per_s: Positive | None = None
+    joules_per_output_token: Positive | None = None
+
+
+def _warnings(settings: Settings) -> list[str]:
+    if engine_name(settings.engine):
+        return []
+    return [unknown_engine(settings.engine, (VLLM, SGLANG, TRTLLM, LLAMA_CPP))]
+
+
+ServingRun = Run[Settings, Measured]
+COLUMNS = Columns(
+    Settings,
+    Measured,
+    ("output_tokens",),
+    (*_DECIMALS, "memory_share"),
+    _WHOLE,
+    {"load": {"poisson": "open", "batch": "static"}},
+    _warnings,
+)

@@ -1,0 +1,35 @@
+"""A training run's prediction beside its measurement."""
+
+from typing import Any
+
+from meshfit.calibration.training.forecast import Forecast
+
+SCORE_HEADERS = ("step\ntime", "peak\nmemory", "OOM\nmissed", "good\nrefused", "sweep\nregret")
+
+
+def fields(found: Forecast) -> dict[str, Any]:
+    prediction, plan, measured = found.prediction, found.prediction.plan, found.run.measured
+    compared = {
+        "measured_step_s": measured.step_s,
+        "step_error": found.step_error,
+        "measured_peak_memory_gib": measured.peak_memory_gib,
+        "memory_error": found.memory_error,
+    }
+    return {
+        "step_s": prediction.step_s,
+        "step_s_range": list(prediction.step_s_range),
+        "peak_memory_gib": found.memory_gib,
+        "memory_kind": found.run.settings.memory_kind,
+        "mfu": prediction.mfu,
+        "micro_batch": plan.micro_batch,
+        "virtual_stages": len(plan.stages[0].chunks),
+        "recomputed_layers": sum(stage.recomputed_layers for stage in plan.stages),
+    } | {key: value for key, value in compared.items() if value is not None}
+
+
+def figures(found: Forecast) -> list[tuple[str, float | None, float | None]]:
+    measured = found.run.measured
+    return [
+        ("step s", found.prediction.step_s, measured.step_s),
+        ("GiB", found.memory_gib, measured.peak_memory_gib),
+    ]

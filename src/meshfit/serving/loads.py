@@ -1,0 +1,137 @@
+"""One replica under a benchmark's load, from the requests' mean lengths, in closed form."""
+
+import math
+from typing import Literal, NamedTuple
+
+from meshfit.serving.price.replica import Replica
+
+_FEW = 16  # Of more sequences than this, a fraction stands for the mean of many batches.
+
+
+class Load(NamedTuple):
+    # One batch run to its end; busy clients; Poisson arrivals; or all the requests at once.
+    kind: Literal["static", "closed", "open", "offline"]
+    requests: float
+    input_tokens: float
+    output_tokens: float
+    clients: float = 1
+    rate: float = 0
+    varied: bool = False  # Whether lengths differ, so that requests do not end together.
+
+
+class Figures(NamedTuple):
+    """Means, except that a static batch's `ttft_s` is its last request's."""
+
+    ttft_s: float
+    tpot_s: float
+    output_tokens_per_s: float
+    joules_a_token: float | None
+
+
+class _Batches:
+    """The steps of one lane, for requests of the load's lengths."""
+
+    def __init__(self, replica: Replica, load: Load) -> None:
+        self._steps, self._mixes = replica.steps, replica.engine.mixes_phases
+        self._budget, self._chunk = replica.batch_tokens, replica.setup.batch_tokens
+        self.prompt, self.decodes = load.input_tokens, load.output_tokens - 1
+        self._context = load.input_tokens + load.output_tokens / 2
+        self._near = min(self._context, self._steps.window)
+        # A cache that pre-empts stays full of requests that are, on average, half done.
+        held = self.prompt + self.decodes if replica.engine.reserves_output else self._context
+        lane_bytes = replica.cache_bytes / replica.lanes
+        room = lane_bytes / max(1, replica.cache.sequence_bytes(math.ceil(held)))
+        # Where the model does not fit, the times are those that it would have with room.
+        room = (room if room > _FEW else room // 1) if replica.fits else math.inf
+        self.most = max(1.0, min(replica.max_batch, room))
+        if self._mixes and load.kind != "static":
+            # Beyond this, requests end as fast as a step's tokens let them start.
+            share = load.output_tokens / (load.input_tokens + load.output_tokens)
+            self.most = min(self.most, max(1.0, self._budget * share))
+        # A request that comes back just misses the next step, and one more if that was chosen.
+        self.missed_steps = 1 + replica.schedules_ahead
+
+    def decode_s(self, running: float) -> float:
+        return self._steps.step_s(running, running * self._context, running * self._near)
+
+    def prefill(self, prompts: float, riders: float) -> tuple[float, float]:
+        """The steps that take in `prompts` at once beside `riders` decoding, and each's time."""
+        riders = riders if self._mixes else 0.0
+        room = max(1.0, min(self._budget - riders, prompts * self._chunk))
+        tokens = prompts * self.prompt
+        count = math.ceil(tokens / room) if tokens < 4 * room else tokens / room
+        each = tokens / count
+        new = min(each, self.prompt, self._chunk)
+        chunks = [(new, (self.prompt - new) / 2)]
+        context = riders * self._context
+        return count, self._steps.step_s(riders, context, riders * self._near, chunks, each / new)
+
+    def added_s(self, prompts: float, running: float) -> float:
+        """What taking in one of `prompts` at once delays the `running` requests by."""
+        count, each_s = self.prefill(prompts, running)
+        return count * (each_s - self._mixes * self.decode_s(running)) / prompts
+
+
+def under_load(replica: Replica, load: Load) -> Figures:
+    lanes = min(replica.lanes, load.requests, load.clients if load.kind == "closed" else math.inf)
+    lane = load._replace(
+        requests=load.requests / lanes, clients=load.clients / lanes, rate=load.rate / lanes
+    )
+    batches = _Batches(replica, lane)
+    solve = _closed if load.kind == "closed" else _at_once
+    ttft_s, tpot_s, span_s = solve(batches, lane)
+    if load.kind == "closed":
+        ttft_s += replica.steps.request_s(load.input_tokens)
+    tokens = load.requests * load.output_tokens
+    joules = replica.joules(span_s, span_s, tokens + load.requests * load.input_tokens)
+    return Figures(ttft_s, tpot_s, tokens / span_s, joules and joules / tokens)
+
+
+def _at_once(batches: _Batches, load: Load) -> tuple[float, float, float]:
+    """Requests run in waves of as many as fit."""
+    running = min(load.requests, batches.most)
+    count, each_s = batches.prefill(running, 0)
+    first_s, decode_s = count * each_s, batches.decode_s(running)
+    if load.requests <= running:
+        span_s = first_s + batches.decodes * decode_s
+        if load.kind == "static":
+            return first_s, decode_s, span_s
+        ttft_s = (first_s + each_s) / 2
+        return ttft_s, max(decode_s, (span_s - ttft_s) / max(1, batches.decodes)), span_s
+    waves = load.requests / running
+    added_s = batches.added_s(running, running)
+    wave_s = running * added_s + (batches.decodes + 1) * decode_s
+    last = waves % 1
+    # However few are left for the last wave, it takes as many steps.
+    tail_s = batches.decodes * (batches.decode_s(last * running) - last * decode_s)
+    if load.varied or waves > 8:
+        tail_s = batches.decodes * batches.decode_s(1) / 2
+    span_s = waves * wave_s + tail_s
+    if load.kind == "static":
+        return span_s - batches.decodes * decode_s, decode_s, span_s
+    ttft_s = first_s / 2 + (waves - 1) * wave_s / 2 * (1 - 1 / waves if load.varied else 1)
+    return ttft_s, wave_s / (batches.decodes + 1), span_s
+
+
+def _closed(batches: _Batches, load: Load) -> tuple[float, float, float]:
+    running = min(load.clients, batches.most)
+    decode_s, life = batches.decode_s(running), batches.decodes + 1
+    burst, burst_each_s = batches.prefill(running, running / 2)
+    burst_ttft_s = (burst + 1) / 2 * burst_each_s
+    # Of equal requests, those that began in one step end in one step, and come back together.
+    together = max(1.0, running / (life if load.varied else burst))
+    count, each_s = batches.prefill(together, running - together)
+    added_s = batches.added_s(together, running - together)
+    life_s = batches.decodes * decode_s + (running - together) * added_s
+    own_s, missed_s = count * each_s, decode_s * batches.missed_steps * (running > together)
+    if load.varied:
+        busy = min(0.95, (running - 1) * own_s / together / (life_s + own_s))
+        wait_s = missed_s + own_s * busy / (1 - busy) / 2
+    else:
+        wait_s = each_s * batches.missed_steps * (together < running)
+    cycle_s = life_s + own_s + missed_s
+    queue_s = (load.clients / running - 1) * cycle_s
+    first = min(1.0, load.clients / load.requests)
+    ttft_s = first * burst_ttft_s + (1 - first) * (own_s + wait_s) + queue_s * (1 - first / 2)
+    tpot_s = life_s / batches.decodes if batches.decodes else decode_s
+    return ttft_s, tpot_s, load.requests / running * cycle_s
