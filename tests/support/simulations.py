@@ -46,6 +46,8 @@ def shrink_caches(monkeypatch, tokens, host_tokens=0):
         replica.cache_bytes = replica.cache.capacity_bytes * replica.setup.attention_dp
 
     monkeypatch.setattr(Replica, "__init__", shrunk)
+    # A real engine also wants room for a chunk beside each window, which would leave none scarce.
+    monkeypatch.setattr(Replica, "fits", True)
 
 
 def split_plan(prefills=1, decodes=1, cluster="8xh100-sxm", **fields):

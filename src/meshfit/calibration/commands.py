@@ -61,8 +61,8 @@ def calibrate_profile(
         raise MeshfitError("A profile is for training or for serving. Fit the two kinds apart.")
     found: Calibration[Any]
     if True in served:
-        first = load_serving_profile(profile)
-        first = physical_profile(ServingProfile, to_serve.priors()) if from_priors else first
+        physical = physical_profile(ServingProfile, to_serve.priors())
+        first = physical if from_priors else load_serving_profile(profile)
         found = calibrate(rows, to_serve.method(_loader()), first, tell)
     else:
         start = load_profile(profile) if profile else shipped_profile("accelerator")

@@ -14,8 +14,6 @@ from meshfit.cost.profile import BaseProfile, Errors, P, is_share
 
 Array = NDArray[np.float64]
 Priors = dict[str, dict[str, Any]]  # By aim, and then by constant.
-# Runs of one source share their quirks, so together they weigh at most as this many.
-_INDEPENDENT_RUNS = 8
 _LEAST_MOVE, _LONGEST_STEP, _SETTLED = 1e-4, 0.7, 0.01
 _CEILING_GIVE = 0.003
 _FEW_RUNS = 100
@@ -24,8 +22,13 @@ _NEWEST_YEAR = 2026
 
 def physical_profile(kind: type[P], priors: Priors) -> P:
     """What is believed before any run is seen."""
-    shared = {name: keys["value"] for part in priors.values() for name, keys in part.items()}
-    return kind(year=_NEWEST_YEAR, errors=Errors(measured=0.5, unmeasured=0.5), shared=shared)
+    named = {name: keys for part in priors.values() for name, keys in part.items()}
+    return kind(
+        year=_NEWEST_YEAR,
+        errors=Errors(measured=0.5, unmeasured=0.5),
+        shared={name: keys["value"] for name, keys in named.items()},
+        per_year_of_age={name: keys["yearly"] for name, keys in named.items() if "yearly" in keys},
+    )
 
 
 class _Knob(NamedTuple):
@@ -53,6 +56,8 @@ class Aim(NamedTuple, Generic[F]):
     priors: dict[str, Any]
     targets: Callable[[Sequence[F]], list[Target[F]]]
     nudge: float = 1e-4  # Of a constant's logarithm, to find a derivative.
+    # Runs of one source share their quirks, so together they weigh at most as this many.
+    independent_runs: int = 8
 
 
 class _Part(Generic[F]):
@@ -60,6 +65,7 @@ class _Part(Generic[F]):
 
     def __init__(self, aim: Aim[F], targets: list[Target[F]], start: BaseProfile) -> None:
         self.targets, self._start, self._nudge = targets, start, aim.nudge
+        self._independent = aim.independent_runs
         traits = [target.forecast.traits for target in targets]
         self._lenders = {each.engine: each.lender for each in traits}
         groups = list(map(self._groups, traits))
@@ -144,7 +150,7 @@ class _Part(Generic[F]):
     def _step(self, targets: list[Target[F]], errors: Array, slopes: Array, moves: Array) -> Array:
         kinds = [(t.forecast.run.measured.source, t.figure, t.side) for t in targets]
         counts, sides = Counter(kinds), np.array([target.side for target in targets])
-        weights = np.array([min(1, _INDEPENDENT_RUNS / counts[kind]) ** 0.5 for kind in kinds])
+        weights = np.array([min(1, self._independent / counts[kind]) ** 0.5 for kind in kinds])
         noises = np.array([target.noise for target in targets])
         spreads = np.array([knob.spread for knob in self._knobs])
 
@@ -155,6 +161,15 @@ class _Part(Generic[F]):
             beyond = np.maximum(0.0, self._ceilings @ tried - self._headroom) / _CEILING_GIVE
             return np.concatenate([weights * robust, tried / spreads, beyond])
 
+        def jacobian(tried: Array) -> Array:
+            scaled = (errors + slopes @ (tried - moves)) / noises
+            root = np.sqrt(1 + scaled**2)
+            gains = weights / noises * np.sqrt((root + 1) / 2) / root * (scaled * sides >= 0)
+            pressed = (self._ceilings @ tried > self._headroom) / _CEILING_GIVE
+            return np.vstack(
+                [gains[:, None] * slopes, np.diag(1 / spreads), pressed[:, None] * self._ceilings]
+            )
+
         room = [
             -math.log(self._start.shared[k.name] or 1)
             if k.table == "shared" and is_share(k.name)
@@ -163,7 +178,7 @@ class _Part(Generic[F]):
         ]
         upper = np.maximum(moves, np.minimum(moves + _LONGEST_STEP, room))
         found: Array = least_squares(
-            residuals, moves, bounds=(moves - _LONGEST_STEP, upper), x_scale=spreads
+            residuals, moves, jacobian, bounds=(moves - _LONGEST_STEP, upper), x_scale=spreads
         ).x
         return found
 

@@ -49,12 +49,16 @@ class ServingConstants(NamedTuple):
     # The device's idle time around a kernel, and the kernels that routing adds to a layer.
     kernel_gap_s: float
     routing_kernels: float
+    # The same on fp4 cores, whose expert kernels have most of the routing built in.
+    fp4_routing_kernels: float
     # Those that cast a matmul's input to 8 or 4 bits.
     casting_kernels: float
-    # A small collective between two devices on a fast link. Each doubling adds half of it.
+    # A small collective between two devices on a fast link, and what each doubling of them adds.
     collective_s: float
-    # Collectives' rates against those of training's far larger ones.
+    doubling_s: float
+    # Collectives' rates against those of training's far larger ones, and the same over PCIe.
     link_factor: float
+    bus_factor: float
     # The host's time to issue a kernel, in a step that replays no recorded graph: from Python,
     # and from compiled code.
     launch_s: float

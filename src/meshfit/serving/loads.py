@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 from meshfit.serving.price.replica import Replica
 
 _FEW = 16  # Of more sequences than this, a fraction stands for the mean of many batches.
+# Where lengths vary, the longest outputs run on nearly alone for this many mean lengths.
+_TAIL = 1.5
 
 
 class Load(NamedTuple):
@@ -92,12 +94,15 @@ def _at_once(batches: _Batches, load: Load) -> tuple[float, float, float]:
     running = min(load.requests, batches.most)
     count, each_s = batches.prefill(running, 0)
     first_s, decode_s = count * each_s, batches.decode_s(running)
+    varied = load.varied and load.kind != "static"
+    stragglers_s = varied * _TAIL * (1 - 1 / running) * batches.decodes * batches.decode_s(1)
     if load.requests <= running:
         span_s = first_s + batches.decodes * decode_s
         if load.kind == "static":
             return first_s, decode_s, span_s
         ttft_s = (first_s + each_s) / 2
-        return ttft_s, max(decode_s, (span_s - ttft_s) / max(1, batches.decodes)), span_s
+        tpot_s = max(decode_s, (span_s - ttft_s) / max(1, batches.decodes))
+        return ttft_s, tpot_s, span_s + stragglers_s
     waves = load.requests / running
     added_s = batches.added_s(running, running)
     wave_s = running * added_s + (batches.decodes + 1) * decode_s
@@ -106,7 +111,7 @@ def _at_once(batches: _Batches, load: Load) -> tuple[float, float, float]:
     tail_s = batches.decodes * (batches.decode_s(last * running) - last * decode_s)
     if load.varied or waves > 8:
         tail_s = batches.decodes * batches.decode_s(1) / 2
-    span_s = waves * wave_s + tail_s
+    span_s = waves * wave_s + max(tail_s, stragglers_s)
     if load.kind == "static":
         return span_s - batches.decodes * decode_s, decode_s, span_s
     ttft_s = first_s / 2 + (waves - 1) * wave_s / 2 * (1 - 1 / waves if load.varied else 1)

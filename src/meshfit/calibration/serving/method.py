@@ -17,6 +17,10 @@ _TIME_NOISE = {"tpot_ms": 0.03, "output_tokens_per_s": 0.03, "ttft_ms": 0.08}
 _ENERGY_NOISE = {"joules_per_output_token": 0.03}
 # A simulated load moves in small jumps, which a smaller nudge would take for slopes.
 _NUDGE = 0.02
+# For each of a source's figures, of which it has up to three.
+_INDEPENDENT_RUNS = 3
+# Up to so many sequences, a step reads far more of the weights than of chat prompts' cache.
+_LIGHT_BATCH = 64
 
 
 def priors() -> Priors:
@@ -26,8 +30,8 @@ def priors() -> Priors:
 def method(load_model: Callable[[str], Architecture]) -> Method[Forecast, ServingProfile]:
     return Method(
         aims=[
-            Aim(priors()["time"], partial(_targets, _TIME_NOISE), _NUDGE),
-            Aim(priors()["energy"], partial(_targets, _ENERGY_NOISE), _NUDGE),
+            Aim(priors()["time"], partial(_targets, _TIME_NOISE), _NUDGE, _INDEPENDENT_RUNS),
+            Aim(priors()["energy"], partial(_targets, _ENERGY_NOISE), _NUDGE, _INDEPENDENT_RUNS),
         ],
         forecast=lambda run, profile: forecast(run, resolve(run, load_model), profile),
         engine_column="engine",
@@ -50,5 +54,12 @@ def _targets(noises: Mapping[str, float], forecasts: Sequence[Forecast]) -> list
         Target(found, partial(log_error, figure), figure=figure, noise=noise)
         for found in forecasts
         for figure, noise in noises.items()
-        if found.error(figure) is not None
+        if found.error(figure) is not None and not _rests_on_a_guess(found, figure)
     ]
+
+
+def _rests_on_a_guess(found: Forecast, figure: str) -> bool:
+    """A guess at the prompts' length would be fitted as if it were the engine's doing."""
+    if found.run.settings.input_tokens or figure in _ENERGY_NOISE:
+        return False
+    return figure != "tpot_ms" or not 0 < (found.run.settings.concurrency or 0) <= _LIGHT_BATCH

@@ -19,7 +19,7 @@ from meshfit.serving.plan import Pool, Service, ServingPlan, Setup
 from meshfit.serving.price.replica import Replica, pool_replicas
 from meshfit.units import even_runs
 
-_CHAT_PROMPT_TOKENS = 512
+_CHAT_PROMPT_TOKENS = 256  # About the mean of ShareGPT's.
 # Benchmarks send each client this many requests, and otherwise this many in all.
 _REQUESTS_A_CLIENT, _REQUESTS = 10, 1000
 # Whoever measures an engine's peak throughput gives it nearly all the memory.

@@ -12,11 +12,12 @@ _LARGE_BYTES = 2**26
 
 
 class Line(NamedTuple):
-    # Devices that write into each other's memory need only this many rounds, of a profile's
-    # `collective_s` each. Over other links, the latency is that of a library's collective.
-    rounds: float = 0.0
+    # Among devices that write into each other's memory, a profile has the latency, by how often
+    # their number is doubled beyond two. Over other links, it is that of a library's collective.
+    doublings: int | None = None
     latency_s: float = 0.0
     byte_s: float = 0.0
+    on_bus: bool = False  # Whether it stays inside a node, and crosses PCIe there.
 
 
 class Links(NamedTuple):
@@ -39,9 +40,10 @@ def stage_links(
         group = Group(size, routes, constants)
         latency_s = time_s(group, 0)
         byte_s = (time_s(group, _LARGE_BYTES) - latency_s) / _LARGE_BYTES
-        if all(leg.level == "fast_link" for route in routes for leg in route):
-            return Line((1 + (size - 1).bit_length()) / 2, 0.0, byte_s)
-        return Line(0.0, latency_s, byte_s)
+        levels = {leg.level for route in routes for leg in route}
+        if levels == {"fast_link"}:
+            return Line((size - 1).bit_length() - 1, 0.0, byte_s)
+        return Line(None, latency_s, byte_s, levels <= {"fast_link", "node_link"})
 
     whole = topology.routes(ranks, 1, setup.width) if setup.attention_dp > 1 else frozenset()
     return Links(

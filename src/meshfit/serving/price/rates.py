@@ -23,6 +23,7 @@ class Peaks(NamedTuple):
     narrow_flops: float | None  # The same in the weights' format, if the device has it.
     math: str
     unpacks: bool
+    fp4_cores: bool  # Whether those multiply the weights.
     vector_operations: float
     memory_bytes: float
     host_link_bytes: float
@@ -43,6 +44,7 @@ def peaks(device: Device, weights: str) -> Peaks:
         narrow_flops=rate * share if rate and rate > wide else None,
         math=stored.math,
         unpacks=stored.bits < 16 and (stored.gguf or not rate),
+        fp4_cores=bool(rate) and weights in ("nvfp4", "mxfp4"),
         vector_operations=(device.fp32_tflops or min(wide, _USUAL_VECTOR_TFLOPS)) * TFLOP / 2,
         memory_bytes=device.memory_gb_per_s * GB,
         host_link_bytes=(device.host_gb_per_s or _PCIE_GB_PER_S) * GB * _HOST_LINK_EFFICIENCY,

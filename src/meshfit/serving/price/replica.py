@@ -36,7 +36,7 @@ class Replica:
         profile: ServingProfile | None = None,
     ) -> None:
         self.service, self.setup, self.ranks, self._topology = service, setup, ranks, topology
-        self._profile = profile or shipped_serving_profile()
+        self._profile = profile
         self.engine = engine = find_engine(service.engine, service.year)
         self._stage_ranks = [
             as_range(ranks[start : start + setup.width])
@@ -82,14 +82,15 @@ class Replica:
         """The same, priced with another profile."""
         other = copy.copy(self)
         other._profile, other._peaks, other._links = profile, self._peaks, self._links
+        other.bound_tokens_per_s = self.bound_tokens_per_s
         for name in ("steps", "_constants"):
             vars(other).pop(name, None)
         return other
 
     @cached_property
     def _constants(self) -> list[ServingConstants]:
-        year = self.service.year
-        return [constants_of(self._profile, self.engine, year, device) for device in self.devices]
+        profile, year = self._profile or shipped_serving_profile(), self.service.year
+        return [constants_of(profile, self.engine, year, device) for device in self.devices]
 
     @cached_property
     def steps(self) -> Steps:

@@ -55,7 +55,8 @@ class Stage:
         self._weight_rate = peak.memory_bytes * constants.weight_efficiency
         self._host_bytes = shard.host_bytes(setup)
         casts = shard.packed_matmuls * constants.casting_kernels * bool(peak.narrow_flops)
-        self._kernels = shard.kernels + shard.expert_layers * constants.routing_kernels + casts
+        routing = constants.fp4_routing_kernels if peak.fp4_cores else constants.routing_kernels
+        self._kernels = shard.kernels + shard.expert_layers * routing + casts
 
     def key_s(self, queries: float = 1) -> tuple[float, float]:
         """What a decoding sequence pays for each token of its context, and of its window."""
@@ -94,8 +95,10 @@ class Stage:
         return device_s
 
     def _arithmetic_s(self, values: float, rows: float, flop_rate: float, unpacks: bool) -> float:
+        if not rows:
+            return 0.0
         constants = self._constants
-        paid_rows = rows + constants.padded_rows * rows / (rows + constants.thin_rows)
+        paid_rows = rows + constants.padded_rows / (1 + (constants.thin_rows / rows) ** 2)
         unpacked = unpacks * constants.unpack_operations * (1 + rows / constants.unpack_tile_rows)
         return values * (2 * paid_rows / flop_rate + unpacked / self._peak.vector_operations)
 
@@ -155,8 +158,12 @@ class Stage:
         return layers_s + send_s + logits_s
 
     def _line_s(self, line: Line, size: float) -> float:
-        latency_s = line.latency_s + line.rounds * self._constants.collective_s
-        return latency_s + size * line.byte_s / self._constants.link_factor
+        constants = self._constants
+        latency_s = line.latency_s
+        if line.doublings is not None:
+            latency_s = constants.collective_s + line.doublings * constants.doubling_s
+        factor = constants.bus_factor if line.on_bus else constants.link_factor
+        return latency_s + size * line.byte_s / factor
 
 
 def touched_share(chosen: float, tokens: float, diversity: float) -> float:

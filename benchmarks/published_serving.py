@@ -1,0 +1,147 @@
+"""The serving model against published runs, vLLM's logged caches, and request-by-request logs."""
+
+import argparse
+import csv
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tables import print_table
+
+from meshfit.calibration.commands import predict_runs
+from meshfit.cost.serving_profile import load_serving_profile
+from meshfit.serving.simulator.run import simulate
+from meshfit.serving.trace import Trace
+
+FIGURES = {"TPOT": "tpot_error", "Throughput": "throughput_error", "TTFT": "ttft_error"}
+CHECKS = {"after": "fitted", "model": "models left out", "source": "source left out"}
+# Their publishers give no launch options or dates, or do not say which tokens they count.
+NOISY = {("gpustack", None), ("aiconfigurator", None), ("rocm_vllm", "offline")}
+# It gives no prompts' lengths, and a median gap in place of a mean.
+FOR_ENERGY = "mlenergy"
+REPLAYED, REPLAYED_BATCH_TOKENS = "llmservingsim", 2048
+
+
+def read_rows(path: Path, models: Path) -> list[dict]:
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    return [row | {"model": (models / row["model"]).resolve()} for row in rows]
+
+
+def write_rows(path: Path, rows: list[dict]) -> Path:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, dict.fromkeys(key for row in rows for key in row))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def is_noisy(row: dict) -> bool:
+    return bool({(row["source"], None), (row["source"], row["load"])} & NOISY)
+
+
+def run_meshfit(*arguments: object) -> dict:
+    command = [sys.executable, "-m", "meshfit", *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def show_checks(checks: dict) -> None:
+    def cells(sources: list[str]) -> list[str]:
+        columns = (
+            [error for s in sources if (error := checks[check]["sources"][s][key]) is not None]
+            for key in FIGURES.values()
+            for check in CHECKS
+        )
+        return [percent(statistics.mean(errors)) if errors else "" for errors in columns]
+
+    sources, runs = list(checks["after"]["sources"]), checks["after"]["runs"]
+    rows = [[s, str(sum(run["source"] == s for run in runs)), *cells([s])] for s in sources]
+    rows.append(["mean", "", *cells([source for source in sources if source != FOR_ENERGY])])
+    head = [f"{figure}, {check}" for figure in FIGURES for check in CHECKS.values()]
+    print_table(["Source", "Runs", *head], rows)
+    for check, name in CHECKS.items():
+        found = checks[check]
+        print(f"{name}: energy {percent(found['energy_error'])}, ", end="")
+        print(f"good runs refused {percent(found['good_refused'])}")
+
+
+def show_noisy(runs: Path, profile: Path) -> None:
+    sources = run_meshfit("predict", runs, "--profile", profile)["errors"]["sources"]
+    rows = [[name, *(percent(sources[name][key]) for key in FIGURES.values())] for name in sources]
+    print_table(["Left aside", *FIGURES], rows)
+
+
+def show_capacities(folder: Path, scratch: Path) -> None:
+    logged = read_rows(folder / "vllm_kv_capacity.csv", folder)
+    kept = ("model", "engine_version", "device", "tp", "pp", "weights", "kv_cache")
+    runs = [
+        {key: row[key] for key in kept}
+        | {"memory_share": row["gpu_memory_utilization"], "output_tokens": 1}
+        | {"input_tokens": int(row["max_model_len"] or 8192) - 1}
+        for row in logged
+    ]
+    found = run_meshfit("predict", write_rows(scratch / "caches.csv", runs))["runs"]
+    errors, rows = [], []
+    for row, run in zip(logged, found, strict=True):
+        errors.append(abs(error := run["kv_cache_tokens"] / int(row["kv_cache_tokens"]) - 1))
+        if abs(error) > 0.05:
+            names = [row["model"].stem, row["tp"], row["kv_cache_tokens"]]
+            rows.append([*names, str(run["kv_cache_tokens"]), f"{error:+.1%}"])
+    print_table(["Beyond 5%", "tp", "Logged tokens", "Predicted", "Error"], rows)
+    print(f"{len(errors)} caches: median {statistics.median(errors):.1%}, worst {max(errors):.1%}")
+
+
+def show_replays(folder: Path, rows: list[dict], profile: Path, scratch: Path) -> None:
+    table = []
+    runs = [row | {"batch_tokens": REPLAYED_BATCH_TOKENS} for row in rows]
+    benches = [run.bench for run in predict_runs([write_rows(scratch / "logs.csv", runs)], profile)]
+    for row, bench in zip(rows, benches, strict=True):
+        name = row["note"].partition("replays/")[2].partition(";")[0]
+        lines = (folder / "replays" / name).read_text(encoding="utf-8").splitlines()
+        log = sorted(map(json.loads, lines), key=lambda request: request["queued_ts"])
+        inputs, outputs = ([r[key] for r in log] for key in ("input_toks", "output_toks"))
+        trace = Trace(name, [r["queued_ts"] - log[0]["queued_ts"] for r in log], inputs, outputs)
+        service = bench.plan.service.replace(context=32768)
+        found = simulate(bench.plan.replace(service=service), trace, load_serving_profile(profile))
+        first = [r["first_token_ts"] - r["queued_ts"] for r in log]
+        each = [(r["last_token_ts"] - r["first_token_ts"]) / (r["output_toks"] - 1) for r in log]
+        cells = [Path(name).stem]
+        for measured, predicted in (first, found.ttft_s), (each, found.tpot_s):
+            real, own = (
+                statistics.quantiles(s, n=100, method="inclusive") for s in (measured, predicted)
+            )
+            cells += [f"{1e3 * real[p]:,.0f}, {own[p] / real[p] - 1:+.0%}" for p in (49, 98)]
+        table.append(cells)
+    print_table(["Measured ms, error", "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99"], table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="Has serving/, replays/ and the caches' CSV.")
+    parser.add_argument("--profile", type=Path, default="src/meshfit/cost/profiles/serving.toml")
+    parser.add_argument("--fit", action="store_true", help="Fit the profile anew, and write it.")
+    given = parser.parse_args()
+    runs = given.folder / "serving"
+    rows = [row for path in sorted(runs.glob("*.csv")) for row in read_rows(path, runs)]
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        if given.fit:
+            clean = write_rows(scratch / "clean.csv", [row for row in rows if not is_noisy(row)])
+            show_checks(
+                run_meshfit("calibrate", clean, "--from-priors", "-o", given.profile)["checks"]
+            )
+        show_noisy(write_rows(scratch / "noisy.csv", list(filter(is_noisy, rows))), given.profile)
+        show_capacities(given.folder, scratch)
+        replayed = [row for row in rows if row["source"] == REPLAYED]
+        show_replays(given.folder, replayed, given.profile, scratch)
+
+
+if __name__ == "__main__":
+    main()
