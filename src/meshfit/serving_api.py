@@ -25,6 +25,7 @@ from meshfit.serving.search.problem import Effort, Problem, Tell
 from meshfit.serving.search.rented import Rented
 from meshfit.serving.search.supply import Supply
 from meshfit.serving.search.workload import Workload, needed_context
+from meshfit.serving.simulator.prices import PriceBook
 from meshfit.serving.study import ServingStudy
 from meshfit.serving.trace import Trace
 from meshfit.serving.traffic.source import load_traffic
@@ -88,7 +89,7 @@ def study_serving(
     workload = Workload(trace, target, service.context, sustained=bool(traffic.get("rate")))
     supply = _supply(cluster, devices, network_gbps, whole_instances, engine)
     problem = Problem(
-        service, workload, supply, pins, load_serving_profile(profile), Effort(), tell
+        service, workload, supply, pins, load_serving_profile(profile), Effort(), PriceBook(), tell
     )
     study = search(problem, top, context is not None, _REPORTED_MISSES * (report is not None))
     if output is not None:

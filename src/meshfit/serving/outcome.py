@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from meshfit.serving.plan import Target
@@ -45,9 +46,13 @@ class Outcome:
     def output_tokens_per_s(self) -> float:
         return self.output_tokens / self.duration_s if self.duration_s else 0.0
 
+    @cached_property
+    def _ordered(self) -> tuple[list[float], list[float]]:
+        return _ordered_ms(self.ttft_s), _ordered_ms(self.tpot_s)
+
     def at_percentile_ms(self, percent: float) -> tuple[float | None, float | None]:
         """The times to the first token and per output token. None where there are none."""
-        ttft, tpot = _ordered_ms(self.ttft_s), _ordered_ms(self.tpot_s)
+        ttft, tpot = self._ordered
         return (
             percentile(ttft, percent) if ttft else None,
             percentile(tpot, percent) if tpot else None,

@@ -16,6 +16,9 @@ _SLICES, _FIRST_SPEED, _PRECISION = 3, 1.3, 1.1
 # A speed that the whole trace refutes is given up, with this much of the gain that is left.
 _RETREAT = 0.7
 _LEAST_GAIN = 0.005
+# Beyond this share of what replicas can bear, a queue outlasts a slice. Below it, slices are held
+# against the whole trace only if that takes little effort.
+_HEAVY_LOAD, _LIGHT_EFFORT = 0.6, 10_000
 
 # What `strain_of` gives, when requests come so many times as often.
 Strain = Callable[[float], float]
@@ -41,8 +44,10 @@ def headroom(order: Order, offer: Offer, budget: float = 0.0) -> float | None:
         return exact[speed]
 
     strain = _on_slices(rehearsal, offer.outcome, workload) if rehearsal.saves else whole
-    speed = _limit(strain, now, bearable_speed(order))
-    spare = budget - effort(offer.plan, workload.trace)
+    speed = _limit(strain, now, bearable := bearable_speed(order))
+    each = effort(order, workload.trace)
+    doubtful = each < _LIGHT_EFFORT or speed > _HEAVY_LOAD * bearable
+    spare = budget - each if doubtful else 0
     while speed > 1 + _LEAST_GAIN and problem.effort.spent < spare and whole(speed) > 1:
         speed = _between((1.0, now), (speed, whole(speed))) ** _RETREAT
     return speed - 1 if speed > 1 + _LEAST_GAIN else 0.0

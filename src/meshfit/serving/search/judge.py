@@ -17,8 +17,11 @@ _PLACES, _TAIL_PLACES = (0, 0.5, 0.85, 0.2, 0.65, 0.35), (0, 0.15, 0.45, 0.05, 0
 _TAIL_SHARE = 0.05
 # In haste, this many slices are enough to show this many times the allowed misses.
 _HASTY_SLICES, _HASTY_EXCESS = 3, 2.0
+_PLAIN_EXCESS = 1.5
 # What is inferred from a sample, and not seen, counts with its odds of a miss divided by this.
 _DOUBT = 2.0
+# With so many slices, a whole run costs too much to spend on a likely miss.
+_MANY_SLICES = 24
 _FULL_CACHE_SHARE = 0.97
 
 
@@ -56,7 +59,7 @@ class Judge:
         self.hasty = False
 
     def screen(self, order: Order) -> Verdict:
-        """A miss is all but sure. A pass is sure only if it comes with an offer."""
+        """A pass is sure only if it comes with an offer."""
         if order not in self._verdicts:
             plan = order.plan()
             if plan is None or why_not_plan(plan):
@@ -120,29 +123,34 @@ class Judge:
         places = _TAIL_PLACES if workload.allowed_share <= _TAIL_SHARE else _PLACES
         usual = dict.fromkeys(int(place * len(slices)) for place in places)
         samples: dict[int, _Sample] = {}
+        trusting = self.hasty or len(slices) >= _MANY_SLICES
         # To show a likely miss on the busiest quarter is cheaper than to play the whole trace.
         for place in usual | dict.fromkeys(range(len(slices) // 4)):
             outcome = rehearsal.part(slices[place])
             samples[place] = self._sample(outcome, rehearsal.replicas, rehearsal.faithful)
             least = [_least_share(samples, len(slices), kind) for kind in (0, 1)]
             likely = [_likely_share(samples, len(slices), kind) for kind in (0, 1)]
-            clear = max(likely) > _HASTY_EXCESS * workload.allowed_share
-            enough = _HASTY_SLICES if clear else len(usual)
+            excess, sampled = max(likely) / self._allowed_share, len(samples) >= len(usual)
             if (
                 max(least) > sure_share
-                or max(likely) <= workload.allowed_share / 2
-                or (len(samples) >= len(usual) and max(likely) < 1.3 * sure_share)
-                or (self.hasty and len(samples) >= enough)
+                or excess <= 0.5
+                or (sampled and (excess <= 1 if trusting else max(likely) < 1.3 * sure_share))
+                or (sampled and (self.hasty or (trusting and excess > _PLAIN_EXCESS)))
+                or (
+                    trusting
+                    and len(samples) >= _HASTY_SLICES
+                    and excess > _HASTY_EXCESS * (2 - self.hasty)
+                )
             ):
                 break
         late, slow = (share > sure_share for share in least)
-        if self.hasty and not (late or slow):
+        if trusting and not (late or slow):
             late, slow = (share > workload.allowed_share for share in likely)
         full = any(sample.cache_full for sample in samples.values())
         return Verdict(
             late,
             slow,
-            max(likely) / self._allowed_share,
+            excess,
             full,
             samples[0].spare_batch,
             likely[0] > likely[1],

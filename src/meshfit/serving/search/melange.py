@@ -10,10 +10,10 @@ _MOST_NODES = 2000  # Of the solver's tree. A limit in time would make the answe
 
 
 class Limit(NamedTuple):
-    """A replica of each type `uses` so many devices of a kind, of which `available` exist."""
+    """A replica of each type `uses` so many devices or dollars, of which `available` exist."""
 
-    uses: Sequence[int]
-    available: int
+    uses: Sequence[float]
+    available: float
 
 
 class Mix(NamedTuple):

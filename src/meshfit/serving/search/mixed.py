@@ -24,7 +24,7 @@ _EDGES = tuple(2**power for power in range(8, 21))
 _ROUNDS = 4
 # What bursts are taken to add to a load, until a simulation has shown more.
 _FIRST_MARGIN, _MARGIN_STEP = 1.15, 1.15
-_SHARE_DIGITS = 3
+_SHARE_DIGITS, _LEAST_SAVING = 3, 0.001
 
 
 class _Bucket(NamedTuple):
@@ -54,8 +54,8 @@ def cheapest_mixed(
         capacities = [[speed / margins[kind] for speed in speeds[kind]] for kind in kinds]
         if _fractional_cost(rates, capacities, prices) >= size(bar):
             return None
-        mix = cheapest_mix(rates, capacities, prices, limits=_limits(problem, kinds))
-        if mix is None or mix.cost >= size(bar) - 1e-9:
+        limits = [*_limits(problem, kinds), Limit(prices, size(bar) - _LEAST_SAVING)]
+        if (mix := cheapest_mix(rates, capacities, prices, limits=limits)) is None:
             return None
         used, routes = _routes(mix, buckets)
         if len(used) == 1:  # That kind alone has been tried, so it needs more than was thought.

@@ -10,6 +10,7 @@ from meshfit.serving.plan import Service
 from meshfit.serving.search.pins import Pins
 from meshfit.serving.search.supply import Supply
 from meshfit.serving.search.workload import Workload
+from meshfit.serving.simulator.prices import PriceBook
 
 # What is being done, and how many of how many parts of it are finished.
 Tell = Callable[[str, int, int], None]
@@ -36,4 +37,5 @@ class Problem(NamedTuple):
     pins: Pins
     profile: ServingProfile
     effort: Effort
+    book: PriceBook
     tell: Tell = lambda *_: None

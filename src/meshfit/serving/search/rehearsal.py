@@ -7,18 +7,22 @@ from meshfit.serving.outcome import Outcome
 from meshfit.serving.plan import ServingPlan, Target
 from meshfit.serving.search.order import Order
 from meshfit.serving.search.workload import Workload
+from meshfit.serving.simulator.prices import interpolates
 from meshfit.serving.simulator.run import simulate, simulate_or_give_up
+from meshfit.serving.simulator.timeline import SPANS
 from meshfit.serving.trace import Trace
 
 # Many replicas are stood in for by a few, with enough of a slice's requests to load them a little
 # less, since few replicas share a burst out worse.
 _THINNED_REQUESTS, _THINNED_REPLICAS, _THINNED_LOAD, _WORTH_THINNING = 600, 3, 0.96, 0.6
+_CHUNK_EFFORT, _PRICING_EFFORT, _TRANSFER_EFFORT = 0.25, 0.5, 0.4
+_SLICE_SPANS = 4  # Nobody looks at a slice's timeline, but for its peaks.
 
 
 class Rehearsal:
     def __init__(self, order: Order, plan: ServingPlan, workload: Workload) -> None:
         self._problem, self._plan, self._workload = order.problem, plan, workload
-        self._small, self._kept = plan, 1.0
+        self._order, self._small, self._kept = order, plan, 1.0
         fewest = min(part.replicas for part in order.parts)
         share = max(_THINNED_REQUESTS / len(workload.slices[0]), _THINNED_REPLICAS / fewest)
         # Leaving requests out would also leave out the prefixes that others find.
@@ -45,27 +49,33 @@ class Rehearsal:
 
     def part(self, requests: Sequence[int], speed: float = 1.0) -> Outcome:
         picked = [requests[int(i / self._kept)] for i in range(int(len(requests) * self._kept))]
-        return self._play(self._small, self._workload.trace.take(picked), speed)
+        return self._play(self._small, self._workload.trace.take(picked), speed, _SLICE_SPANS)
 
     def whole(self, speed: float = 1.0) -> Outcome:
         """With a `speed`, the requests come that many times as often."""
-        return self._play(self._plan, self._workload.trace, speed)
+        return self._play(self._plan, self._workload.trace, speed, SPANS)
 
     def whole_unless_missed(self) -> Outcome | None:
-        self._problem.effort.spent += effort(self._plan, self._workload.trace)
-        return simulate_or_give_up(self._plan, self._workload.trace, self._problem.profile)
+        problem, trace = self._problem, self._workload.trace
+        problem.effort.spent += effort(self._order, trace)
+        return simulate_or_give_up(self._plan, trace, problem.profile, problem.book)
 
-    def _play(self, plan: ServingPlan, trace: Trace, speed: float) -> Outcome:
+    def _play(self, plan: ServingPlan, trace: Trace, speed: float, spans: int) -> Outcome:
         if speed != 1 and trace.rate:
             trace = trace.at_rate(trace.rate * speed)
-        self._problem.effort.spent += effort(plan, trace)
-        return simulate(plan, trace, self._problem.profile)
+        self._problem.effort.spent += effort(self._order, trace)
+        return simulate(plan, trace, self._problem.profile, self._problem.book, spans)
 
 
-def effort(plan: ServingPlan, trace: Trace) -> float:
-    """A pipeline's stages are each priced, which takes longer."""
-    setup = plan.pools[0].setup
-    return len(trace) + sum(trace.input_tokens) / setup.batch_tokens * (3 + setup.pp) / 4
+def effort(order: Order, trace: Trace) -> float:
+    """In requests. A prompt's chunks add to that, the more so if each stage has to price each."""
+    replica = order.parts[0].replica
+    pricing = 0 if interpolates(replica, len(trace)) else _PRICING_EFFORT * replica.setup.pp
+    chunks = sum(trace.input_tokens) / replica.setup.batch_tokens
+    return (
+        len(trace) * (1 + _TRANSFER_EFFORT * (order.parts[0].role == "prefill"))
+        + (_CHUNK_EFFORT + pricing) * chunks
+    )
 
 
 def share_beyond(seconds: Sequence[float | None], limit_ms: float) -> float:

@@ -26,6 +26,7 @@ class Space:
 
     def __init__(self, problem: Problem, among: Sequence[Stock] = ()) -> None:
         self._problem, self._pins, self._model = problem, problem.pins, problem.service.model
+        self._weight_bytes = self._model.parameters * WEIGHTS[problem.service.weights].bits / 8
         self.designs: list[Design] = []
         self.illegal: list[str] = []
         self.too_small: list[Design] = []
@@ -119,9 +120,8 @@ class Space:
 
     def _surely_too_small(self, design: Design) -> bool:
         memory_bytes = sum(device.memory_gib for device in design.devices) * GIB
-        weight_bytes = self._model.parameters * WEIGHTS[design.service.weights].bits / 8
         stays = design.setup.offload not in ("weights", "experts")
-        return stays and weight_bytes > memory_bytes * design.setup.width
+        return stays and self._weight_bytes > memory_bytes * design.setup.width
 
 
 def _sums(total: int, most: Sequence[int]) -> Iterator[tuple[int, ...]]:

@@ -92,9 +92,10 @@ class PagedCache:
         request.shared += 1
         request.shared_tokens = block[2]
 
-    def release(self, request: Request) -> None:
+    def release(self, request: Request, resumes: bool = False) -> None:
         """Its tail goes first among the free pages, so that the start of a prefix lasts longest."""
-        if self.reuses:
+        # Unless it resumes, its own pages matter only in that they push older ones out.
+        if self.reuses and (self._idle or resumes):
             self._evict()
             rest = request.cached - request.cached % self.page_tokens - request.shared_tokens
             if rest > 0:

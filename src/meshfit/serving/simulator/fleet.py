@@ -11,6 +11,7 @@ from meshfit.serving.price.replica import Replica, pool_replicas
 from meshfit.serving.simulator.agenda import Agenda
 from meshfit.serving.simulator.ledger import Ledger
 from meshfit.serving.simulator.loads import Loads
+from meshfit.serving.simulator.prices import PriceBook
 from meshfit.serving.simulator.request import Request, prompt_blocks
 from meshfit.serving.simulator.routing import Dealer, PrefixRouter, by_turn_or_load
 from meshfit.serving.simulator.server import Server
@@ -23,7 +24,13 @@ AnyServer = TypeVar("AnyServer", bound=Server)
 
 
 class Fleet:
-    def __init__(self, plan: ServingPlan, trace: Trace, profile: ServingProfile | None) -> None:
+    def __init__(
+        self,
+        plan: ServingPlan,
+        trace: Trace,
+        profile: ServingProfile | None,
+        book: PriceBook | None = None,
+    ) -> None:
         self.agenda, self.ledger = Agenda(), Ledger(len(trace))
         self.servers: list[Server] = []
         self._plan, self._trace = plan, trace
@@ -36,6 +43,9 @@ class Fleet:
             entries = [self._start(sender, pools[0])]
         else:
             entries = [self._start(Server, pool) for pool in pools]
+        book = book or PriceBook()
+        for server in self.servers:
+            server.price_from(book, len(trace))
         self._entries = [(servers, self._router(servers, loads)) for servers, loads in entries]
         self._dealer = Dealer(plan.routes) if len(entries) > 1 else None
 

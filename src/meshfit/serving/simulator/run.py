@@ -8,23 +8,33 @@ from meshfit.serving.outcome import Moment, Outcome
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.simulator.fleet import Fleet
 from meshfit.serving.simulator.ledger import TargetMissed
-from meshfit.serving.simulator.timeline import Timeline
+from meshfit.serving.simulator.prices import PriceBook
+from meshfit.serving.simulator.timeline import SPANS, Timeline
 from meshfit.serving.trace import Trace
 
 
-def simulate(plan: ServingPlan, trace: Trace, profile: ServingProfile | None = None) -> Outcome:
-    """Raises NoFitError if a replica would not start."""
-    return _run(Fleet(plan, trace, profile), trace, _within_context(plan, trace))
+def simulate(
+    plan: ServingPlan,
+    trace: Trace,
+    profile: ServingProfile | None = None,
+    book: PriceBook | None = None,
+    spans: int = SPANS,
+) -> Outcome:
+    """Raises NoFitError if a replica would not start. Runs that share a `book` are quicker."""
+    return _run(Fleet(plan, trace, profile, book), trace, _within_context(plan, trace), spans)
 
 
 def simulate_or_give_up(
-    plan: ServingPlan, trace: Trace, profile: ServingProfile | None = None
+    plan: ServingPlan,
+    trace: Trace,
+    profile: ServingProfile | None = None,
+    book: PriceBook | None = None,
 ) -> Outcome | None:
     """As `simulate`, but None as soon as `plan.target` is sure to be missed.
 
     A near miss can still give an outcome, so ask that with `Outcome.meets`.
     """
-    fleet, served = Fleet(plan, trace, profile), _within_context(plan, trace)
+    fleet, served = Fleet(plan, trace, profile, book), _within_context(plan, trace)
     if plan.target:
         fleet.ledger.give_up_beyond(plan.target, [trace.output_tokens[i] for i in served])
     try:
@@ -38,8 +48,8 @@ def _within_context(plan: ServingPlan, trace: Trace) -> list[int]:
     return [index for index, length in enumerate(lengths) if length <= plan.service.context]
 
 
-def _run(fleet: Fleet, trace: Trace, served: list[int]) -> Outcome:
-    moments, ledger = _play(fleet, trace, served), fleet.ledger
+def _run(fleet: Fleet, trace: Trace, served: list[int], spans: int = SPANS) -> Outcome:
+    moments, ledger = _play(fleet, trace, served, spans), fleet.ledger
     joules = [s.replica.joules(ledger.end_s, s.busy_s, s.tokens) for s in fleet.servers]
     return Outcome(
         requests=len(trace),
@@ -56,11 +66,11 @@ def _run(fleet: Fleet, trace: Trace, served: list[int]) -> Outcome:
     )
 
 
-def _play(fleet: Fleet, trace: Trace, served: list[int]) -> list[Moment]:
+def _play(fleet: Fleet, trace: Trace, served: list[int], spans: int) -> list[Moment]:
     if not served:
         return []
     events = fleet.agenda.events
-    timeline = Timeline(fleet.ledger, fleet.servers, trace.arrival_s[served[-1]])
+    timeline = Timeline(fleet.ledger, fleet.servers, trace.arrival_s[served[-1]], spans)
 
     def play_until(end_s: float) -> None:
         """What is due just then comes after the arrival, so that a burst is batched together."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 
 from meshfit.serving.price.replica import Replica
 from meshfit.serving.simulator.agenda import Agenda
@@ -9,6 +10,7 @@ from meshfit.serving.simulator.batch import Batch
 from meshfit.serving.simulator.cache import PagedCache
 from meshfit.serving.simulator.ledger import Ledger
 from meshfit.serving.simulator.loads import Loads
+from meshfit.serving.simulator.prices import Chunks, PriceBook
 from meshfit.serving.simulator.request import Request
 
 
@@ -29,6 +31,7 @@ class Server:
 
         self._number, self._loads, self._agenda, self._ledger = number, loads, agenda, ledger
         self._price, self._lanes = replica.steps, replica.lanes
+        self._prompt_s: Callable[[int, float, float, Chunks], float] = replica.steps.step_s
         self._mixes, self._reserves = replica.engine.mixes_phases, replica.engine.reserves_output
         self._ahead, self._chunk_tokens = replica.schedules_ahead, replica.setup.batch_tokens
         self._slots = min(replica.max_batch, replica.batch_tokens) * replica.lanes
@@ -41,6 +44,10 @@ class Server:
         self._decodes = 0
         self._start_s = self._first_s = self._slope_s = 0.0
         self._due_s = math.inf
+
+    def price_from(self, book: PriceBook, requests: int) -> None:
+        self._price, prompts = book.of(self.replica, requests)
+        self._prompt_s = prompts.step_s
 
     def enqueue(self, request: Request, now_s: float) -> None:
         request.queued_s = now_s
@@ -169,7 +176,7 @@ class Server:
             else:
                 self._batch.remove(request)
                 request.prompt = request.cached + 1
-            self.cache.release(request)
+            self.cache.release(request, resumes=True)
             self.waiting.appendleft(request)
             self._ledger.running -= 1
             self._ledger.preemptions += 1
@@ -195,7 +202,7 @@ class Server:
             self._chunks.append((request, tokens))
         share, step_s = decodes / batch.size if decodes else 0.0, 0.0
         for chunks in lanes.values():
-            lane_s = self._price.step_s(decodes, batch.context * share, batch.near * share, chunks)
+            lane_s = self._prompt_s(decodes, batch.context * share, batch.near * share, chunks)
             step_s = max(step_s, lane_s)
             self._decodes = 1 if decodes else 0
         return step_s + reload_s

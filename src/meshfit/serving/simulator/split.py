@@ -53,7 +53,8 @@ class PrefillServer(Server):
 
     def _sent(self, request: Request, now_s: float) -> None:
         self.cache.release(request)
-        self.wake(now_s)
+        if self.waiting:
+            self.wake(now_s)
 
 
 class DecodeServer(Server):

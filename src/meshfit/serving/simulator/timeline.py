@@ -6,14 +6,16 @@ from meshfit.serving.outcome import Moment
 from meshfit.serving.simulator.ledger import Ledger
 from meshfit.serving.simulator.server import Server
 
-_SPANS, _MOST_SPANS = 200, 300
+SPANS = 200  # For the time in which requests arrive.
 _SHORTEST_SPAN_S = 1e-4
 
 
 class Timeline:
-    def __init__(self, ledger: Ledger, servers: Sequence[Server], arrivals_s: float) -> None:
-        self._ledger, self._servers = ledger, servers
-        self._span_s = max(arrivals_s / _SPANS, _SHORTEST_SPAN_S)
+    def __init__(
+        self, ledger: Ledger, servers: Sequence[Server], arrivals_s: float, spans: int
+    ) -> None:
+        self._ledger, self._servers, self._most_spans = ledger, servers, 2 * (3 * spans // 4)
+        self._span_s = max(arrivals_s / spans, _SHORTEST_SPAN_S)
         self.edge_s = self._span_s  # Where the open span ends.
         self.moments: list[Moment] = []
 
@@ -26,7 +28,7 @@ class Timeline:
         self.moments.append(Moment(self.edge_s - self._span_s, *most))
         ledger.most_waiting, ledger.most_running, ledger.most_cache_share = 0, 0, 0.0
         ledger.note(cache_share)
-        if len(self.moments) == _MOST_SPANS:
+        if len(self.moments) == self._most_spans:
             pairs = zip(self.moments[::2], self.moments[1::2], strict=True)
             self.moments = [Moment(a.time_s, *map(max, a[1:], b[1:])) for a, b in pairs]
             self._span_s *= 2

@@ -1,0 +1,92 @@
+"""The times of steps with prompts, interpolated, since pricing each takes most of a long run."""
+
+from collections.abc import Sequence
+
+from meshfit.serving.price.replica import Replica
+from meshfit.serving.price.steps import Steps
+
+Chunks = Sequence[tuple[int, int]]  # Each has its new tokens, and the tokens before them.
+# A time is a constant, plus so much for each sequence, each token, and each query with a key.
+Plane = tuple[float, float, float, float]
+
+# A cell has so many leading bits of a step's tokens. It has 2**5 numbers of sequences, and the
+# keys of a prompt's token double from cell to cell, starting at 2**11.
+_TOKEN_BITS, _SEQUENCE_BITS, _KEY_BITS = 3, 5, 11
+_FEWEST_TOKENS, _LONG_TRACE = 64, 300
+TOLERANCE = 0.002
+
+
+def interpolates(replica: Replica, requests: int) -> bool:
+    """Only where it saves time, and a step depends on its chunks through their sums alone."""
+    plain = not (replica.steps.window or replica.service.speculation)
+    return requests >= _LONG_TRACE and plain and replica.setup.attention_dp == 1
+
+
+class PromptPrices:
+    """Within a cell of similar steps, a time is read from a plane through exact prices.
+
+    A cell is priced exactly if its corners are further than `TOLERANCE` from that plane.
+    """
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._cells: dict[tuple[int, int, int, int], Plane | None] = {}
+
+    def step_s(self, decodes: int, context: float, near: float, chunks: Chunks) -> float:
+        """As `Steps.step_s`."""
+        tokens, scores = decodes, 0.0
+        for new, before in chunks:
+            tokens += new
+            scores += new * (before + new / 2)
+        if tokens >= _FEWEST_TOKENS:
+            sequences, shift = decodes + len(chunks), tokens.bit_length() - _TOKEN_BITS
+            keys = (int(scores / tokens) >> _KEY_BITS).bit_length()
+            cell = shift, tokens >> shift, sequences >> _SEQUENCE_BITS, keys
+            if cell not in self._cells:
+                self._cells[cell] = self._plane(*cell)
+            if plane := self._cells[cell]:
+                base_s, sequence_s, token_s, score_s = plane
+                key_s = self._steps.decode_line(decodes).key_s
+                pass_s = base_s + sequences * sequence_s + tokens * token_s + scores * score_s
+                return pass_s + context * key_s
+        return self._steps.step_s(decodes, context, near, chunks)
+
+    def _plane(self, shift: int, leading: int, sequence_cell: int, key_cell: int) -> Plane | None:
+        tokens, more_tokens = leading << shift, 1 << shift
+        sequences, more_sequences = max(1, sequence_cell << _SEQUENCE_BITS), 1 << _SEQUENCE_BITS
+        if sequences + more_sequences > tokens:
+            return None
+        scores = max(1, tokens * ((1 << key_cell >> 1) << _KEY_BITS))
+        more_scores = ((tokens + more_tokens) << key_cell + _KEY_BITS) - scores
+
+        def exact_s(sequence_part: float, token_part: float, score_part: float) -> float:
+            decodes = sequences + int(sequence_part * more_sequences) - 1
+            new = tokens + token_part * more_tokens - decodes
+            before = (scores + score_part * more_scores) / new - new / 2
+            return self._steps.step_s(decodes, 0, 0, [(new, before)])
+
+        first_s = exact_s(0, 0, 0)
+        rises_s = [exact_s(*corner) - first_s for corner in ((1, 0, 0), (0, 1, 0), (0, 0, 1))]
+        for part in 0.5, 1:
+            if abs(first_s + part * sum(rises_s) - exact_s(part, part, part)) > TOLERANCE * first_s:
+                return None
+        sequence_s, token_s = rises_s[0] / more_sequences, rises_s[1] / more_tokens
+        score_s = rises_s[2] / more_scores
+        base_s = first_s - sequences * sequence_s - tokens * token_s - scores * score_s
+        return base_s, sequence_s, token_s, score_s
+
+
+class PriceBook:
+    """What has been priced, for all the replicas that are alike. It never changes a result."""
+
+    def __init__(self) -> None:
+        self._pages: dict[float, tuple[Steps, PromptPrices]] = {}
+
+    def of(self, replica: Replica, requests: int) -> tuple[Steps, Steps | PromptPrices]:
+        """For the steps without prompts and those with, in a run of so many requests."""
+        # Any difference in devices, widths or links shows in a step that has some of everything.
+        probe_s = replica.steps.step_s(3, 1e4, 1e3, [(1000, 1e4)])
+        steps, prompts = self._pages.setdefault(
+            probe_s, (replica.steps, PromptPrices(replica.steps))
+        )
+        return steps, prompts if interpolates(replica, requests) else steps
