@@ -93,7 +93,8 @@ def study_serving(
     )
     study = search(problem, top, context is not None, _REPORTED_MISSES * (report is not None))
     if output is not None:
-        save_serving_plan(study.offers[0].plan, offer_json(study, 0, brief=True), output)
+        plan = study.offers[0].plan.replace(profile=problem.profile if profile else None)
+        save_serving_plan(plan, offer_json(study, 0, brief=True), output)
     if report is not None:
         from meshfit.report.html.serving.report import serving_html
 

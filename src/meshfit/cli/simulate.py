@@ -44,6 +44,8 @@ def simulate(
     deployment = load_serving_plan(plan)
     if routing is not None:
         deployment = deployment.replace(routing=routing_name(routing))
+    if profile is not None:
+        deployment = deployment.replace(profile=load_serving_profile(profile))
     arrivals = load_traffic(
         trace,
         rate=rate,
@@ -56,7 +58,7 @@ def simulate(
         date_order=date_order,
         columns=columns,
     )
-    outcome = run.simulate(deployment, arrivals, load_serving_profile(profile))
+    outcome = run.simulate(deployment, arrivals)
     if as_json:
         options.print_json(simulation_json(deployment, arrivals, outcome))
     else:

@@ -133,10 +133,15 @@ def _closed(batches: _Batches, load: Load) -> tuple[float, float, float]:
         busy = min(0.95, (running - 1) * own_s / together / (life_s + own_s))
         wait_s = missed_s + own_s * busy / (1 - busy) / 2
     else:
-        wait_s = each_s * batches.missed_steps * (together < running)
+        # Of the steps that a group misses, those of the groups just before it hold prompts.
+        groups = math.ceil(running / together)
+        before = sum(min(place, batches.missed_steps) for place in range(groups)) / groups
+        wait_s = missed_s + before * together * added_s / count
     cycle_s = life_s + own_s + missed_s
     queue_s = (load.clients / running - 1) * cycle_s
     first = min(1.0, load.clients / load.requests)
     ttft_s = first * burst_ttft_s + (1 - first) * (own_s + wait_s) + queue_s * (1 - first / 2)
+    # Prompts that a request waited for do not delay its output as well.
+    life_s = max(batches.decodes * decode_s, cycle_s - own_s - wait_s)
     tpot_s = life_s / batches.decodes if batches.decodes else decode_s
     return ttft_s, tpot_s, load.requests / running * cycle_s

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from meshfit.cost.serving_profile import ServingProfile
 from meshfit.hardware.cluster import Cluster
 from meshfit.model.architecture import Architecture
 from meshfit.serving.engine import VLLM, engine_name
@@ -134,6 +135,7 @@ class ServingPlan(Value):
     # Between joint pools. A request takes the first route that holds it.
     routes: tuple[Route, ...] = ()
     target: Target | None = None
+    profile: ServingProfile | None = None  # The user's own. None means the one that meshfit ships.
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

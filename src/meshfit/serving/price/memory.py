@@ -60,9 +60,7 @@ def footprint(
 ) -> Footprint:
     total = (device.memory_gib - device.driver_gib) * GIB
     host = sum(shard.host_bytes(setup))
-    weights = shard.weight_bytes - host
-    if draft:  # Without an embedding of its own, it borrows the head as well.
-        weights += draft.weight_bytes - (0 if draft.embedding else draft.head_bytes)
+    weights = shard.weight_bytes - host + (draft.weight_bytes if draft else 0)
     activations = _activation_bytes(shard, engine, setup)
     other = graphs = 0.0
     if device.kind != "cpu":

@@ -155,8 +155,8 @@ def _link_constants(device: Device) -> Constants:
 
 
 def pool_replicas(plan: ServingPlan, profile: ServingProfile | None = None) -> list[list[Replica]]:
-    """Those of each pool."""
-    topology = Topology(plan.cluster)
+    """Those of each pool. A `profile` replaces the plan's."""
+    topology, profile = Topology(plan.cluster), profile or plan.profile
     return [
         [Replica(plan.service, pool.setup, topology, ranks, profile) for ranks in pool.replicas]
         for pool in plan.pools

@@ -1,7 +1,7 @@
 """What one device of a pipeline stage holds, and what a token asks of it, in plain counts."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshfit.model.architecture import (
     Architecture,
@@ -38,6 +38,7 @@ class Shard:
     unpacked: float = 0
     embedding: float = 0  # Unless it is the head as well.
     head: float = 0
+    borrows_tables: bool = False  # Whether those two are another model's.
     vocab: int = 0
     experts: float = 0
     expert_layers: int = 0
@@ -83,7 +84,7 @@ class Shard:
     @property
     def weight_bytes(self) -> float:
         tables = self.head_bytes + self.embedding * self.rest_bits / 8
-        return self.dense_bytes + self.expert_bytes + tables
+        return self.dense_bytes + self.expert_bytes + (0 if self.borrows_tables else tables)
 
     def host_bytes(self, setup: Setup) -> tuple[float, float]:
         """Of the dense weights and of the experts, those that stay in host memory."""
@@ -106,7 +107,8 @@ def draft_shard(service: Service, setup: Setup) -> Shard | None:
     if draft := service.speculation.draft:
         return shard_of(service, draft, setup, range(draft.layers))
     model = service.model
-    return shard_of(service, model, setup, range(model.layers - 1, model.layers))
+    block = shard_of(service, model, setup, range(model.layers - 1, model.layers))
+    return replace(block, borrows_tables=True)
 
 
 def shard_of(service: Service, model: Architecture, setup: Setup, layers: range) -> Shard:
