@@ -9,12 +9,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from tables import print_table
 
 from meshfit.calibration.commands import predict_runs
 from meshfit.cost.serving_profile import load_serving_profile
 from meshfit.serving.simulator.run import simulate
-from meshfit.serving.trace import Trace
 
 FIGURES = {"TPOT": "tpot_error", "Throughput": "throughput_error", "TTFT": "ttft_error"}
 CHECKS = {"after": "fitted", "model": "models left out", "source": "source left out"}
@@ -22,7 +22,7 @@ CHECKS = {"after": "fitted", "model": "models left out", "source": "source left 
 NOISY = {("gpustack", None), ("aiconfigurator", None), ("rocm_vllm", "offline")}
 # It gives no prompts' lengths, and a median gap in place of a mean.
 FOR_ENERGY = "mlenergy"
-REPLAYED, REPLAYED_BATCH_TOKENS = "llmservingsim", 2048
+REPLAYED, REPLAYED_TOKENS = "llmservingsim", 2048
 
 
 def read_rows(path: Path, models: Path) -> list[dict]:
@@ -45,7 +45,10 @@ def is_noisy(row: dict) -> bool:
 
 def run_meshfit(*arguments: object) -> dict:
     command = [sys.executable, "-m", "meshfit", *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    if bad := [run for run in found.get("skipped", found.get("runs")) if "error" in run]:
+        sys.exit(bad[0]["error"])
+    return found
 
 
 def percent(share: float | None) -> str:
@@ -98,28 +101,34 @@ def show_capacities(folder: Path, scratch: Path) -> None:
     print(f"{len(errors)} caches: median {statistics.median(errors):.1%}, worst {max(errors):.1%}")
 
 
-def show_replays(folder: Path, rows: list[dict], profile: Path, scratch: Path) -> None:
-    table = []
-    runs = [row | {"batch_tokens": REPLAYED_BATCH_TOKENS} for row in rows]
-    benches = [run.bench for run in predict_runs([write_rows(scratch / "logs.csv", runs)], profile)]
-    for row, bench in zip(rows, benches, strict=True):
-        name = row["note"].partition("replays/")[2].partition(";")[0]
-        lines = (folder / "replays" / name).read_text(encoding="utf-8").splitlines()
-        log = sorted(map(json.loads, lines), key=lambda request: request["queued_ts"])
-        inputs, outputs = ([r[key] for r in log] for key in ("input_toks", "output_toks"))
-        trace = Trace(name, [r["queued_ts"] - log[0]["queued_ts"] for r in log], inputs, outputs)
-        service = bench.plan.service.replace(context=32768)
-        found = simulate(bench.plan.replace(service=service), trace, load_serving_profile(profile))
-        first = [r["first_token_ts"] - r["queued_ts"] for r in log]
+def with_its_log(row: dict, folder: Path) -> dict:
+    """A replayed run's note names its log, and the tokens of its steps."""
+    if row["source"] != REPLAYED:
+        return row
+    name = row["note"].partition("replays/")[2].partition(";")[0]
+    return row | {"trace": (folder / "replays" / name).resolve(), "batch_tokens": REPLAYED_TOKENS}
+
+
+def show_replays(runs: Path, profile: Path) -> None:
+    def cell(measured_s: list[float], predicted_s: list[float], percentile: int) -> str:
+        real, own = (np.percentile(each, percentile) for each in (measured_s, predicted_s))
+        return f"{1e3 * real:,.0f}, {own / real - 1:+.0%}"
+
+    rows = []
+    for run, bench, _ in predict_runs([runs], profile):
+        path = Path(run.settings.trace)
+        log = list(map(json.loads, path.read_text(encoding="utf-8").splitlines()))
+        found = simulate(bench.plan, bench.trace, load_serving_profile(profile))
+        # The engine stamps a request between two steps, and by another clock than its arrival's.
+        lead_s = min(r["queued_ts"] - r["arrival_time"] for r in log)
+        arrived = [r["first_token_ts"] - r["arrival_time"] - lead_s for r in log]
+        queued = [r["first_token_ts"] - r["queued_ts"] for r in log]
         each = [(r["last_token_ts"] - r["first_token_ts"]) / (r["output_toks"] - 1) for r in log]
-        cells = [Path(name).stem]
-        for measured, predicted in (first, found.ttft_s), (each, found.tpot_s):
-            real, own = (
-                statistics.quantiles(s, n=100, method="inclusive") for s in (measured, predicted)
-            )
-            cells += [f"{1e3 * real[p]:,.0f}, {own[p] / real[p] - 1:+.0%}" for p in (49, 98)]
-        table.append(cells)
-    print_table(["Measured ms, error", "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99"], table)
+        pairs = (queued, found.ttft_s), (each, found.tpot_s)
+        cells = [cell(*pair, percentile) for pair in pairs for percentile in (50, 99)]
+        rows.append([path.stem, *cells, cell(arrived, found.ttft_s, 50)])
+    head = ["TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99", "TTFT p50 from arrival"]
+    print_table(["Measured ms, error", *head], rows)
 
 
 def main() -> None:
@@ -130,6 +139,7 @@ def main() -> None:
     given = parser.parse_args()
     runs = given.folder / "serving"
     rows = [row for path in sorted(runs.glob("*.csv")) for row in read_rows(path, runs)]
+    rows = [with_its_log(row, given.folder) for row in rows]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         if given.fit:
@@ -140,7 +150,7 @@ def main() -> None:
         show_noisy(write_rows(scratch / "noisy.csv", list(filter(is_noisy, rows))), given.profile)
         show_capacities(given.folder, scratch)
         replayed = [row for row in rows if row["source"] == REPLAYED]
-        show_replays(given.folder, replayed, given.profile, scratch)
+        show_replays(write_rows(scratch / "replayed.csv", replayed), given.profile)
 
 
 if __name__ == "__main__":

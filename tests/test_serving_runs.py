@@ -75,6 +75,18 @@ def test_a_light_open_load_is_served_as_it_comes(predict):
     assert run["output_tokens_per_s"] == pytest.approx(2 * 128, rel=0.05)
 
 
+def test_a_run_may_name_its_very_requests(predict, tmp_path):
+    """They are too far apart to meet, so each is served as if it were alone."""
+    (tmp_path / "My_Log.csv").write_text("time_s,input_tokens,output_tokens\n0,64,11\n50,64,11\n")
+    alone = {"concurrency": 1, "input_tokens": 64, "output_tokens": 11}
+    logged, closed, lost = predict(
+        RUN | {"trace": "My_Log.csv"}, RUN | alone, RUN | {"trace": "x.csv"}
+    )
+    assert figures(logged)[:2] == pytest.approx(figures(closed)[:2], rel=0.01)
+    assert logged["output_tokens_per_s"] == pytest.approx(22 / 50, rel=0.01)
+    assert "x.csv" in lost["error"]
+
+
 def test_a_model_larger_than_its_devices_does_not_fit(predict):
     runs = predict(*(RUN | {"model": LLAMA_70B, "tp": tp} for tp in (1, 4)))
     assert [run["fits"] for run in runs] == [False, True]

@@ -14,7 +14,7 @@ M = TypeVar("M", bound=Value)
 F = TypeVar("F")
 
 _ALWAYS = ("model", "device")
-_TEXT = ("id", "source", "sweep", "model", "note", "layers_per_stage", "device")
+_TEXT = ("id", "source", "sweep", "model", "trace", "note", "layers_per_stage", "device")
 _BLANKS = ("-", "n/a", "na", "nan", "null", "#n/a")
 
 

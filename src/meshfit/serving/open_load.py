@@ -1,4 +1,4 @@
-"""One replica under Poisson arrivals, from the requests' mean lengths, by simulation."""
+"""One replica under requests that come when they will, by simulation."""
 
 import dataclasses
 import math
@@ -8,6 +8,7 @@ from meshfit.cost.serving_profile import ServingProfile
 from meshfit.serving.loads import Figures, Load
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.simulator.run import simulate
+from meshfit.serving.trace import Trace
 from meshfit.serving.traffic.synthetic import synthetic
 
 # Lengths that vary lie evenly within this share of their mean, either way.
@@ -16,12 +17,7 @@ _SPREAD = 0.5
 _STRIDES = (math.sqrt(2), (math.sqrt(5) - 1) / 2)
 
 
-def longest_request(load: Load) -> int:
-    spread = _SPREAD * (load.varied and load.kind == "open")
-    return sum(math.ceil(n * (1 + spread)) for n in (load.input_tokens, load.output_tokens))
-
-
-def simulated(plan: ServingPlan, load: Load, profile: ServingProfile) -> Figures:
+def poisson_trace(load: Load) -> Trace:
     count, spread = math.ceil(load.requests), _SPREAD * load.varied
 
     def lengths(mean: float, stride: float) -> list[int]:
@@ -30,7 +26,10 @@ def simulated(plan: ServingPlan, load: Load, profile: ServingProfile) -> Figures
 
     inputs, outputs = map(lengths, (load.input_tokens, load.output_tokens), _STRIDES)
     arrivals = synthetic(load.rate, 1, 1, count)
-    trace = dataclasses.replace(arrivals, input_tokens=inputs, output_tokens=outputs)
+    return dataclasses.replace(arrivals, input_tokens=inputs, output_tokens=outputs)
+
+
+def simulated(plan: ServingPlan, trace: Trace, profile: ServingProfile) -> Figures:
     found = simulate(plan, trace, profile)
     return Figures(
         statistics.fmean(found.ttft_s),

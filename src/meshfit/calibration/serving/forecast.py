@@ -54,8 +54,8 @@ class Forecast(NamedTuple):
 
 
 def forecast(run: ServingRun, bench: Bench, profile: ServingProfile) -> Forecast:
-    if bench.load.kind == "open" and bench.replica.fits:
-        found = simulated(bench.plan, bench.load, profile)
+    if bench.trace and bench.replica.fits:
+        found = simulated(bench.plan, bench.trace, profile)
     else:
         found = under_load(bench.replica.under(profile), bench.load)
     figures = (

@@ -14,9 +14,11 @@ from meshfit.model.architecture import Architecture
 from meshfit.serving.engine import OTHER, engine_name, find_engine, release_year
 from meshfit.serving.formats import CACHE_BITS, WEIGHTS, format_name, stored_weights
 from meshfit.serving.loads import Load
-from meshfit.serving.open_load import longest_request
+from meshfit.serving.open_load import poisson_trace
 from meshfit.serving.plan import Pool, Service, ServingPlan, Setup
 from meshfit.serving.price.replica import Replica, pool_replicas
+from meshfit.serving.trace import Trace
+from meshfit.serving.traffic.source import load_traffic
 from meshfit.units import even_runs
 
 _CHAT_PROMPT_TOKENS = 256  # About the mean of ShareGPT's.
@@ -32,6 +34,7 @@ class Bench(NamedTuple):
     replica: Replica
     load: Load  # That replica's.
     replicas: int
+    trace: Trace | None = None  # That replica's too, if the load is open.
 
 
 def resolve(run: ServingRun, load_model: Callable[[str], Architecture]) -> Bench:
@@ -49,9 +52,10 @@ def resolve(run: ServingRun, load_model: Callable[[str], Architecture]) -> Bench
     replicas = min(replicas, math.ceil(row.concurrency or replicas), row.requests or replicas)
     load = _load(row, replicas)
     cluster = _cluster(catalogue.find_device(row.device).id, size)
-    service = _service(row, model, load)
+    trace = _trace(run, load, replicas)
+    service = _service(row, model, _longest_request(load, trace))
     setup = _setup(row, service, cluster, tp, load)
-    bench = _bench(service, setup, cluster, load, replicas)
+    bench = Bench(*_deployed(service, setup, cluster), load, replicas, trace)
     if bench.replica.fits or row.memory_share:
         return bench
     # Its users would give the engine more of the memory, and smaller steps to size it by.
@@ -60,13 +64,13 @@ def resolve(run: ServingRun, load_model: Callable[[str], Architecture]) -> Bench
         "max_batch": row.max_batch or min(setup.max_batch, _LEAN_BATCH),
         "batch_tokens": row.batch_tokens or min(setup.batch_tokens, _LEAN_BATCH_TOKENS),
     }
-    return _bench(service, setup.replace(**leaner), cluster, load, replicas)
+    return Bench(*_deployed(service, setup.replace(**leaner), cluster), load, replicas, trace)
 
 
-def _bench(service: Service, setup: Setup, cluster: Cluster, load: Load, replicas: int) -> Bench:
+def _deployed(service: Service, setup: Setup, cluster: Cluster) -> tuple[ServingPlan, Replica]:
     pool = Pool(setup=setup, replicas=(tuple(range(setup.devices)),))
     plan = ServingPlan(service=service, cluster=cluster, pools=(pool,))
-    return Bench(plan, pool_replicas(plan)[0][0], load, replicas)
+    return plan, pool_replicas(plan)[0][0]
 
 
 @cache
@@ -75,7 +79,8 @@ def _cluster(device: str, size: int) -> Cluster:
 
 
 def _load(row: Settings, replicas: int) -> Load:
-    kind = row.load or ("open" if row.request_rate else "closed" if row.concurrency else "offline")
+    kind = "open" if row.trace else row.load
+    kind = kind or ("open" if row.request_rate else "closed" if row.concurrency else "offline")
     clients = row.concurrency or (row.max_batch if kind == "closed" else row.requests) or 1
     usual = {"static": clients, "closed": _REQUESTS_A_CLIENT * clients}.get(kind, _REQUESTS)
     requests = max(clients if kind in ("static", "closed") else 1, row.requests or usual)
@@ -93,7 +98,20 @@ def _load(row: Settings, replicas: int) -> Load:
     )
 
 
-def _service(row: Settings, model: Architecture, load: Load) -> Service:
+def _trace(run: ServingRun, load: Load, replicas: int) -> Trace | None:
+    if run.settings.trace is None:
+        return poisson_trace(load) if load.kind == "open" else None
+    whole = load_traffic(run.folder / run.settings.trace.replace("\\", "/"))
+    return whole.take(range(0, len(whole), replicas))
+
+
+def _longest_request(load: Load, trace: Trace | None) -> int:
+    if trace is None:
+        return math.ceil(load.input_tokens) + math.ceil(load.output_tokens)
+    return max(map(sum, zip(trace.input_tokens, trace.output_tokens, strict=True)))
+
+
+def _service(row: Settings, model: Architecture, context: int) -> Service:
     weights = format_name(row.weights, WEIGHTS, "weights") if row.weights else stored_weights(model)
     engine = engine_name(row.engine) or OTHER
     return Service(
@@ -102,7 +120,7 @@ def _service(row: Settings, model: Architecture, load: Load) -> Service:
         year=row.year or release_year(engine, row.engine_version or ""),
         weights=weights,
         kv_cache=format_name(row.kv_cache or "bf16", CACHE_BITS, "kv_cache"),
-        context=longest_request(load),
+        context=context,
     )
 
 

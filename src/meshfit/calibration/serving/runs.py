@@ -39,6 +39,7 @@ class Settings(Value):
     requests: Count | None = None
     input_tokens: _Length | None = None
     output_tokens: _Length
+    trace: str | None = None  # The very requests, in place of a load that is made up from means.
     lengths: Literal["fixed", "varied"] | None = None
     max_batch: Count | None = None
     batch_tokens: Count | None = None
@@ -46,6 +47,8 @@ class Settings(Value):
 
     @model_validator(mode="after")
     def _has_its_load(self) -> Self:
+        if self.trace:
+            return self
         if self.load == "open" and not self.request_rate:
             raise ValueError("an open load needs request_rate")
         if self.load == "closed" and not (self.concurrency or self.max_batch):
