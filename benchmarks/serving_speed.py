@@ -19,7 +19,7 @@ from meshfit.serving.traffic.source import load_traffic
 MODEL = "meta-llama/Llama-3.1-70B"
 PINNED = "--cluster 8xh100-sxm --tp 4 --replicas 2 --ttft-ms 100000 --tpot-ms 10000"
 TARGETS = [(500, 30), (1000, 50), (2000, 100), (5000, 200)]
-SUPPLIES = ["", "--devices h100-sxm", "--cluster 32xh100-sxm"]
+SUPPLIES = ["", "--devices h100-sxm"]
 COPIES = 10
 
 
