@@ -93,6 +93,7 @@ def test_vllm_builds_the_plans_configuration(read_vllm, case):
             first_device = place.node_rank * len(place.indices)
             assert widths.data_parallel_rank == first_device // widths.world_size
             assert args.headless == (process.port is None)
+            assert args.language_model_only
             assert stage_layers(get_pp_indices, process, setup) == setup.layers
             assert config.model_config.max_model_len == service.context
             assert limits.max_num_seqs == setup.max_batch

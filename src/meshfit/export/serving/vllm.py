@@ -33,6 +33,7 @@ def process(plan: ServingPlan, seat: Seat) -> Process:
         "--host": seat.host,
         "--port": seat.port,
         "--dtype": checkpoint.dtype(plan),
+        "--language-model-only": True,  # The plan's memory has no room for a vision tower.
         "--quantization": "fp8_per_tensor" if on_load else None,
         "--kv-cache-dtype": _CACHES.get(service.kv_cache),
         "--max-model-len": service.context,
