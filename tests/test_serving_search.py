@@ -91,7 +91,7 @@ def joint_plans(model, device, devices, **fields):
 
 def meets(plan, trace):
     outcome = simulate_or_give_up(plan, trace)
-    return bool(outcome) and outcome.meets(plan.target)
+    return outcome not in ("late", "slow") and outcome.meets(plan.target)
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,8 @@ def test_giving_up_never_loses_a_plan_that_meets_its_target(percentile):
         return outcome.meets(target), simulate_or_give_up(plan.replace(target=target), trace)
 
     assert tried(1.000001, 1.000001) == (True, outcome)
-    assert tried(0.1, 2) == tried(2, 0.1) == (False, None)
+    assert tried(0.1, 2) == (False, "late")
+    assert tried(2, 0.1) == (False, "slow")
 
 
 @pytest.mark.parametrize(("tokens", "exposed_share"), [(400, 1), (4000, 1 / 32)])

@@ -59,6 +59,7 @@ def study_serving(
     draft_model: str | Path | None = None,
     profile: str | Path | None = None,
     top: int | None = None,
+    exhaustive: bool = False,
     output: str | Path | None = None,
     report: str | Path | None = None,
     tell: Tell = lambda *_: None,
@@ -88,9 +89,8 @@ def study_serving(
     )
     workload = Workload(trace, target, service.context, sustained=bool(traffic.get("rate")))
     supply = _supply(cluster, devices, network_gbps, whole_instances, engine)
-    problem = Problem(
-        service, workload, supply, pins, load_serving_profile(profile), Effort(), PriceBook(), tell
-    )
+    fitted, effort = load_serving_profile(profile), Effort(exhaustive=exhaustive)
+    problem = Problem(service, workload, supply, pins, fitted, effort, PriceBook(), tell)
     study = search(problem, top, context is not None, _REPORTED_MISSES * (report is not None))
     if output is not None:
         plan = study.offers[0].plan.replace(profile=problem.profile if profile else None)

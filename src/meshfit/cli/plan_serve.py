@@ -39,6 +39,9 @@ def plan_serve(
         int | None,
         typer.Option(metavar="N", help="How many plans to look for.", show_default="up to 3"),
     ] = None,
+    exhaustive: Annotated[
+        bool, typer.Option("--exhaustive", help="Search with no limit on the effort.")
+    ] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the cheapest plan to this file.")
     ] = None,

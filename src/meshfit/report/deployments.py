@@ -107,8 +107,8 @@ def _warnings(study: ServingStudy) -> list[str]:
         )
     if study.cut_short:
         found.append(
-            "Some split pools and mixes of devices were not tried. --pools split tries every "
-            "split, and --devices narrows the search."
+            "Some of the less likely plans were not tried. --exhaustive tries them, and --devices "
+            "or a pin narrows the search."
         )
     return found
 

@@ -33,4 +33,4 @@ class ServingStudy(NamedTuple):
     savings: tuple[Saving, ...] = ()
     # Whether the winner meets the target only because the trace ends.
     overloaded: bool = False
-    cut_short: bool = False  # Whether some split pools or mixes were left untried.
+    cut_short: bool = False  # Whether some plans were left untried.

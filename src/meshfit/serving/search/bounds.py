@@ -9,6 +9,8 @@ from meshfit.serving.search.workload import Demand, Workload
 
 # The closed forms are trusted this far when they rule a deployment out.
 _TRUST = 0.92
+# And one queue this far, as a stand-in for those of many replicas.
+_QUEUE_TRUST = 0.85
 # A sustained rate has to be borne for this long, without the queue outgrowing the target.
 _SUSTAINED_S = 3600
 
@@ -35,6 +37,8 @@ def fewest_replicas(
         # The last request may wait for its first token, and then has the rest of its life to end.
         allowed_s = span_s + ttft_s + 2 * demand.decodes * pace.tpot_s
         fewest = _TRUST * target.percentile / 100 * requests / allowed_s / pace.rate
+    if role != "decode":
+        fewest = max(fewest, _QUEUE_TRUST * workload.prompt_pace / _prompt_rate(replica, workload))
     if workload.sustained:
         bearable = bearable_rate(replica, workload, role, paced)
         fewest = max(fewest, workload.rate / bearable if bearable else math.inf)
@@ -58,6 +62,13 @@ def bearable_rate(
 def mean_need(replica: Replica, workload: Workload, role: Role) -> float:
     """The replicas that the mean rate keeps busy, however slow their tokens then are."""
     return workload.rate / capacity(replica, _of(workload.mean, role)).rate
+
+
+def _prompt_rate(replica: Replica, workload: Workload) -> float:
+    """The tokens a second of a replica that does nothing else."""
+    length = min(workload.mean.prompt_length, workload.long_prompt)
+    demand = workload.mean._replace(decodes=0.0, prompt_length=length, held=1.0)
+    return capacity(replica, demand).rate * demand.prompt
 
 
 def _of(demand: Demand, role: Role) -> Demand:

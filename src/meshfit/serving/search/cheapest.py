@@ -1,37 +1,47 @@
 """Branch and bound over families, in which only a winner is simulated on the whole trace."""
 
+import math
 from collections.abc import Sequence
 
 from meshfit.serving.search.family import Family
 from meshfit.serving.search.judge import Judge
-from meshfit.serving.search.order import Cost, Order, scaled
+from meshfit.serving.search.order import Cost, Order, or_equal, scaled
 
-# Before any deployment has passed, these multiples of the likeliest cost stand in for the bar, so
-# that a hopeless design is not tried at every size.
-_TRIAL_BARS = (1.3, 2, 4)
-_TIE_WATTS = 0.001
-
-
-def screened(families: Sequence[Family], bar: Cost, doing: str) -> Order | None:
-    """The cheapest below `bar` that the judge has nothing against. The likeliest goes first."""
-    ranked = sorted(families, key=lambda f: (f.cost(f.guess), f.design.setup.pp, f.guess))
-    trials = [scaled(each.cost(each.guess), times) for each in ranked[:1] for times in _TRIAL_BARS]
-    bars = [*(trial for trial in trials if trial < bar), bar]
-    return next(filter(None, (_below(ranked, each, doing) for each in bars)), None)
+# Before any deployment has passed, the likeliest few are tried below these multiples of the
+# likeliest cost, so that a hopeless design is not tried at every size.
+_TRIAL_BARS, _LIKELIEST = (1.3, 2, 4, 8), 4
 
 
-def _below(families: Sequence[Family], bar: Cost, doing: str) -> Order | None:
+def screened(
+    families: Sequence[Family], bar: Cost, doing: str, most: float = math.inf
+) -> Order | None:
+    """The cheapest below `bar` that the judge has nothing against. The likeliest goes first.
+
+    With `most`, it gives up unless one of the likeliest passes within so many times its guess.
+    """
+    ranked = sorted((f for f in families if f.may_cost_below(bar)), key=lambda f: f.rank)
+    multiples = [times for times in _TRIAL_BARS if times <= most]
+    trials = [scaled(each.cost(each.guess), times) for each in ranked[:1] for times in multiples]
+    for trial in trials:
+        if trial < bar and (best := _below(ranked, trial, doing, _LIKELIEST)):
+            return best
+    return _below(ranked, bar, doing, len(ranked)) if most == math.inf else None
+
+
+def _below(families: Sequence[Family], bar: Cost, doing: str, tries: int) -> Order | None:
+    """Gives up if none of the first `tries` passes."""
     best = None
     for done, family in enumerate(families):
         problem = family.design.problem
         problem.tell(doing, done, len(families))
-        if problem.effort.is_spent():
+        if best is None and done == tries:
+            break
+        if family.may_cost_below(bar) and problem.effort.is_spent(found=best is not None):
             break
         # At the same cost, a shorter pipeline is the simpler to run and the quicker.
         shorter = best and family.design.setup.pp < best.parts[-1].design.setup.pp
-        if order := family.cheapest_below(
-            (bar[0], bar[1], bar[2] + _TIE_WATTS) if shorter else bar
-        ):
+        own_bar = or_equal(bar) if shorter else bar
+        if order := family.cheapest_below(own_bar, doubted=best is not None):
             best, bar = order, order.cost
     return best
 
@@ -39,5 +49,6 @@ def _below(families: Sequence[Family], bar: Cost, doing: str) -> Order | None:
 def cheapest(families: Sequence[Family], judge: Judge, bar: Cost, doing: str) -> Order | None:
     """The cheapest below `bar` that meets the target on the whole trace."""
     while (best := screened(families, bar, doing)) and judge.confirm(best).missed:
-        pass  # The judge remembers the miss, so the next round goes past it.
+        # The judge remembers the miss, so the next round goes past it.
+        best.problem.effort.renew()
     return best

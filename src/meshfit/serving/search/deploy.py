@@ -1,23 +1,22 @@
-"""The whole search: joint pools, then split ones, then mixes, and what to say of the winner."""
+"""The whole search: the winner, the runners-up, and what to say of them."""
 
 import math
 from collections.abc import Sequence
 
 from meshfit.serving.engine import LLAMA_CPP
-from meshfit.serving.search.cheapest import cheapest, screened
+from meshfit.serving.search.cheapest import cheapest
 from meshfit.serving.search.family import Family
 from meshfit.serving.search.headroom import bearable_speed, headroom
 from meshfit.serving.search.judge import Judge
-from meshfit.serving.search.mixed import cheapest_mixed
 from meshfit.serving.search.nearest import last_resort
 from meshfit.serving.search.no_fit import no_fit, offloads
-from meshfit.serving.search.order import NO_BAR, Order, size
+from meshfit.serving.search.order import NO_BAR, Order
 from meshfit.serving.search.owned import Owned
 from meshfit.serving.search.problem import Problem
 from meshfit.serving.search.rehearsal import effort
 from meshfit.serving.search.savings import savings
 from meshfit.serving.search.space import Space
-from meshfit.serving.search.split import cheapest_split
+from meshfit.serving.search.winners import winners
 from meshfit.serving.study import Offer, ServingStudy
 
 # A paged cache costs nothing for a longer context, and real traffic outgrows any sample of it.
@@ -26,9 +25,6 @@ _ROOMY_CONTEXT, _LLAMA_CPP_CONTEXT = 16384, 4096
 # Unless a number of plans is asked for, what is not needed to find the winner stops at this effort:
 # with one type of device, and with several.
 _USUAL_TOP, _EFFORT_FOR_ONE, _EFFORT_FOR_SEVERAL = 3, 60_000, 120_000
-# What split pools and mixes may take, once a joint pool has met the target.
-_EFFORT_TO_IMPROVE = 300_000
-_JOINT = "Trying joint pools"
 
 
 def search(
@@ -42,20 +38,23 @@ def search(
     workload = problem.workload
     judge = Judge(workload)
     families = [Family(design, workload, judge) for design in space.designs]
-    orders = _winners(problem, families, judge) or [last_resort(problem, families, judge)]
+    orders = winners(problem, families, judge) or [last_resort(problem, families, judge)]
     cut_short, several = problem.effort.cut_short, len(set(map(_devices, families))) > 1
-    budget = math.inf if top else _EFFORT_FOR_SEVERAL if several else _EFFORT_FOR_ONE
+    budget: float = _EFFORT_FOR_SEVERAL if several else _EFFORT_FOR_ONE
+    if top or problem.effort.exhaustive:
+        budget = math.inf
     best, top = orders[-1], top or _USUAL_TOP
     # What one more plan costs: a whole simulation, and as much again for slices.
     one_more = 2 * effort(best, workload.trace)
     problem.tell("Finding the headroom", 0, 1)
     spare = {best: headroom(best, judge.offer(best), budget)}
-    judge.hasty, problem.effort.limit = True, budget - one_more / 2
+    judge.hasty = True
+    problem.effort.allow(budget - one_more / 2 - problem.effort.spent)
     while len(orders) < top and problem.effort.spent + one_more < budget:
         if (order := _runner_up(orders, families, judge, several)) is None:
             break
         orders.append(order)
-    orders = sorted(orders, key=lambda order: order.cost)[:top]
+    orders = sorted(orders, key=lambda order: (order.cost, len(order.parts)))[:top]
     spare |= {each: headroom(each, judge.offer(each)) for each in orders if each is not best}
     offers = [judge.offer(each) for each in orders]
     if not context_pinned:
@@ -86,41 +85,6 @@ def _starting(problem: Problem) -> tuple[Problem, Space]:
             if (offloaded := Space(offloading)).designs:
                 return offloading, offloaded
     raise no_fit(problem, space)
-
-
-def _winners(problem: Problem, families: Sequence[Family], judge: Judge) -> list[Order]:
-    """Each is cheaper than the one before, so a simpler deployment wins a tie."""
-    joints = families if problem.pins.pools != "split" else []
-    # The joint pool is played whole only if nothing beats it, since that is most of the work.
-    likely = screened(joints, NO_BAR, _JOINT)
-    if cheaper := _cheaper(problem, families, judge, likely):
-        return cheaper
-    judge.hasty, problem.effort.limit = False, math.inf
-    if likely is None or not judge.confirm(likely).missed:
-        return [likely] if likely else []
-    joint = cheapest(joints, judge, NO_BAR, _JOINT)
-    if joint is None or size(joint.cost) > size(likely.cost):
-        cheaper = _cheaper(problem, families, judge, joint)
-    return [joint, *cheaper] if joint else cheaper
-
-
-def _cheaper(
-    problem: Problem, families: Sequence[Family], judge: Judge, joint: Order | None
-) -> list[Order]:
-    """Split pools and mixes that meet the target for less than `joint`."""
-    pins, supply, bar = problem.pins, problem.supply, joint.cost if joint else NO_BAR
-    if pins.replicas:
-        return []
-    if joint:
-        judge.hasty, problem.effort.limit = True, problem.effort.spent + _EFFORT_TO_IMPROVE
-    split = mixed = None
-    if pins.pools != "joint":
-        split = cheapest_split(problem, [family.design for family in families], judge, bar)
-    # Replicas of two sizes can use the last devices of a cluster that is only just large enough.
-    several = len({stock.device.id for stock in supply.stocks}) > 1
-    if pins.pools != "split" and (several or (isinstance(supply, Owned) and not (joint or split))):
-        mixed = cheapest_mixed(problem, families, judge, split.cost if split else bar)
-    return [order for order in (split, mixed) if order]
 
 
 def _runner_up(

@@ -52,6 +52,13 @@ def lone_tpot_s(replica: Replica, context: float) -> float:
     return replica.steps.step_s(1, context, min(context, replica.steps.window))
 
 
+def full_step_s(replica: Replica, demand: Demand, tokens: int) -> float:
+    """What a decoding sequence waits while prompts are taken in, `tokens` at a time."""
+    tokens = min(tokens, math.ceil(demand.prompt_length))
+    chunks = [(tokens, (demand.prompt_length - tokens) / 2)]
+    return replica.steps.step_s(0, 0, 0, chunks, replica.setup.attention_dp)
+
+
 def _pace(replica: Replica, demand: Demand, batch: float) -> Pace:
     """By Little's law, a step with `batch` sequences finishes, and admits, so many requests."""
     steps, decodes = replica.steps, max(1.0, batch)

@@ -9,15 +9,18 @@ from meshfit.serving.plan import Role, Routing
 from meshfit.serving.price.replica import Replica
 from meshfit.serving.search.bounds import fewest_replicas, mean_need
 from meshfit.serving.search.design import Design
-from meshfit.serving.search.estimate import capacity
+from meshfit.serving.search.estimate import capacity, full_step_s
 from meshfit.serving.search.judge import Judge, Verdict
-from meshfit.serving.search.order import Cost, Order, Part, cost_of
+from meshfit.serving.search.order import Cost, Order, Part, cost_of, scaled
 from meshfit.serving.search.workload import Workload
 
 # Bursts usually take this many times the replicas of the bound.
 _USUAL_MARGIN = 1.4
-# With this many times the replicas that the mean load takes, and a few, each is all but idle.
-_IDLE_TIMES, _IDLE_SPARE = 12, 8
+# With this many times the replicas of the mean load and of the bound, and a few, each is all but
+# idle.
+_IDLE_TIMES, _IDLE_BOUNDS, _IDLE_SPARE = 12, 8, 8
+# Where at most this share of the requests may be slow, those that meet a prompt decide.
+_TAIL_SHARE, _MOST_STALL = 0.1, 4
 # Other limits gain a replica at most this much throughput over the usual ones.
 _TUNING_GAIN = 1.6
 # Another router mends only a miss of this many times the allowance.
@@ -37,11 +40,9 @@ class Family:
         self._workload, self._judge, self._pins = workload, judge, design.problem.pins
         self._role: Role = "decode" if beside else "joint"
         self._fewest: dict[Replica, float] = {}
-        self.last_miss = Verdict()
         self._passing: int | None = None
-        rough = fewest_replicas(self.usual, workload, self._role, lone=False)
-        self._guess = rough * _USUAL_MARGIN
-        self.least = max(self._pins.replicas or 1, math.ceil(min(rough / _TUNING_GAIN, 1e9)))
+        self._bound = min(fewest_replicas(self.usual, workload, self._role, lone=False), 1e9)
+        self.least = max(self._pins.replicas or 1, math.ceil(self._bound / _TUNING_GAIN))
 
     @cached_property
     def most(self) -> int:
@@ -51,7 +52,8 @@ class Family:
             return pinned if pinned <= room else 0
         requests = len(self._workload.servable)
         need = mean_need(self.usual, self._workload, self._role) or requests
-        return min(room, requests, math.ceil(_IDLE_TIMES * need) + _IDLE_SPARE)
+        idle = max(_IDLE_TIMES * need, _IDLE_BOUNDS * self._bound * (self._bound < 1e9))
+        return min(room, requests, math.ceil(idle) + _IDLE_SPARE)
 
     def cost(self, replicas: int) -> Cost:
         lots = [self.design.lot._replace(replicas=replicas)]
@@ -59,14 +61,35 @@ class Family:
 
     @property
     def guess(self) -> int:
-        return max(self.least, self._passing or math.ceil(min(self._guess, 1e9)))
+        return max(self.least, self._passing or math.ceil(self._bound * _USUAL_MARGIN))
 
-    def cheapest_below(self, bar: Cost) -> Order | None:
-        """One that the judge has nothing against so far."""
-        if self.least > self.most or self.cost(self.least) >= bar:
+    @property
+    def rank(self) -> tuple[bool, Cost, int, int]:
+        """Those that have passed come first. Long steps make a guess the less likely to do."""
+        stall = 1.0
+        if not (self._passing or self.beside) and self._workload.allowed_share <= _TAIL_SHARE:
+            stall = min(max(1.0, self._stall(self.usual.setup.batch_tokens)), _MOST_STALL)
+        cost = scaled(self.cost(self.guess), math.sqrt(stall))
+        return not self._passing, cost, self.design.setup.pp, self.guess
+
+    def _stall(self, batch_tokens: int) -> float:
+        """A full step, over the target for a token."""
+        workload = self._workload
+        step_s = full_step_s(self.usual, workload.mean, batch_tokens) * (workload.mean.decodes > 0)
+        return 1e3 * step_s / workload.target.tpot_ms
+
+    def may_cost_below(self, bar: Cost) -> bool:
+        return self.cost(min(self.least, self.most or 1)) < bar and self.least <= self.most
+
+    def cheapest_below(self, bar: Cost, doubted: bool = False) -> Order | None:
+        """One that the judge has nothing against so far.
+
+        If the family is `doubted`, it starts just below the bar, where one miss settles it.
+        """
+        if not self.may_cost_below(bar):
             return None
         top = bisect.bisect_left(range(1, self.most + 1), bar, key=self.cost)
-        best, count = None, min(self.guess, top)
+        best, count = None, top if doubted else min(self.guess, top)
         stride = max(1, count // 8)
         while self.least <= top:
             if order := self._attempt(count):
@@ -89,8 +112,10 @@ class Family:
             if not (verdict := self._verdict(replica, count)).missed:
                 return self.order(replica, count)
             misses[replica] = verdict
-        replica, self.last_miss = min(misses.items(), key=lambda pair: pair[1].excess)
-        others = self._routings(count)[1:] if self.last_miss.excess < _NEAR_MISS else []
+        replica, nearest = min(misses.items(), key=lambda pair: pair[1].excess)
+        others = self._routings(count)[1:] if nearest.excess < _NEAR_MISS else []
+        # Two choices weigh only the time to the first token.
+        others = [each for each in others if nearest.late or each != "two-choices"]
         orders = (self.order(replica, count, routing) for routing in others)
         return next((order for order in orders if not self._judge.screen(order).missed), None)
 
@@ -99,6 +124,8 @@ class Family:
         ladder = self.design.ladder
         high, at = len(ladder) - 1, ladder.index(self.usual.setup.batch_tokens)
         low = min(at, bisect.bisect_left(ladder, self._workload.mean.prompt / _MOST_CHUNKS))
+        # Under this limit no step is too slow, however little the longer ones differ in misses.
+        safe = bisect.bisect(ladder, 1.0, key=self._stall) - 1
         while low <= high:
             shorter = True
             if replica := self.design.tuned(ladder[at]):
@@ -109,10 +136,13 @@ class Family:
                 if self.beside or (verdict.late and verdict.slow and not cramped):
                     break
                 if before and _no_better(verdict, before[-1]):
-                    break
+                    if not (verdict.slow and low <= safe < at):
+                        break
+                    high = at = safe
+                    continue
                 shorter = verdict.slow or cramped
             low, high = (low, at - 1) if shorter else (at + 1, high)
-            at = (low + high) // 2
+            at = (low + high + shorter) // 2
         yield from self._capped(misses)
 
     def _capped(self, misses: dict[Replica, Verdict]) -> Iterator[Replica]:

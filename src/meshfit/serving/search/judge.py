@@ -1,13 +1,16 @@
 """Whether a deployment meets the target: first on slices of the trace, and then on all of it."""
 
 import math
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from meshfit.serving.legal import why_not_plan
 from meshfit.serving.outcome import Outcome
 from meshfit.serving.plan import ServingPlan
-from meshfit.serving.search.order import Cost, Order
-from meshfit.serving.search.rehearsal import Rehearsal, share_beyond
+from meshfit.serving.search.design import Design
+from meshfit.serving.search.order import Cost, Order, Part
+from meshfit.serving.search.rehearsal import Rehearsal, effort, share_beyond
 from meshfit.serving.search.workload import Workload
 from meshfit.serving.study import Offer
 
@@ -20,9 +23,11 @@ _HASTY_SLICES, _HASTY_EXCESS = 3, 2.0
 _PLAIN_EXCESS = 1.5
 # What is inferred from a sample, and not seen, counts with its odds of a miss divided by this.
 _DOUBT = 2.0
-# With so many slices, a whole run costs too much to spend on a likely miss.
-_MANY_SLICES = 24
+# With so many slices, or if it takes the search beyond this effort, a whole run costs too much to
+# spend on a likely miss.
+_MANY_SLICES, _CAREFUL_EFFORT = 24, 80_000
 _FULL_CACHE_SHARE = 0.97
+_NO_HELP = 1.05  # A pool that was late is not tried again with up to this many times the replicas.
 
 
 class Verdict(NamedTuple):
@@ -32,7 +37,6 @@ class Verdict(NamedTuple):
     cache_full: bool = False
     # The most sequences that a replica ran, if first tokens had time to spare. Otherwise 0.
     spare_batch: float = 0.0
-    rather_late: bool = False  # Whether first tokens seem to miss more often than the others.
     offer: Offer | None = None  # Once the whole trace has been played.
 
     @property
@@ -54,18 +58,29 @@ class Judge:
     """
 
     def __init__(self, workload: Workload) -> None:
-        self._workload = workload
+        self.workload = workload
         self._verdicts: dict[Order, Verdict] = {}
+        self._late_pools: dict[Design, list[Part]] = {}
         self.hasty = False
+
+    @cached_property
+    def of_prompts(self) -> "Judge":
+        """For the same requests, each ending with its first token."""
+        trace = self.workload.trace.take(self.workload.servable)
+        return Judge(self.workload.of(replace(trace, output_tokens=[1] * len(trace))))
 
     def screen(self, order: Order) -> Verdict:
         """A pass is sure only if it comes with an offer."""
+        first = order.parts[0]
+        judge = self.of_prompts if first.role == "prefill" else self
+        if judge.was_late(first):
+            return Verdict(late=True, excess=math.inf)
         if order not in self._verdicts:
             plan = order.plan()
             if plan is None or why_not_plan(plan):
                 self._verdicts[order] = Verdict(late=True, slow=True, excess=math.inf)
             else:
-                self._verdicts[order] = self._screen(order, plan)
+                self._note(order, self._screen(order, plan))
         return self._verdicts[order]
 
     def confirm(self, order: Order) -> Verdict:
@@ -74,12 +89,24 @@ class Judge:
             return verdict
         plan = order.plan()
         assert plan
-        if outcome := Rehearsal(order, plan, self._workload).whole_unless_missed():
-            self._verdicts[order] = self._of_whole(order, Offer(plan, outcome))
+        found = Rehearsal(order, plan, self.workload).whole_unless_missed()
+        if isinstance(found, Outcome):
+            self._note(order, self._of_whole(order, Offer(plan, found)))
         else:
-            late = verdict.rather_late
-            self._verdicts[order] = verdict._replace(late=late, slow=not late)
+            self._note(order, verdict._replace(late=found == "late", slow=found == "slow"))
         return self._verdicts[order]
+
+    def _note(self, order: Order, verdict: Verdict) -> None:
+        """A prefill pool that no decode pool held up would be late beside any other too."""
+        self._verdicts[order], first = verdict, order.parts[0]
+        if first.role == "prefill" and verdict.late and not (verdict.slow or verdict.cache_full):
+            self.of_prompts._late_pools.setdefault(first.design, []).append(first)
+
+    def was_late(self, pool: Part) -> bool:
+        """Whether it was so as a prefill pool, or the same replicas were under two other limits."""
+        earlier = self._late_pools.get(pool.design, ())
+        late = {each.replica for each in earlier if pool.replicas <= each.replicas * _NO_HELP}
+        return pool.replica in late or len(late) > 1
 
     def offer(self, order: Order) -> Offer:
         """Played to the end, whether or not it meets the target."""
@@ -87,7 +114,7 @@ class Judge:
             return offer
         plan = order.plan()
         assert plan
-        offer = Offer(plan, Rehearsal(order, plan, self._workload).whole())
+        offer = Offer(plan, Rehearsal(order, plan, self.workload).whole())
         self._verdicts[order] = self._of_whole(order, offer)
         return offer
 
@@ -98,10 +125,10 @@ class Judge:
             if verdict.missed and verdict.excess < math.inf and order.cost < bar:
                 nearest.setdefault(order.cost, order)
         offers = (self.offer(nearest[cost]) for cost in sorted(nearest, reverse=True)[:count])
-        return [offer for offer in offers if not offer.outcome.meets(self._workload.target)]
+        return [offer for offer in offers if not offer.outcome.meets(self.workload.target)]
 
     def _of_whole(self, order: Order, offer: Offer) -> Verdict:
-        target = self._workload.target
+        target = self.workload.target
         ttft_ms, tpot_ms = offer.outcome.at_percentile_ms(target.percentile)
         sample = self._sample(offer.outcome, order.parts[-1].replicas, exact=True)
         return Verdict(
@@ -114,7 +141,7 @@ class Judge:
         )
 
     def _screen(self, order: Order, plan: ServingPlan) -> Verdict:
-        workload, slices = self._workload, self._workload.slices
+        workload, slices = self.workload, self.workload.slices
         if not (rehearsal := Rehearsal(order, plan, workload)).saves:
             return self._of_whole(order, Offer(plan, rehearsal.whole()))
         allowed = workload.allowed_share * len(workload.servable)
@@ -123,7 +150,7 @@ class Judge:
         places = _TAIL_PLACES if workload.allowed_share <= _TAIL_SHARE else _PLACES
         usual = dict.fromkeys(int(place * len(slices)) for place in places)
         samples: dict[int, _Sample] = {}
-        trusting = self.hasty or len(slices) >= _MANY_SLICES
+        trusting = self._trusts_slices(order)
         # To show a likely miss on the busiest quarter is cheaper than to play the whole trace.
         for place in usual | dict.fromkeys(range(len(slices) // 4)):
             outcome = rehearsal.part(slices[place])
@@ -147,29 +174,28 @@ class Judge:
         if trusting and not (late or slow):
             late, slow = (share > workload.allowed_share for share in likely)
         full = any(sample.cache_full for sample in samples.values())
-        return Verdict(
-            late,
-            slow,
-            excess,
-            full,
-            samples[0].spare_batch,
-            likely[0] > likely[1],
-        )
+        return Verdict(late, slow, excess, full, samples[0].spare_batch)
+
+    def _trusts_slices(self, order: Order) -> bool:
+        work = order.problem.effort
+        costly = work.spent + effort(order, self.workload.trace) > _CAREFUL_EFFORT
+        many = len(self.workload.slices) >= _MANY_SLICES
+        return self.hasty or ((many or costly) and not work.exhaustive)
 
     def _sample(self, outcome: Outcome, replicas: int, exact: bool) -> _Sample:
-        target = self._workload.target
+        target = self.workload.target
         shares = (
             share_beyond(outcome.ttft_s, target.ttft_ms),
             share_beyond(outcome.tpot_s, target.tpot_ms),
         )
         full = any(moment.cache_share > _FULL_CACHE_SHARE for moment in outcome.moments)
         batch = max(moment.running for moment in outcome.moments) / replicas
-        spare = shares[0] <= self._workload.allowed_share / 2
+        spare = shares[0] <= self.workload.allowed_share / 2
         return _Sample(shares, exact, full or outcome.preemptions > 0, batch * spare)
 
     @property
     def _allowed_share(self) -> float:
-        return max(self._workload.allowed_share, 0.5 / len(self._workload.servable))
+        return max(self.workload.allowed_share, 0.5 / len(self.workload.servable))
 
 
 def _doubted(share: float) -> float:

@@ -12,6 +12,7 @@ from meshfit.serving.search.supply import Lot
 # Dollars an hour, which are 0 unless every device has a price; then devices; then watts.
 Cost = tuple[float, float, float]
 NO_BAR: Cost = (math.inf, math.inf, math.inf)
+_TIE_WATTS = 0.001
 
 
 class Part(NamedTuple):
@@ -76,6 +77,11 @@ def size(cost: Cost) -> float:
 
 def less(bar: Cost, spent: Cost) -> Cost:
     return round(bar[0] - spent[0], 6), bar[1] - spent[1], bar[2] - spent[2]
+
+
+def or_equal(bar: Cost) -> Cost:
+    """A bar that lets its own cost pass."""
+    return bar[0], bar[1], bar[2] + _TIE_WATTS
 
 
 def scaled(cost: Cost, times: float) -> Cost:

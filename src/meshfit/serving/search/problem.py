@@ -21,13 +21,28 @@ class Effort:
     """The simulating so far, in requests and prompts' chunks. A clock would make answers vary."""
 
     spent: float = 0.0
-    limit: float = math.inf  # Of the part of the search that is under way.
+    exhaustive: bool = False
     cut_short: bool = False
+    # Of the part of the search that is under way.
+    _limit: float = math.inf
+    _allowance: float = math.inf
+    _needed: bool = False
 
-    def is_spent(self) -> bool:
+    def allow(self, allowance: float, needed: bool = False) -> None:
+        """Starts a part. If it is `needed`, it goes on at least until it has found something."""
+        self._allowance, self._needed = math.inf if self.exhaustive else allowance, needed
+        self._limit = self.spent + self._allowance
+
+    def renew(self) -> None:
+        """What a needed part had found has failed, so it gets half as much again."""
+        if self._needed:
+            self._limit = max(self._limit, self.spent + self._allowance / 2)
+
+    def is_spent(self, found: bool = False) -> bool:
         """To be asked before work that is then left undone."""
-        self.cut_short |= self.spent > self.limit
-        return self.spent > self.limit
+        spent = self.spent > self._limit and (found or not self._needed)
+        self.cut_short |= spent
+        return spent
 
 
 class Problem(NamedTuple):

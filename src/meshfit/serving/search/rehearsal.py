@@ -7,6 +7,7 @@ from meshfit.serving.outcome import Outcome
 from meshfit.serving.plan import ServingPlan, Target
 from meshfit.serving.search.order import Order
 from meshfit.serving.search.workload import Workload
+from meshfit.serving.simulator.ledger import Miss
 from meshfit.serving.simulator.prices import interpolates
 from meshfit.serving.simulator.run import simulate, simulate_or_give_up
 from meshfit.serving.simulator.timeline import SPANS
@@ -15,7 +16,9 @@ from meshfit.serving.trace import Trace
 # Many replicas are stood in for by a few, with enough of a slice's requests to load them a little
 # less, since few replicas share a burst out worse.
 _THINNED_REQUESTS, _THINNED_REPLICAS, _THINNED_LOAD, _WORTH_THINNING = 600, 3, 0.96, 0.6
-_CHUNK_EFFORT, _PRICING_EFFORT, _TRANSFER_EFFORT = 0.25, 0.5, 0.4
+_REQUEST_EFFORT, _TRANSFER_EFFORT, _BLOCK_EFFORT = 0.8, 0.4, 0.15
+_CHUNK_EFFORT, _PRICING_EFFORT = 0.5, 0.5
+_EXACT_CHUNKS = 1500  # So many are priced, for the others to be interpolated between.
 _SLICE_SPANS = 4  # Nobody looks at a slice's timeline, but for its peaks.
 
 
@@ -55,7 +58,7 @@ class Rehearsal:
         """With a `speed`, the requests come that many times as often."""
         return self._play(self._plan, self._workload.trace, speed, SPANS)
 
-    def whole_unless_missed(self) -> Outcome | None:
+    def whole_unless_missed(self) -> Outcome | Miss:
         problem, trace = self._problem, self._workload.trace
         problem.effort.spent += effort(self._order, trace)
         return simulate_or_give_up(self._plan, trace, problem.profile, problem.book)
@@ -68,13 +71,15 @@ class Rehearsal:
 
 
 def effort(order: Order, trace: Trace) -> float:
-    """In requests. A prompt's chunks add to that, the more so if each stage has to price each."""
-    replica = order.parts[0].replica
-    pricing = 0 if interpolates(replica, len(trace)) else _PRICING_EFFORT * replica.setup.pp
-    chunks = sum(trace.input_tokens) / replica.setup.batch_tokens
+    """In usual requests. Prompts' chunks add to it, the more so if each stage has to price each."""
+    replica, split = order.parts[0].replica, order.parts[0].role == "prefill"
+    chunks = sum(trace.input_tokens) / replica.batch_tokens
+    priced = min(chunks, _EXACT_CHUNKS) if interpolates(replica, len(trace)) else chunks
     return (
-        len(trace) * (1 + _TRANSFER_EFFORT * (order.parts[0].role == "prefill"))
-        + (_CHUNK_EFFORT + pricing) * chunks
+        len(trace) * (_REQUEST_EFFORT + _TRANSFER_EFFORT * split)
+        + _CHUNK_EFFORT * chunks
+        + _PRICING_EFFORT * replica.setup.pp * priced
+        + _BLOCK_EFFORT * sum(map(len, trace.prefixes or ()))
     )
 
 

@@ -2,63 +2,78 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from meshfit.serving.legal import why_not_split
 from meshfit.serving.search.bounds import fewest_replicas
-from meshfit.serving.search.cheapest import cheapest, screened
+from meshfit.serving.search.cheapest import screened
 from meshfit.serving.search.design import Design
 from meshfit.serving.search.family import Family
 from meshfit.serving.search.judge import Judge
-from meshfit.serving.search.order import Cost, Order, Part, cost_of, less
-from meshfit.serving.search.problem import Problem
+from meshfit.serving.search.order import Cost, Order, cost_of, less, size
 from meshfit.serving.search.workload import Workload
 from meshfit.serving.support import platform
 
 _DOING = "Trying prefill and decode pools"
-_REPAIRS = 3
+_PREFILL_POOLS = 6  # The most that are tried for one group of designs.
 
 
-def cheapest_split(
-    problem: Problem, designs: Sequence[Design], judge: Judge, bar: Cost
-) -> Order | None:
+def cheapest_split(designs: Sequence[Design], judge: Judge, bar: Cost) -> Order | None:
     """First tokens depend on the prefill pool alone, or nearly, so that is sized first."""
-    workload, best = problem.workload, None
-    pairs = _pairs(problem, designs, bar)
-    for _ in range(_REPAIRS):
-        families = [Family(design, workload, judge, prefill) for design, prefill in pairs]
-        if found := cheapest(families, judge, bar, _DOING):
-            best, bar = found, found.cost
-        pairs = [
-            (family.design, prefill._replace(replicas=math.ceil(prefill.replicas * 1.06)))
-            for family in families
-            if (prefill := family.beside) and family.last_miss.late and not family.last_miss.slow
-        ]
-    return best
-
-
-def _pairs(problem: Problem, designs: Sequence[Design], bar: Cost) -> list[tuple[Design, Part]]:
-    """Each decoding design, with the cheapest prefill pool of its site and that of its devices."""
     floors = {
         design: floor for design in designs if (floor := _decode_floor(design)) and floor < bar
     }
     if not floors:
-        return []
-    trace = problem.workload.trace.take(problem.workload.servable)
-    first_tokens = replace(trace, output_tokens=[1] * len(trace))
-    workload = problem.workload.of(first_tokens)
-    judge = Judge(workload)
-    families = [Family(design, workload, judge) for design in designs]
-    pairs: dict[tuple[Design, Part], None] = {}
-    for group in _site, _devices:
-        for key in dict.fromkeys(map(group, floors)):
-            decoders = [design for design in floors if group(design) == key]
-            room = less(bar, min(floors[design] for design in decoders))
-            rivals = [family for family in families if group(family.design) == key]
-            if order := screened(rivals, room, _DOING):
-                prefill = order.parts[0]._replace(role="prefill")
-                pairs |= {(each, prefill): None for each in decoders if _can_pass(prefill, each)}
-    return list(pairs)
+        return None
+    prompts = judge.of_prompts
+    prefills = [Family(design, prompts.workload, prompts) for design in designs]
+    decoders = sorted(floors, key=floors.__getitem__)
+    groups = dict.fromkeys(
+        (
+            tuple(family for family in prefills if kind(family.design) == key),
+            tuple(design for design in decoders if kind(design) == key),
+        )
+        for kind in (_site, _devices, _nodes)
+        for key in dict.fromkeys(map(kind, decoders))
+    )
+
+    def guess(rivals: Sequence[Family], alike: Sequence[Design]) -> float:
+        return min(size(family.cost(family.guess)) for family in rivals) + size(floors[alike[0]])
+
+    while True:
+        best = None
+        for rivals, alike in sorted(groups, key=lambda group: guess(*group)):
+            if designs[0].problem.effort.is_spent(found=best is not None):
+                break
+            best = _paired(rivals, alike, floors, judge, best.cost if best else bar) or best
+        if best is None or not judge.confirm(best).missed:
+            return best
+        best.problem.effort.renew()
+
+
+def _paired(
+    rivals: Sequence[Family],
+    decoders: Sequence[Design],
+    floors: dict[Design, Cost],
+    judge: Judge,
+    bar: Cost,
+) -> Order | None:
+    """The cheapest prefill pool is followed by another if it is late, or cannot reach the rest."""
+    best = None
+    for _ in range(_PREFILL_POOLS):
+        room = less(bar, floors[decoders[0]])
+        if (order := screened(rivals, room, _DOING)) is None:
+            break
+        prefill = order.parts[0]._replace(role="prefill")
+        reached = [each for each in decoders if _can_pass(prefill.design, each)]
+        families = [Family(design, judge.workload, judge, prefill) for design in reached]
+        if found := screened(families, bar, _DOING):
+            best, bar = found, found.cost
+        if judge.of_prompts.was_late(prefill):
+            continue
+        if not (decoders := [each for each in decoders if each not in reached]):
+            break
+        rivals = [family for family in rivals if _can_pass(family.design, decoders[0])]
+    return best
 
 
 def _site(design: Design) -> object:
@@ -70,9 +85,14 @@ def _devices(design: Design) -> object:
     return _site(design), frozenset(device.id for device in design.devices)
 
 
-def _can_pass(prefill: Part, decoder: Design) -> bool:
-    devices = [*prefill.design.devices, *decoder.devices]
-    return not why_not_split(decoder.service, prefill.replica.setup, decoder.setup, devices)
+def _nodes(design: Design) -> object:
+    """The same devices may come cheaper on a network that is too slow for caches."""
+    return frozenset(design.stocks)
+
+
+def _can_pass(prefill: Design, decoder: Design) -> bool:
+    devices = [*prefill.devices, *decoder.devices]
+    return not why_not_split(decoder.service, prefill.usual.setup, decoder.setup, devices)
 
 
 def _decode_floor(design: Design) -> Cost | None:

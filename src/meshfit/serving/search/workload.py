@@ -18,6 +18,7 @@ _SLICE_REQUESTS, _MOST_SLICES = 400, 48
 _SLICE_LIVES, _USUAL_TPOT_MS = 6, 50
 # The peak has this many times the requests that may miss the target.
 _PEAK_ALLOWANCES, _LEAST_PEAK = 8, 200
+_PACE_PRECISION = 1.05
 
 
 class Demand(NamedTuple):
@@ -81,6 +82,31 @@ class Workload:
         starts = range(0, count - size + 1, max(1, size // 8))
         run = min((range(start, start + size) for start in starts), key=self._token_s)
         return self.demand(self.servable[run.start : run.stop]), size, self._span_s(run)
+
+    @cached_property
+    def prompt_pace(self) -> float:
+        """The tokens a second that one queue of all the prompts needs, to be late seldom enough.
+
+        Prompts are cut at `long_prompt`, since among replicas a longer one holds up only its own.
+        """
+        times = [self.trace.arrival_s[i] for i in self.servable]
+        gaps = [0.0, *(after - before for before, after in itertools.pairwise(times))]
+        prompts = [min(self.fresh[i], self.long_prompt) for i in self.servable]
+        ttft_s = self.target.ttft_ms / 1e3
+
+        def is_late(pace: float) -> bool:
+            backlog, late = 0.0, 0
+            for gap_s, tokens in zip(gaps, prompts, strict=True):
+                backlog -= gap_s * pace
+                backlog = tokens + backlog if backlog > 0 else tokens
+                late += backlog > pace * ttft_s
+            return late > self.allowed_share * len(prompts) + 1
+
+        low, high = 1 / ttft_s, sum(prompts) / ttft_s
+        while high > low * _PACE_PRECISION:
+            middle = math.sqrt(low) * math.sqrt(high)
+            low, high = (middle, high) if is_late(middle) else (low, middle)
+        return low
 
     @cached_property
     def slices(self) -> list[list[int]]:

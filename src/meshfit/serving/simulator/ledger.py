@@ -1,13 +1,19 @@
 """The requests' latencies, and the counts of a whole run."""
 
 import math
+from typing import Literal
 
 from meshfit.serving.plan import Target
 from meshfit.serving.simulator.request import Request
 
+Miss = Literal["late", "slow"]  # First tokens, or those after them.
+
 
 class TargetMissed(Exception):
     """So many requests were late that no others can make up for them."""
+
+    def __init__(self, how: Miss) -> None:
+        self.how: Miss = how
 
 
 class Ledger:
@@ -40,7 +46,7 @@ class Ledger:
         if ttft_s > self._ttft_limit_s:
             self._late_firsts_left -= 1
             if self._late_firsts_left < 0:
-                raise TargetMissed
+                raise TargetMissed("late")
 
     def last_token(self, request: Request, now_s: float) -> None:
         self.present -= 1
@@ -53,7 +59,7 @@ class Ledger:
             if tpot_s > self._tpot_limit_s:
                 self._slow_outputs_left -= 1
                 if self._slow_outputs_left < 0:
-                    raise TargetMissed
+                    raise TargetMissed("slow")
 
     def note(self, cache_share: float) -> None:
         """Called when a replica has scheduled a step."""

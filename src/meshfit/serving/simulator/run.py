@@ -7,7 +7,7 @@ from meshfit.cost.serving_profile import ServingProfile
 from meshfit.serving.outcome import Moment, Outcome
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.simulator.fleet import Fleet
-from meshfit.serving.simulator.ledger import TargetMissed
+from meshfit.serving.simulator.ledger import Miss, TargetMissed
 from meshfit.serving.simulator.prices import PriceBook
 from meshfit.serving.simulator.timeline import SPANS, Timeline
 from meshfit.serving.trace import Trace
@@ -29,8 +29,8 @@ def simulate_or_give_up(
     trace: Trace,
     profile: ServingProfile | None = None,
     book: PriceBook | None = None,
-) -> Outcome | None:
-    """As `simulate`, but None as soon as `plan.target` is sure to be missed.
+) -> Outcome | Miss:
+    """As `simulate`, but says how `plan.target` is missed as soon as that is sure.
 
     A near miss can still give an outcome, so ask that with `Outcome.meets`.
     """
@@ -39,8 +39,8 @@ def simulate_or_give_up(
         fleet.ledger.give_up_beyond(plan.target, [trace.output_tokens[i] for i in served])
     try:
         return _run(fleet, trace, served)
-    except TargetMissed:
-        return None
+    except TargetMissed as missed:
+        return missed.how
 
 
 def _within_context(plan: ServingPlan, trace: Trace) -> list[int]:
