@@ -65,6 +65,16 @@ def test_busy_clients_obey_littles_law(predict):
     assert run["output_tokens_per_s"] / 128 * request_s == pytest.approx(16, rel=0.1)
 
 
+def test_no_more_clients_are_busy_than_there_are_requests(predict):
+    many, few = predict(RUN | {"requests": 2}, RUN | {"requests": 2, "concurrency": 2})
+    assert figures(many) == figures(few)
+
+
+def test_a_request_beyond_the_models_context_is_warned_of(predict):
+    [run] = predict(RUN | {"input_tokens": 200_000})
+    assert "131,072" in run["warnings"][0]
+
+
 def test_further_devices_are_replicas(predict):
     one, two = predict(RUN, RUN | {"devices": 2, "tp": 1, "concurrency": 32})
     assert figures(two) == pytest.approx([*figures(one)[:2], 2 * one["output_tokens_per_s"]], 1e-3)

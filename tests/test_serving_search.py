@@ -23,6 +23,8 @@ from meshfit.serving.price.replica import pool_replicas
 from meshfit.serving.search.estimate import capacity, lone_tpot_s, lone_ttft_s
 from meshfit.serving.search.layers import even_layers
 from meshfit.serving.search.melange import Limit, cheapest_mix
+from meshfit.serving.search.rented import Rented
+from meshfit.serving.search.supply import Lot
 from meshfit.serving.search.workload import Workload
 from meshfit.serving.simulator.run import simulate, simulate_or_give_up
 from meshfit.serving.trace import Trace
@@ -415,7 +417,83 @@ def test_whole_instances_rank_by_the_whole_price():
         i for i in catalogue.instances().values() if i.device == "h100-sxm" and i.usd_per_hour
     ]
     assert shared["usd_per_hour"] == pytest.approx(min(i.usd_per_hour / i.devices for i in offers))
-    assert whole["whole_instances_usd_per_hour"] == min(i.usd_per_hour for i in offers)
+    assert whole["usd_per_hour"] == min(i.usd_per_hour for i in offers)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rented_pools_share_nodes_and_no_replica_is_cut_needlessly(seed):
+    chance, supply = random.Random(seed), Rented(["b200"], whole=True)
+    [stock] = (each for each in supply.stocks if each.island == 8)
+    lots = [Lot((stock,), chance.choice((1, 2, 3, 8, 12)), chance.randint(1, 9)) for _ in range(3)]
+    cluster, pools = supply.place(lots)
+    free = 0
+    for lot, replicas in zip(lots, pools, strict=True):
+        assert len(replicas) == lot.replicas
+        for ranks in replicas:
+            if free % 8 + lot.width > 8:
+                free += -free % 8
+            assert ranks == tuple(range(free, free + lot.width))
+            free += lot.width
+    assert cluster.size == free + -free % 8
+    assert supply.whole_usd_per_hour(lots) == pytest.approx(cluster.size * stock.usd_per_hour)
+
+
+def test_bursts_may_take_many_times_the_replicas_of_the_mean(tmp_path):
+    ttft_ms, _ = lone_ms(LLAMA_8B, "h100-sxm", 2000)
+    path = write_trace(tmp_path / "t.csv", [(600 * (i // 40), 2000, 1) for i in range(120)])
+    flags = f"--trace {path} --devices h100-sxm --tp 1 --pp 1 --tpot-ms 100 --percentile 100"
+    # There is time for two prompts on each replica, and not for three.
+    assert cheapest(LLAMA_8B, f"{flags} --ttft-ms {2.2 * ttft_ms}")["devices"] == 20
+
+
+def test_a_step_limit_under_which_no_token_is_slow_is_found(tmp_path):
+    """Short outputs meet a prompt in most steps, so all longer limits miss about as often."""
+    step_ms = 1e3 * replica(LLAMA_8B, "1xl40s").steps.step_s(0, 0, 0, [(256, 2000)])
+    path = write_trace(tmp_path / "t.csv", [(20 * (i // 30), 3000, 5) for i in range(120)])
+    flags = f"--trace {path} --cluster 4xl40s --tp 1 --pp 1 --pools joint --ttft-ms 20000"
+    best = cheapest(LLAMA_8B, f"{flags} --tpot-ms {1.3 * step_ms}")
+    assert (best["devices"], best["pools"][0]["batch_tokens"]) == (1, 256)
+
+
+def test_no_pin_beats_the_search_where_both_pools_need_the_same_stages():
+    flags = "--rate 10 --input-tokens 2000 --output-tokens 500 --requests 300 --pools split"
+    flags += " --ttft-ms 2000 --tpot-ms 50 --engine sglang --devices gh200"
+    usd = cheapest("Qwen/Qwen3-235B-A22B", flags)["usd_per_hour"]
+    for pp in (6, 7):
+        assert usd <= cheapest("Qwen/Qwen3-235B-A22B", f"{flags} --pp {pp}")["usd_per_hour"]
+
+
+def test_a_search_that_was_cut_short_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshfit.serving.search.winners._JOINT_EFFORT", 0)
+    flags = f"--trace {chat(tmp_path / 't.csv', 100, 60)} --ttft-ms 500 --tpot-ms 30 --top 1"
+    short, whole = (serve(LLAMA_8B, f"{flags} {more}").json for more in ("", "--exhaustive"))
+    assert ["--exhaustive" in str(each["warnings"]) for each in (short, whole)] == [True, False]
+    assert whole["plans"][0]["usd_per_hour"] <= short["plans"][0]["usd_per_hour"]
+
+
+def test_a_plan_at_the_edge_of_its_target_is_warned_of():
+    flags = "--rate 8 --input-tokens 1000 --output-tokens 50 --requests 300 --cluster 1xh100"
+    easy = serve(LLAMA_8B, f"{flags} {SLACK} --batch-tokens 2048").json
+    ttft_ms = 1.001 * easy["plans"][0]["ttft_ms"]["p99"]
+    tight = serve(LLAMA_8B, f"{flags} --ttft-ms {ttft_ms} --tpot-ms 5000 --batch-tokens 2048").json
+    assert easy["warnings"] == []
+    assert "plan with --rate 10." in tight["warnings"][0]
+
+
+def test_a_cache_that_holds_the_traffic_up_is_named():
+    flags = "--cluster 7x4090 --rate 0.2 --input-tokens 1000 --output-tokens 200 --requests 100"
+    found = serve(LLAMA_70B, f"{flags} --ttft-ms 5000 --tpot-ms 400")
+    found.assert_refused("cache holds only", "--memory-share 0.98", status=3)
+    assert cheapest(LLAMA_70B, f"{flags} --ttft-ms 5000 --tpot-ms 400 --memory-share 0.98")
+
+
+@pytest.mark.parametrize("bad", [{"requests": 50.5}, {"devices": ["l40s"]}, {"rate": "fast"}])
+def test_the_library_takes_numbers_in_any_form_and_names_a_wrong_type(bad):
+    flags = {"rate": 1, "input_tokens": 1e2, "output_tokens": "20", "requests": 30, "top": 1}
+    flags |= {"ttft_ms": 1e3, "tpot_ms": 100, "devices": "l40s"}
+    assert library.plan_serving(LLAMA_8B, **flags)["plans"][0]["completed"] == 30
+    with pytest.raises(library.MeshfitError, match=f"^{next(iter(bad))}: must be"):
+        library.plan_serving(LLAMA_8B, **flags | bad)
 
 
 def test_without_prices_the_fewest_devices_win_and_then_the_least_power():
@@ -461,6 +539,10 @@ def test_an_impossible_target_names_flags_that_pass(flags):
         ("--weights fp7", 2, ["fp8"]),
         ("--engine vlm", 2, ["vllm"]),
         ("--percentile 101", 2, ["--percentile"]),
+        ("--percentile 0.99", 2, ["--percentile"]),
+        ("--cluster 3090+4090 --engine llama.cpp --weights q2_k", 3, ["separate machines"]),
+        ("--cluster 3090+4090 --engine llama.cpp --weights q2_k --pp 2", 2, ["one node"]),
+        ("--cluster 1xg6.xlarge --offload weights", 3, ["GiB of host memory"]),
         ("--ttft-ms nan", 2, ["--ttft-ms"]),
         ("--top 0", 2, ["--top"]),
         ("--context 100", 2, ["540"]),

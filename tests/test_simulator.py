@@ -10,6 +10,7 @@ from support.plain_simulator import plain_run
 from support.serving import LLAMA_8B, LLAMA_70B, serving_plan
 from support.simulations import played, random_trace, shrink_caches, split_plan, trace_of
 
+from meshfit.report.simulation import warnings
 from meshfit.serving.outcome import latency_ms
 from meshfit.serving.plan import Speculation, Target
 from meshfit.serving.plan_file import save_serving_plan
@@ -304,3 +305,10 @@ def test_plans_that_cannot_serve_are_refused(command, tmp_path):
     (tmp_path / "other.json").write_text(json.dumps({"format": 1, "kind": "training"}))
     refused = meshfit("simulate", tmp_path / "other.json", "--trace", tmp_path / "trace.csv")
     refused.assert_refused("not a serving plan", "plan serve")
+
+
+def test_a_plan_that_its_engine_would_refuse_is_simulated_with_a_warning():
+    plan, trace = serving_plan(weights="q4_k_m"), trace_of((0.0, 100, 20))
+    [warning] = warnings(plan, trace, simulate(plan, trace))
+    assert "would not start" in warning
+    assert "q4_k_m" in warning

@@ -23,6 +23,7 @@ from meshfit.training.search.fastest import search
 from meshfit.training.search.scaling import sweep
 from meshfit.training.search.space import Space
 from meshfit.training.study import Study
+from meshfit.values import typed_flags
 
 __all__ = [
     "MeshfitError",
@@ -46,7 +47,8 @@ def plan_training(
     **flags: Any,
 ) -> dict[str, Any]:
     """`meshfit plan train`. `flags` are its other flags, such as `zero=3` or `micro_batch=2`."""
-    return study_json(study_training(model, str(cluster), seq_len, global_batch, **flags))
+    flags |= {"seq_len": seq_len, "global_batch": global_batch}
+    return study_json(study_training(model, str(cluster), **typed_flags(flags, study_training)))
 
 
 def study_training(

@@ -29,6 +29,7 @@ from meshfit.serving.simulator.prices import PriceBook
 from meshfit.serving.study import ServingStudy
 from meshfit.serving.trace import Trace
 from meshfit.serving.traffic.source import load_traffic
+from meshfit.values import typed_flags
 
 _MOST_DRAFT_TOKENS, _REPORTED_MISSES = 32, 3
 
@@ -37,7 +38,8 @@ def plan_serving(
     model: str | Path, *, ttft_ms: float, tpot_ms: float, **flags: Any
 ) -> dict[str, Any]:
     """`meshfit plan serve`. `flags` are its other flags, such as `trace="day.csv"` or `tp=4`."""
-    return study_json(study_serving(model, ttft_ms, tpot_ms, **flags))
+    flags |= {"model": model, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
+    return study_json(study_serving(**typed_flags(flags, study_serving, load_traffic)))
 
 
 def study_serving(

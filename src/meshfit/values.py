@@ -4,7 +4,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from meshfit.errors import MeshfitError, did_you_mean, nearest
@@ -63,6 +63,18 @@ class Value(BaseModel):
         """A changed copy, checked again."""
         kept = {name: getattr(self, name) for name in type(self).model_fields}
         return self.model_validate(kept | changes)
+
+
+def typed_flags(flags: Mapping[str, Any], *functions: Callable[..., object]) -> dict[str, Any]:
+    """A library call's arguments, as the types that `functions` declare: 1e3 becomes 1000."""
+    types = {name: kind for each in functions for name, kind in typing.get_type_hints(each).items()}
+    typed = dict(flags)
+    for name in flags.keys() & types.keys():
+        try:
+            typed[name] = TypeAdapter(types[name]).validate_python(flags[name])
+        except ValidationError as error:
+            raise MeshfitError(f"{name}: {_explain(Value, error.errors()[0])}") from error
+    return typed
 
 
 def without_format(content: Mapping[str, Any], newest: int, source: str) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from meshfit.calibration.rows import BadRow, Run, forecast_all, read_runs
 from meshfit.calibration.serving import forecast as serving
 from meshfit.calibration.serving import runs as serving_runs
-from meshfit.calibration.serving.resolve import resolve
 from meshfit.calibration.training import forecast as training
 from meshfit.calibration.training import runs as training_runs
 from meshfit.calibration.training.resolve import Resolver
@@ -34,7 +33,7 @@ def predict_runs(paths: Sequence[Path], profile: Path | None) -> list[AnyForecas
 
     def forecast(run: Run[Any, Any]) -> AnyForecast:
         if isinstance(run.settings, serving_runs.Settings):
-            return serving.forecast(run, resolve(run, load), fitted)
+            return serving.forecast_run(load, run, fitted)
         return training.forecast(run, resolver, own)
 
     return forecast_all(rows, forecast)

@@ -17,6 +17,8 @@ from meshfit.serving.search.problem import Tell
 from meshfit.serving.study import Offer, ServingStudy
 from meshfit.units import SECONDS_PER_HOUR, plural
 
+_THIN_HEADROOM, _SAFER_RATE = 0.1, 1.25
+
 
 @contextlib.contextmanager
 def progress(console: Console) -> Iterator[Tell]:
@@ -47,8 +49,8 @@ def study_json(study: ServingStudy) -> dict[str, Any]:
 
 def offer_json(study: ServingStudy, place: int, brief: bool = False) -> dict[str, Any]:
     """`brief` leaves out what the plan's file already has."""
-    plan, outcome = study.offers[place]
-    pools, usd = pool_replicas(plan, study.profile), plan.usd_per_hour
+    plan, outcome, _ = offer = study.offers[place]
+    pools, usd = pool_replicas(plan, study.profile), offer.usd_per_hour
     bound = sum(replica.bound_tokens_per_s for pool in pools for replica in pool)
     computed = outcome.input_tokens - outcome.cached_tokens + outcome.output_tokens
     spent = None if usd is None else 1e6 * usd * outcome.duration_s / SECONDS_PER_HOUR
@@ -98,12 +100,17 @@ def _device_counts(plan: ServingPlan, pools: list[Pool]) -> Counter[str]:
 
 
 def _warnings(study: ServingStudy) -> list[str]:
-    plan, outcome = study.offers[0]
+    plan, outcome, _ = study.offers[0]
     found = warnings(plan, study.trace, outcome)
     if study.overloaded:
         found.append(
             "This plan meets the target only because the trace ends: it cannot keep up with the "
             f"mean rate. Add --rate {study.trace.rate:.3g} to plan for traffic that goes on."
+        )
+    elif (spare := study.headroom[0]) is not None and spare < _THIN_HEADROOM and study.trace.rate:
+        found.append(
+            f"Plan 1 has {spare:.0%} of headroom, which other arrivals or the model's error may "
+            f"use up. For a margin, plan with --rate {study.trace.rate * _SAFER_RATE:.3g}."
         )
     if study.cut_short:
         found.append(
@@ -153,7 +160,7 @@ def offer_rows(
     """One for each pool. The first has the plan's figures."""
     plan, headroom = offer.plan, found["headroom"]
     figures = [
-        None if plan.usd_per_hour is None else f"{plan.usd_per_hour:,.2f}",
+        None if offer.usd_per_hour is None else f"{offer.usd_per_hour:,.2f}",
         *map(figure, offer.outcome.at_percentile_ms(percentile)),
         None if headroom is None else f"{headroom:,.0%}",
         figure(found["usd_per_million_tokens"]),

@@ -5,6 +5,7 @@ from typing import Any
 from rich.console import Console
 
 from meshfit.report.text import figure, say, table
+from meshfit.serving.legal import why_not_plan
 from meshfit.serving.outcome import Outcome, latency_ms
 from meshfit.serving.plan import Pool, ServingPlan, Target
 from meshfit.serving.price.replica import pool_replicas
@@ -105,6 +106,8 @@ def warnings(plan: ServingPlan, trace: Trace, outcome: Outcome) -> list[str]:
         found.append(
             f"The traffic names no prefixes, so {plan.routing} routing goes by load alone."
         )
+    if reason := why_not_plan(plan):
+        found.append(f"The engine would not start this plan. {reason}")
     return found
 
 

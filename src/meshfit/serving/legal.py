@@ -21,6 +21,13 @@ _SPARSE_ATTENTION = ("hopper", "blackwell", "blackwell-rtx", "cdna3", "cdna4")
 _OVERFLOWS_FP16 = re.compile(r"gemma-?[23]", re.IGNORECASE)
 
 
+ONE_NODE = (
+    "A llama.cpp replica must be within one node. Use fewer devices, or --engine vllm. Cards that "
+    "are joined by + count as separate machines: if they share one, list them in one node of a "
+    "cluster file."
+)
+
+
 def why_not(service: Service, setup: Setup, devices: Sequence[Device]) -> str | None:
     """Of one replica. `devices` holds each kind of device that it has, at least once."""
     kinds = list({device.id: device for device in devices}.values())
@@ -38,7 +45,7 @@ def why_not_placed(service: Service, setup: Setup, nodes: Sequence[int]) -> str 
     if len(counts) == 1 or service.engine == OTHER:
         return None
     if service.engine == LLAMA_CPP:
-        return "A llama.cpp replica must be within one node. Use fewer devices, or --engine vllm."
+        return ONE_NODE
     each = counts[nodes[0]]
     if list(nodes) != [node for node in counts for _ in range(each)]:
         return (

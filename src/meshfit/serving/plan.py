@@ -69,7 +69,7 @@ class Setup(Value):
     # engine that computes on the host keeps all of it there, and others keep evicted prefixes.
     offload: Offload = "none"
     host_share: Share = 0.0
-    host_cache_gib: NonNegative = 0.0
+    host_cache_gib: Annotated[NonNegative, Field(le=1e9)] = 0.0
 
     @model_validator(mode="after")
     def _experts_divide(self) -> Self:
@@ -123,7 +123,8 @@ class Target(Value):
 
     ttft_ms: Positive
     tpot_ms: Positive
-    percentile: Annotated[float, Field(gt=0, le=100)] = 99.0
+    # Below 1, it was probably meant as a share.
+    percentile: Annotated[float, Field(ge=1, le=100)] = 99.0
 
 
 class ServingPlan(Value):

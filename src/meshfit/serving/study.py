@@ -5,12 +5,21 @@ from typing import NamedTuple
 from meshfit.cost.serving_profile import ServingProfile
 from meshfit.serving.outcome import Outcome
 from meshfit.serving.plan import ServingPlan, Target
+from meshfit.serving.search.owned import nodes_usd_per_hour
 from meshfit.serving.trace import Trace
 
 
 class Offer(NamedTuple):
     plan: ServingPlan
     outcome: Outcome  # Of simulating it.
+    whole_nodes: bool = False  # Whether idle devices of its nodes are paid for.
+
+    @property
+    def usd_per_hour(self) -> float | None:
+        plan = self.plan
+        return (
+            nodes_usd_per_hour(plan.cluster, plan.ranks) if self.whole_nodes else plan.usd_per_hour
+        )
 
 
 class Saving(NamedTuple):

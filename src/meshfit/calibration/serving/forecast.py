@@ -1,11 +1,11 @@
 """What the cost model says of each serving run, beside what was measured."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meshfit.calibration.forecast import Scores, Traits, over
-from meshfit.calibration.serving.resolve import Bench
+from meshfit.calibration.serving.resolve import Bench, resolve
 from meshfit.calibration.serving.runs import FIGURES, ServingRun
 from meshfit.cost.profile import generation
 from meshfit.cost.serving_profile import ServingProfile
@@ -51,6 +51,20 @@ class Forecast(NamedTuple):
 
     def under(self, profile: ServingProfile) -> "Forecast":
         return forecast(self.run, self.bench, profile)
+
+
+def forecast_run(
+    load_model: Callable[[str], Architecture], run: ServingRun, profile: ServingProfile
+) -> Forecast:
+    bench = resolve(run, load_model)
+    model, context = bench.plan.service.model, bench.plan.service.context
+    if context > model.context:
+        warning = (
+            f"{run.where}: a request has {context:,} tokens, and the model's config allows "
+            f"{model.context:,}. Its context is taken to have been extended."
+        )
+        run = run._replace(warnings=(*run.warnings, warning))
+    return forecast(run, bench, profile)
 
 
 def forecast(run: ServingRun, bench: Bench, profile: ServingProfile) -> Forecast:

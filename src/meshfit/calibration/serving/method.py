@@ -6,8 +6,7 @@ from functools import partial
 
 from meshfit.calibration.calibrate import Method, refuse_absurd
 from meshfit.calibration.fit import Aim, Priors, Target
-from meshfit.calibration.serving.forecast import Forecast, forecast
-from meshfit.calibration.serving.resolve import resolve
+from meshfit.calibration.serving.forecast import Forecast, forecast_run
 from meshfit.cost.serving_profile import ServingProfile
 from meshfit.files import read_packaged
 from meshfit.model.architecture import Architecture
@@ -33,7 +32,7 @@ def method(load_model: Callable[[str], Architecture]) -> Method[Forecast, Servin
             Aim(priors()["time"], partial(_targets, _TIME_NOISE), _NUDGE, _INDEPENDENT_RUNS),
             Aim(priors()["energy"], partial(_targets, _ENERGY_NOISE), _NUDGE, _INDEPENDENT_RUNS),
         ],
-        forecast=lambda run, profile: forecast(run, resolve(run, load_model), profile),
+        forecast=partial(forecast_run, load_model),
         engine_column="engine",
         measured_columns="ttft_ms, tpot_ms or output_tokens_per_s",
         check=_check,

@@ -82,8 +82,9 @@ def _load(row: Settings, replicas: int) -> Load:
     kind = "open" if row.trace else row.load
     kind = kind or ("open" if row.request_rate else "closed" if row.concurrency else "offline")
     clients = row.concurrency or (row.max_batch if kind == "closed" else row.requests) or 1
+    clients = min(clients, row.requests or clients)
     usual = {"static": clients, "closed": _REQUESTS_A_CLIENT * clients}.get(kind, _REQUESTS)
-    requests = max(clients if kind in ("static", "closed") else 1, row.requests or usual)
+    requests = row.requests or usual
     input_tokens = row.input_tokens or _CHAT_PROMPT_TOKENS
     # A mean of lengths that vary is hardly ever a round number.
     even = all(n % 10 == 0 or n % 16 == 0 or n == 1 for n in (input_tokens, row.output_tokens))

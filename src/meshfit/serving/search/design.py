@@ -5,7 +5,7 @@ from functools import cached_property
 
 from meshfit.hardware.device import Device
 from meshfit.serving.engine import LLAMA_CPP, find_engine
-from meshfit.serving.legal import why_not, why_not_placed
+from meshfit.serving.legal import ONE_NODE, why_not, why_not_placed
 from meshfit.serving.plan import Service, Setup
 from meshfit.serving.price.replica import Replica
 from meshfit.serving.search.problem import Problem
@@ -53,6 +53,8 @@ class Design:
         if reason := why_not(self.service, least, self.devices):
             return reason
         if (placed := self.placed) is None:
+            if self.service.engine == LLAMA_CPP:
+                return ONE_NODE
             return "The nodes cannot each give a replica the same number of devices."
         nodes = [placed.cluster.slots[rank].node for rank in placed.replicas[0][0]]
         return why_not_placed(self.service, least, nodes)
@@ -117,8 +119,11 @@ class Design:
         return replica if self.starts(replica) else None
 
     def starts(self, replica: Replica) -> bool:
+        return replica.fits and self.host_holds(replica)
+
+    def host_holds(self, replica: Replica) -> bool:
         hosts = zip(self.stocks, replica.footprints, strict=True)
-        return replica.fits and all(
+        return all(
             memory.host_bytes <= _USABLE_HOST_SHARE * stock.host_memory_gib * GIB * self._sharers
             for stock, memory in hosts
             if stock.host_memory_gib

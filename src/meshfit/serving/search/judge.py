@@ -91,7 +91,7 @@ class Judge:
         assert plan
         found = Rehearsal(order, plan, self.workload).whole_unless_missed()
         if isinstance(found, Outcome):
-            self._note(order, self._of_whole(order, Offer(plan, found)))
+            self._note(order, self._of_whole(order, _offer(order, plan, found)))
         else:
             self._note(order, verdict._replace(late=found == "late", slow=found == "slow"))
         return self._verdicts[order]
@@ -99,7 +99,10 @@ class Judge:
     def _note(self, order: Order, verdict: Verdict) -> None:
         """A prefill pool that no decode pool held up would be late beside any other too."""
         self._verdicts[order], first = verdict, order.parts[0]
-        if first.role == "prefill" and verdict.late and not (verdict.slow or verdict.cache_full):
+        if first.role != "prefill" or verdict.slow or not verdict.late:
+            return
+        alone = Order((first._replace(role="joint"),), order.routing)
+        if not verdict.cache_full or self.of_prompts.confirm(alone).missed:
             self.of_prompts._late_pools.setdefault(first.design, []).append(first)
 
     def was_late(self, pool: Part) -> bool:
@@ -114,7 +117,7 @@ class Judge:
             return offer
         plan = order.plan()
         assert plan
-        offer = Offer(plan, Rehearsal(order, plan, self.workload).whole())
+        offer = _offer(order, plan, Rehearsal(order, plan, self.workload).whole())
         self._verdicts[order] = self._of_whole(order, offer)
         return offer
 
@@ -143,7 +146,7 @@ class Judge:
     def _screen(self, order: Order, plan: ServingPlan) -> Verdict:
         workload, slices = self.workload, self.workload.slices
         if not (rehearsal := Rehearsal(order, plan, workload)).saves:
-            return self._of_whole(order, Offer(plan, rehearsal.whole()))
+            return self._of_whole(order, _offer(order, plan, rehearsal.whole()))
         allowed = workload.allowed_share * len(workload.servable)
         sure_share = (1.1 * allowed + 2 * math.sqrt(allowed)) / len(workload.servable)
         sure_share = min(sure_share, (1 + workload.allowed_share) / 2)
@@ -196,6 +199,10 @@ class Judge:
     @property
     def _allowed_share(self) -> float:
         return max(self.workload.allowed_share, 0.5 / len(self.workload.servable))
+
+
+def _offer(order: Order, plan: ServingPlan, outcome: Outcome) -> Offer:
+    return Offer(plan, outcome, order.problem.supply.whole)
 
 
 def _doubted(share: float) -> float:

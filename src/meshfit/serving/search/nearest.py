@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from meshfit.errors import NoFitError
 from meshfit.serving.outcome import Outcome
 from meshfit.serving.plan import Target
+from meshfit.serving.price.replica import Replica
 from meshfit.serving.search.bounds import mean_need
+from meshfit.serving.search.design import cache_share
 from meshfit.serving.search.estimate import capacity, lone_tpot_s, lone_ttft_s
 from meshfit.serving.search.family import Family
 from meshfit.serving.search.headroom import bearable_speed
@@ -16,6 +18,7 @@ from meshfit.serving.search.order import Order
 from meshfit.serving.search.owned import Owned
 from meshfit.serving.search.problem import Problem
 from meshfit.serving.search.rehearsal import Rehearsal, strain_of
+from meshfit.serving.search.savings import narrower
 from meshfit.serving.search.workload import Workload
 from meshfit.serving.study import Offer
 from meshfit.units import plural
@@ -24,6 +27,7 @@ _SIMULATED, _SHORT_STEP, _LONG_STEP = 2, 512, 8192
 # Beyond this share of their capacity replicas are overloaded, and at this share they are at ease.
 _FULL_LOAD, _EASY_LOAD = 0.95, 0.6
 _MARGIN = 1.03
+_CRAMPED_SHARE, _MOST_MEMORY_SHARE = 0.04, 0.98  # Of a device: for the cache, and for the engine.
 
 
 def last_resort(problem: Problem, families: Sequence[Family], judge: Judge) -> Order:
@@ -54,9 +58,19 @@ def last_resort(problem: Problem, families: Sequence[Family], judge: Judge) -> O
         f"pp {setup.pp}).",
         _way_out(order, offer),
     ]
+    if offer.outcome.preemptions or cache_share(part.replica) < _CRAMPED_SHARE:
+        sentences.insert(2, _cramped(problem, part.replica))
     others = [f"leave out {' '.join(pins.flags.values())}"] if pins.flags else []
     others += ["leave out --cluster to search the catalogue"] * isinstance(problem.supply, Owned)
     raise NoFitError(" ".join(sentences) + (f" Or {', or '.join(others)}." if others else ""))
+
+
+def _cramped(problem: Problem, replica: Replica) -> str:
+    flags = [flag for flag, _ in narrower(problem.service)]
+    if replica.setup.memory_share < _MOST_MEMORY_SHARE:
+        flags.append(f"--memory-share {_MOST_MEMORY_SHARE}")
+    more = f" There would be more room with {' or '.join(flags)}." if flags else ""
+    return f"Its cache holds only {replica.cache.tokens:,} tokens.{more}"
 
 
 def _quickest(families: Sequence[Family], workload: Workload, judge: Judge) -> Order:

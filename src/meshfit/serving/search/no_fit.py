@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from meshfit.errors import MeshfitError, NoFitError
 from meshfit.hardware.cluster import MAX_DEVICES
 from meshfit.serving.formats import WEIGHTS
+from meshfit.serving.legal import ONE_NODE
+from meshfit.serving.price.replica import Replica
 from meshfit.serving.search.design import Design
 from meshfit.serving.search.owned import Owned
 from meshfit.serving.search.problem import Problem
@@ -38,7 +40,19 @@ def no_fit(problem: Problem, space: Space) -> MeshfitError:
     )
     fixes = [*_shorter(problem, legal), *_smaller(problem), *_more_devices(problem)]
     would = f"It would fit with {'; or with '.join(fixes)}." if fixes else ""
-    return NoFitError(" ".join(filter(None, [cause, would, *unpinned])))
+    apart = ONE_NODE if ONE_NODE in reasons and len(problem.supply.stocks) > 1 else ""
+    sentences = [cause, _host_too_small(legal), apart, would, *unpinned]
+    return NoFitError(" ".join(filter(None, sentences)))
+
+
+def _host_too_small(designs: list[Design]) -> str:
+    if not (short := [each for each in designs if not each.host_holds(each.leanest)]):
+        return ""
+    design = min(short, key=lambda each: _host_gib(each.leanest))
+    return (
+        f"With --offload {design.setup.offload}, it needs {_host_gib(design.leanest):,.0f} GiB of "
+        "host memory, which is more than there is. Add memory, or narrow --weights."
+    )
 
 
 def describe(design: Design) -> str:
@@ -81,7 +95,7 @@ def _smaller(problem: Problem) -> Iterator[str]:
             yield flag
     for offload in () if problem.pins.offload else offloads(problem):
         if designs := Space(problem._replace(pins=problem.pins.replace(offload=offload))).designs:
-            host_gib = min(_host_gib(design) for design in designs)
+            host_gib = min(_host_gib(design.usual) for design in designs)
             yield f"--offload {offload}, given {host_gib:,.0f} GiB of host memory"
             return
 
@@ -91,8 +105,8 @@ def offloads(problem: Problem) -> list[str]:
     return ["experts", "weights"] if problem.service.model.fewest_experts else ["weights"]
 
 
-def _host_gib(design: Design) -> float:
-    return design.setup.width * sum(each.host_bytes for each in design.usual.footprints) / GIB
+def _host_gib(replica: Replica) -> float:
+    return replica.setup.width * sum(each.host_bytes for each in replica.footprints) / GIB
 
 
 def _more_devices(problem: Problem) -> Iterator[str]:

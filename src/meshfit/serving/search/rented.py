@@ -1,5 +1,6 @@
 """The catalogue's priced instances, of which there are as many as a plan needs."""
 
+import itertools
 from collections.abc import Sequence
 
 from meshfit.errors import MeshfitError
@@ -17,7 +18,7 @@ _RENTED_DEVICES = MAX_DEVICES // 8
 
 
 class Rented(Supply):
-    """Each pool gets instances of its own, and a cloud counts as a site."""
+    """Pools on one type of instance share its nodes. A cloud counts as a site."""
 
     def __init__(
         self, devices: Sequence[str] = (), network_gbps: float | None = None, whole: bool = False
@@ -49,19 +50,17 @@ class Rented(Supply):
         return stock is min(holding, key=lambda other: (other.usd_per_hour, other.island))
 
     def place(self, lots: Sequence[Lot]) -> Placed:
-        key = tuple((lot.stocks[0], _nodes(lot)) for lot in lots)
+        starts, nodes = _packed(lots)
+        key = tuple(nodes.items())
         if key not in self._clusters:
-            name = "+".join(f"{nodes}x{self.instances[stock].id}" for stock, nodes in key)
+            name = "+".join(f"{count}x{self.instances[stock].id}" for stock, count in key)
             self._clusters[key] = build_cluster(name, [self._spec(*pair) for pair in key])
-        placed, first = [], 0
-        for lot, (stock, nodes) in zip(lots, key, strict=True):
-            size, together, span = _packing(lot)
-            starts = (
-                first + index // together * span * stock.island + index % together * size
-                for index in range(lot.replicas)
-            )
-            placed.append(tuple(tuple(range(start, start + size)) for start in starts))
-            first += nodes * stock.island
+        sizes = (stock.island * count for stock, count in key)
+        firsts = dict(zip(nodes, itertools.accumulate(sizes, initial=0), strict=False))
+        placed = []
+        for lot, start in zip(lots, starts, strict=True):
+            offsets = (firsts[lot.stocks[0]] + _seat(lot, start, i) for i in range(lot.replicas))
+            placed.append(tuple(tuple(range(at, at + _size(lot))) for at in offsets))
         return Placed(self._clusters[key], placed)
 
     def _spec(self, stock: Stock, nodes: int) -> NodeSpec:
@@ -70,7 +69,7 @@ class Rented(Supply):
         return NodeSpec(count=nodes, instance=offer.id, network_gbps=self._network_gbps or unlisted)
 
     def most(self, lot: Lot, beside: Sequence[Lot] = ()) -> int:
-        return _RENTED_DEVICES // (lot.width * len(lot.stocks))
+        return _RENTED_DEVICES // _size(lot)
 
     def topology(self, cluster: Cluster) -> Topology:
         if cluster.name not in self._topologies:
@@ -78,18 +77,31 @@ class Rented(Supply):
         return self._topologies[cluster.name]
 
     def whole_usd_per_hour(self, lots: Sequence[Lot]) -> float:
-        return sum(_nodes(lot) * (self.instances[lot.stocks[0]].usd_per_hour or 0) for lot in lots)
+        nodes = _packed(lots)[1].items()
+        return sum(count * (self.instances[stock].usd_per_hour or 0) for stock, count in nodes)
 
 
-def _packing(lot: Lot) -> tuple[int, int, int]:
-    """A replica's devices, and that so many replicas take so many nodes."""
-    size, node = lot.width * len(lot.stocks), lot.stocks[0].island
-    return size, max(1, node // size), ceil_div(size, node)
+def _packed(lots: Sequence[Lot]) -> tuple[list[int], dict[Stock, int]]:
+    """Where among its stock's devices each lot starts, and each stock's nodes."""
+    starts, used = [], dict.fromkeys((lot.stocks[0] for lot in lots), 0)
+    for lot in lots:
+        starts.append(start := used[lot.stocks[0]])
+        used[lot.stocks[0]] = _seat(lot, start, lot.replicas - 1) + _size(lot)
+    return starts, {stock: ceil_div(count, stock.island) for stock, count in used.items()}
 
 
-def _nodes(lot: Lot) -> int:
-    _, together, span = _packing(lot)
-    return ceil_div(lot.replicas, together) * span
+def _seat(lot: Lot, start: int, index: int) -> int:
+    """A replica's first device. One that the rest of a node cannot hold starts the next."""
+    size, node = _size(lot), lot.stocks[0].island
+    rest = -start % node
+    if index < rest // size:
+        return start + index * size
+    turns, place = divmod(index - rest // size, max(1, node // size))
+    return start + rest + turns * ceil_div(size, node) * node + place * size
+
+
+def _size(lot: Lot) -> int:
+    return lot.width * len(lot.stocks)
 
 
 def _cheapest_of_each_size(names: Sequence[str]) -> list[Instance]:

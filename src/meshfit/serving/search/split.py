@@ -58,10 +58,10 @@ def _paired(
     bar: Cost,
 ) -> Order | None:
     """The cheapest prefill pool is followed by another if it is late, or cannot reach the rest."""
-    best = None
+    best, able = None, rivals
     for _ in range(_PREFILL_POOLS):
         room = less(bar, floors[decoders[0]])
-        if (order := screened(rivals, room, _DOING)) is None:
+        if (order := screened(able, room, _DOING)) is None:
             break
         prefill = order.parts[0]._replace(role="prefill")
         reached = [each for each in decoders if _can_pass(prefill.design, each)]
@@ -72,7 +72,7 @@ def _paired(
             continue
         if not (decoders := [each for each in decoders if each not in reached]):
             break
-        rivals = [family for family in rivals if _can_pass(family.design, decoders[0])]
+        able = [family for family in rivals if _can_pass(family.design, decoders[0])]
     return best
 
 

@@ -34,7 +34,7 @@ def cost_pictures(study: ServingStudy, labels: Sequence[str]) -> Pictures:
     """`labels` are those of the offers, and then of the missed plans."""
     offers, percent = [*study.offers, *study.missed], study.target.percentile
     keys = [_CHOSEN] + [_MEETS] * (len(study.offers) - 1) + [_MISSES] * len(study.missed)
-    prices = [each.plan.usd_per_hour for each in offers]
+    prices = [each.usd_per_hour for each in offers]
     priced = None not in prices
     points = [
         Point(

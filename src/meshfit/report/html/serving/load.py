@@ -28,7 +28,7 @@ class Load(NamedTuple):
 
 def loads(study: ServingStudy) -> list[Load]:
     """The same requests, closer together or further apart. Empty if they all come at once."""
-    (plan, outcome), rate = study.offers[0], study.trace.rate
+    (plan, outcome, _), rate = study.offers[0], study.trace.rate
     if rate is None:
         return []
 

@@ -23,7 +23,7 @@ _NO_PRICE = "the cluster has no price"
 
 def serving_html(study: ServingStudy) -> str:
     study = study._replace(missed=_nearest_misses(study))
-    (plan, outcome), content = study.offers[0], deployments.study_json(study)
+    (plan, outcome, _), content = study.offers[0], deployments.study_json(study)
     best, loads = content["plans"][0], load.loads(study)
     numbers = [str(place + 1) for place in range(len(study.offers))]
     return render(
@@ -50,10 +50,10 @@ def serving_html(study: ServingStudy) -> str:
 
 def _nearest_misses(study: ServingStudy) -> tuple[Offer, ...]:
     """The closest at each cost below the winner's, dearest first."""
-    priced = all(each.plan.usd_per_hour is not None for each in (*study.offers, *study.missed))
+    priced = all(each.usd_per_hour is not None for each in (*study.offers, *study.missed))
 
     def cost(offer: Offer) -> float:
-        return round(offer.plan.usd_per_hour or 0.0, 6) if priced else offer.plan.devices
+        return round(offer.usd_per_hour or 0.0, 6) if priced else offer.plan.devices
 
     def excess(offer: Offer) -> float:
         found = offer.outcome.at_percentile_ms(study.target.percentile)
@@ -80,9 +80,9 @@ def _traffic(trace: Trace) -> str:
 
 
 def _target_headlines(study: ServingStudy) -> list[Headline]:
-    (plan, outcome), percent = study.offers[0], study.target.percentile
+    (plan, outcome, _), percent = study.offers[0], study.target.percentile
     cost = Headline("Devices", f"{plan.devices:,}", note=_NO_PRICE)
-    if (usd := plan.usd_per_hour) is not None:
+    if (usd := study.offers[0].usd_per_hour) is not None:
         cost = Headline("Cost", f"${usd:,.2f}", "an hour", f"for {plural(plan.devices, 'device')}")
     latencies = [
         Headline(each.title, figure(ms), "ms", f"at p{percent:g}, of {each.target_ms:,g} allowed")
