@@ -450,8 +450,8 @@ def test_a_step_limit_under_which_no_token_is_slow_is_found(tmp_path):
     """Short outputs meet a prompt in most steps, so all longer limits miss about as often."""
     step_ms = 1e3 * replica(LLAMA_8B, "1xl40s").steps.step_s(0, 0, 0, [(256, 2000)])
     path = write_trace(tmp_path / "t.csv", [(20 * (i // 30), 3000, 5) for i in range(120)])
-    flags = f"--trace {path} --cluster 4xl40s --tp 1 --pp 1 --pools joint --ttft-ms 20000"
-    best = cheapest(LLAMA_8B, f"{flags} --tpot-ms {1.3 * step_ms}")
+    flags = f"--trace {path} --cluster 4xl40s --tp 1 --pp 1 --pools joint --max-batch 64"
+    best = cheapest(LLAMA_8B, f"{flags} --ttft-ms 20000 --tpot-ms {1.3 * step_ms}")
     assert (best["devices"], best["pools"][0]["batch_tokens"]) == (1, 256)
 
 
