@@ -25,6 +25,7 @@ _TAIL_SHARE, _MOST_STALL = 0.1, 4
 _TUNING_GAIN = 1.6
 # Another router mends only a miss of this many times the allowance.
 _NEAR_MISS = 3
+_NEVER = 1e9  # Replicas, in place of an infinite number.
 _MOST_CHUNKS = 24  # Of the mean prompt.
 # Of the batch whose mean step just meets the target.
 _CAPPED_SHARES = (0.95, 0.8, 0.6)
@@ -41,7 +42,7 @@ class Family:
         self._role: Role = "decode" if beside else "joint"
         self._fewest: dict[Replica, float] = {}
         self._passing: int | None = None
-        self._bound = min(fewest_replicas(self.usual, workload, self._role, lone=False), 1e9)
+        self._bound = min(fewest_replicas(self.usual, workload, self._role, lone=False), _NEVER)
         self.least = max(self._pins.replicas or 1, math.ceil(self._bound / _TUNING_GAIN))
 
     @cached_property
@@ -52,7 +53,7 @@ class Family:
             return pinned if pinned <= room else 0
         requests = len(self._workload.servable)
         need = mean_need(self.usual, self._workload, self._role) or requests
-        idle = max(_IDLE_TIMES * need, _IDLE_BOUNDS * self._bound * (self._bound < 1e9))
+        idle = max(_IDLE_TIMES * need, _IDLE_BOUNDS * self._bound if self._bound < _NEVER else 0)
         return min(room, requests, math.ceil(idle) + _IDLE_SPARE)
 
     def cost(self, replicas: int) -> Cost:
@@ -79,7 +80,7 @@ class Family:
         return 1e3 * step_s / workload.target.tpot_ms
 
     def may_cost_below(self, bar: Cost) -> bool:
-        return self.cost(min(self.least, self.most or 1)) < bar and self.least <= self.most
+        return self.least <= self.most and self.cost(self.least) < bar
 
     def cheapest_below(self, bar: Cost, doubted: bool = False) -> Order | None:
         """One that the judge has nothing against so far.
