@@ -417,7 +417,8 @@ def test_whole_instances_rank_by_the_whole_price():
         i for i in catalogue.instances().values() if i.device == "h100-sxm" and i.usd_per_hour
     ]
     assert shared["usd_per_hour"] == pytest.approx(min(i.usd_per_hour / i.devices for i in offers))
-    assert whole["usd_per_hour"] == min(i.usd_per_hour for i in offers)
+    assert whole["whole_instances_usd_per_hour"] == min(i.usd_per_hour for i in offers)
+    assert whole["usd_per_hour"] == whole["whole_instances_usd_per_hour"]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -19,8 +19,6 @@ _GGUF_CACHE_BLOCK = 32
 _SPARSE_ATTENTION = ("hopper", "blackwell", "blackwell-rtx", "cdna3", "cdna4")
 # Nothing in their dimensions tells these models apart.
 _OVERFLOWS_FP16 = re.compile(r"gemma-?[23]", re.IGNORECASE)
-
-
 ONE_NODE = (
     "A llama.cpp replica must be within one node. Use fewer devices, or --engine vllm. Cards that "
     "are joined by + count as separate machines: if they share one, list them in one node of a "

@@ -1,7 +1,7 @@
 """Branch and bound over families, in which only a winner is simulated on the whole trace."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from meshfit.serving.search.family import Family
 from meshfit.serving.search.judge import Judge
@@ -48,7 +48,12 @@ def _below(families: Sequence[Family], bar: Cost, doing: str, tries: int) -> Ord
 
 def cheapest(families: Sequence[Family], judge: Judge, bar: Cost, doing: str) -> Order | None:
     """The cheapest below `bar` that meets the target on the whole trace."""
-    while (best := screened(families, bar, doing)) and judge.confirm(best).missed:
+    return confirmed(lambda: screened(families, bar, doing), judge)
+
+
+def confirmed(propose: Callable[[], Order | None], judge: Judge) -> Order | None:
+    """The first proposal that meets the target on the whole trace."""
+    while (best := propose()) and judge.confirm(best).missed:
         # The judge remembers the miss, so the next round goes past it.
         best.problem.effort.renew()
     return best

@@ -111,7 +111,7 @@ class Design:
         max_batch = min(self._useful_batch, batch_tokens // self._tokens_a_sequence)
         setup = self._limited(batch_tokens, pins.max_batch or max(1, max_batch))
         replica = self.replica(setup)
-        if not replica.fits or cache_share(replica) < _TIGHT_SHARE:
+        if not replica.fits or is_cramped(replica):
             setup = setup.model_copy(update={"memory_share": leanest.setup.memory_share})
             replica = self.replica(setup)
         if not replica.fits and batch_tokens == self.ladder[0]:
@@ -159,6 +159,10 @@ class Design:
         limits = {"batch_tokens": batch_tokens, "max_batch": max_batch}
         share = self.problem.pins.memory_share or usual
         return self.setup.model_copy(update=limits | {"memory_share": share})
+
+
+def is_cramped(replica: Replica) -> bool:
+    return cache_share(replica) < _TIGHT_SHARE
 
 
 def cache_share(replica: Replica) -> float:

@@ -125,8 +125,6 @@ class Family:
         ladder = self.design.ladder
         high, at = len(ladder) - 1, ladder.index(self.usual.setup.batch_tokens)
         low = min(at, bisect.bisect_left(ladder, self._workload.mean.prompt / _MOST_CHUNKS))
-        # Under this limit no step is too slow, however little the longer ones differ in misses.
-        safe = bisect.bisect(ladder, 1.0, key=self._stall) - 1
         while low <= high:
             shorter = True
             if replica := self.design.tuned(ladder[at]):
@@ -137,6 +135,8 @@ class Family:
                 if self.beside or (verdict.late and verdict.slow and not cramped):
                     break
                 if before and _no_better(verdict, before[-1]):
+                    # Under this limit no step is too slow, however alike the longer ones missed.
+                    safe = bisect.bisect(ladder, 1.0, key=self._stall) - 1
                     if not (verdict.slow and low <= safe < at):
                         break
                     high = at = safe

@@ -8,7 +8,7 @@ from meshfit.serving.outcome import Outcome
 from meshfit.serving.plan import Target
 from meshfit.serving.price.replica import Replica
 from meshfit.serving.search.bounds import mean_need
-from meshfit.serving.search.design import cache_share
+from meshfit.serving.search.design import is_cramped
 from meshfit.serving.search.estimate import capacity, lone_tpot_s, lone_ttft_s
 from meshfit.serving.search.family import Family
 from meshfit.serving.search.headroom import bearable_speed
@@ -27,7 +27,7 @@ _SIMULATED, _SHORT_STEP, _LONG_STEP = 2, 512, 8192
 # Beyond this share of their capacity replicas are overloaded, and at this share they are at ease.
 _FULL_LOAD, _EASY_LOAD = 0.95, 0.6
 _MARGIN = 1.03
-_CRAMPED_SHARE, _MOST_MEMORY_SHARE = 0.04, 0.98  # Of a device: for the cache, and for the engine.
+_MOST_MEMORY_SHARE = 0.98
 
 
 def last_resort(problem: Problem, families: Sequence[Family], judge: Judge) -> Order:
@@ -58,7 +58,7 @@ def last_resort(problem: Problem, families: Sequence[Family], judge: Judge) -> O
         f"pp {setup.pp}).",
         _way_out(order, offer),
     ]
-    if offer.outcome.preemptions or cache_share(part.replica) < _CRAMPED_SHARE:
+    if offer.outcome.preemptions or is_cramped(part.replica):
         sentences.insert(2, _cramped(problem, part.replica))
     others = [f"leave out {' '.join(pins.flags.values())}"] if pins.flags else []
     others += ["leave out --cluster to search the catalogue"] * isinstance(problem.supply, Owned)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from meshfit.serving.legal import why_not_split
 from meshfit.serving.search.bounds import fewest_replicas
-from meshfit.serving.search.cheapest import screened
+from meshfit.serving.search.cheapest import confirmed, screened
 from meshfit.serving.search.design import Design
 from meshfit.serving.search.family import Family
 from meshfit.serving.search.judge import Judge
@@ -39,15 +39,15 @@ def cheapest_split(designs: Sequence[Design], judge: Judge, bar: Cost) -> Order 
     def guess(rivals: Sequence[Family], alike: Sequence[Design]) -> float:
         return min(size(family.cost(family.guess)) for family in rivals) + size(floors[alike[0]])
 
-    while True:
+    def likeliest() -> Order | None:
         best = None
         for rivals, alike in sorted(groups, key=lambda group: guess(*group)):
             if designs[0].problem.effort.is_spent(found=best is not None):
                 break
             best = _paired(rivals, alike, floors, judge, best.cost if best else bar) or best
-        if best is None or not judge.confirm(best).missed:
-            return best
-        best.problem.effort.renew()
+        return best
+
+    return confirmed(likeliest, judge)
 
 
 def _paired(
