@@ -239,3 +239,13 @@ def test_matmul_flops_are_those_that_torch_counts(tiny_model, family):
     work = unit_works(load_model(tiny_model(family)), Split(), Style(4))[0]
     flops, _ = real_block(family, torch.float32, 200)
     assert useful_flops(work, Load((), 0, 0), 200) == 3 * flops
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_a_lone_block_hides_none_of_its_own_transfers(zero):
+    def waits_s(seq_len):
+        model, cluster = architecture(num_hidden_layers=1, vocab_size=64), "2xrtx-4090"
+        plan = make_plan(model, cluster, seq_len=seq_len, global_batch=2, dp=2, zero=zero)
+        return predict(plan).times.data
+
+    assert waits_s(8192) == pytest.approx(waits_s(128), rel=0.01)

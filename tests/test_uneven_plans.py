@@ -257,3 +257,12 @@ def test_the_chosen_plan_can_be_sent_to_the_other_ranks():
     (found,) = find_best([Space(Setting.of(plan), Pins())], 1).ranked
     sent = pickle.loads(pickle.dumps(found))
     assert (sent.plan, sent.step_s) == (found.plan, found.step_s)
+
+
+def test_slow_devices_never_cost_the_fast_ones_their_own_plan():
+    job = {"seq_len": 8192, "global_batch": 8, "micro_batch": 2}
+    mixed, alone = (
+        meshfit.plan_training("google/gemma-2-9b", cluster, **job)["plans"][0]["step_s"]
+        for cluster in ("5xa100-sxm-80gb+5xa10g", "5xa100-sxm-80gb")
+    )
+    assert mixed < 1.01 * alone

@@ -20,7 +20,7 @@ _POWER_EXPONENT = 0.25
 # Rows that are not whole vectors leave only a far slower kernel.
 _SCALAR_LOAD_SLOWDOWN = 3.0
 # What an operator of a model costs a CPU, in the bare launches that a timing measures.
-_LAUNCHES_AN_OPERATOR = 4.0
+_LAUNCHES_AN_OPERATOR = 6.0
 # Kernels differ in length, so the host starts to hold the device up before it is the slower.
 _HOST_SOFTNESS = 4
 # Their tensor cores reach the data sheet only through instructions that older kernels lack.

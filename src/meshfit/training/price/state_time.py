@@ -8,7 +8,7 @@ from meshfit.training.layout import Layout
 from meshfit.training.price.replica_time import Turns, overlapped_s
 from meshfit.training.price.setting import Content, Setting
 from meshfit.training.price.volumes import stays_gathered
-from meshfit.training.price.work import FP32_BYTES, Work
+from meshfit.training.price.work import EMBEDDING_KIND, FP32_BYTES, Work
 
 # A sum in place is two reads and a write.
 ADD_PASSES = 3
@@ -84,18 +84,20 @@ class State:
             return compute
         share, gathers = self._hidden, self._level == 3
         whole = self._wire(content)
-        first, last = (self._unit(content[end][0]) if edges else Wire() for end in (0, -1))
+        (first, span), last = self._edge(content, edges), self._unit(content[-1][0])
+        last = last if edges else Wire()
         # The head's backward follows its forward at once, so its weights stay gathered.
         kept_s = sum(self._unit(kind).gather for kind in stays_gathered(self._setting, content))
         edge_s = gathers * first.gather
-        forward_s = edge_s + overlapped_s(compute.forward, gathers * whole.gather - edge_s, share)
+        wire_s = gathers * whole.gather - edge_s
+        forward_s = edge_s + overlapped_s(span * compute.forward, wire_s, share)
         edge_s = first.reduce + gathers * last.gather * (not kept_s)
         wire_s = whole.reduce + gathers * (whole.gather - kept_s) - edge_s
         if not (self._setting.engine.overlaps_data or gathers):
             share = 0.0
-        urgent_s = compute.backward + overlapped_s(compute.backward, wire_s, share)
+        urgent_s = compute.backward + overlapped_s(span * compute.backward, wire_s, share)
         both_s = compute.backward + compute.weights
-        both_s += overlapped_s(both_s, wire_s, share)
+        both_s += overlapped_s(span * both_s, wire_s, share)
         return Turns(
             compute.forward + forward_s, urgent_s + edge_s + whole.local, both_s - urgent_s
         )
@@ -111,7 +113,7 @@ class State:
         """`turn` is one micro-batch's time in all the chunks."""
         setting, layout, level = self._setting, self._layout, self._level
         units = tuple(unit for content in contents for unit in content)
-        whole, first = self._wire(units), self._unit(units[0][0]) if edges else Wire()
+        whole, (first, span) = self._wire(units), self._edge(units, edges)
         gather_s = whole.gather * (level in (1, 2))
         reduce_s = whole.across + (whole.reduce if level < 2 else 0.0)
         local_s = whole.local if level < 2 else 0.0
@@ -120,7 +122,7 @@ class State:
             return Ends(0.0, reduce_s + local_s, update_s, gather_s)
         # Transfers hide behind the first micro-batch's forward and the last one's backward. With
         # several chunks, a whole group of micro-batches passes while the other chunks' go on.
-        span = ((chunks - 1) * min(layout.pp, micro_batches) + 1) / chunks
+        span += (chunks - 1) * (min(layout.pp, micro_batches) - 1) / chunks
         hidden = self._hidden
         waited_s = min(first.gather, gather_s)
         before_s = waited_s + overlapped_s(span * turn.forward, gather_s - waited_s, hidden)
@@ -128,6 +130,18 @@ class State:
         backward_s = span * (turn.backward + turn.weights)
         reduce_s = waited_s + overlapped_s(backward_s, reduce_s - waited_s, hidden)
         return Ends(before_s, reduce_s + local_s, update_s, 0.0)
+
+    def _edge(self, units: Content, edges: bool) -> tuple[Wire, float]:
+        """The transfers that nothing hides, and the share of a pass that hides the others.
+
+        In meshfit, the embedding has no arithmetic to hide the first block's behind, and the last
+        block computes when all have arrived. Other engines cut their buckets regardless of units.
+        """
+        if not (edges and self._setting.engine.own_runtime):
+            return self._unit(units[0][0]) if edges else Wire(), 1.0
+        firsts = units[: 1 + (units[0][0] == EMBEDDING_KIND)]
+        blocks = sum(count for kind, count, _ in units if kind >= 0)
+        return self._wire(tuple((kind, 1, 0) for kind, _, _ in firsts)), 1 - 1 / max(1, blocks)
 
     def _update_s(self, units: Content) -> float:
         setting, layout = self._setting, self._layout

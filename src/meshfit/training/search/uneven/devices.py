@@ -95,17 +95,21 @@ def _of_alike(space: Space, even: Sequence[Prediction], effort: Effort) -> Found
 def _on_subsets(
     space: Space, islands: Sequence[Island], best_s: float, effort: Effort
 ) -> list[Prediction]:
-    """Even plans, on the most promising sets within a site first."""
-    setting, found, tried = space.setting, [], Counter[bool]()
+    """Even plans, on the most promising sets within a site first.
+
+    Sets of one kind have an allowance of their own, since mixed ones promise more than they keep.
+    """
+    setting, found, tried = space.setting, [], Counter[tuple[bool, bool]]()
     hopes = (
         (needs_sockets(setting.cluster, ranks), by_devices_s(setting, Counter([ranks])), ranks)
         for ranks in subsets(space, islands)
     )
     for crosses, least_s, ranks in sorted(hopes):
         # The shapes cover a large set of unlike devices.
-        covered = len(ranks) > _LARGE and len(setting.topology.devices(ranks)) > 1
-        if least_s < best_s and not covered and tried[crosses] < effort.subsets / (1 + crosses):
-            tried[crosses] += 1
+        mixed = len(setting.topology.devices(ranks)) > 1
+        covered, allowed = mixed and len(ranks) > _LARGE, effort.subsets / (1 + crosses)
+        if least_s < best_s and not covered and tried[crosses, mixed] < allowed:
+            tried[crosses, mixed] += 1
             search = partial(_even_on_part, effort=effort, below_s=best_s)
             found += on_subset(space, ranks, search)
             best_s = min(best_s, fastest_s(found))
