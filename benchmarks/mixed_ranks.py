@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
+from meshfit.diagnosis.timings import COLUMNS
 from meshfit.model.source import load_model
 from meshfit.runtime import inputs
+from meshfit.runtime.checkpoints.manifest import Position
 from meshfit.runtime.run import Request, Run
-from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.trainer import Trainer
 from meshfit.runtime.world import join
 from meshfit.training.plan_file import load_plan
@@ -25,15 +26,19 @@ def main():
         for path in paths:
             plan, config = load_plan(path), Path(model) / "config.json"
             files = inputs.tokenise(request, config, load_model(model), plan.job.seq_len, print)
-            trainer = Trainer(Run(request, files, plan, int(steps), 0), world)
-            trainer.load(RunFolder(request.out))
-            trainer.step(int(steps) + 1)  # The first touches every page.
+            trainer = Trainer(Run(request, files, plan, int(steps)), world)
+            trainer.load_first_weights()
+            trainer.step()  # The first touches every page.
+            trainer.start(Position())
             records = []
-            for step in range(1, int(steps) + 1):
+            for _ in range(int(steps)):
                 before_s = time.thread_time()
-                record = trainer.step(step)
+                record = trainer.step()
                 busy_s = world.collect(time.thread_time() - before_s)
-                records.append(record.model_dump() | {"cpu_s": busy_s})
+                times = [
+                    dict(zip(COLUMNS, each, strict=True)) for each in world.collect(trainer.times)
+                ]
+                records.append(record.model_dump() | {"cpu_s": busy_s, "times": times})
             found[path] = records
             del trainer
         if world.rank == 0:

@@ -27,7 +27,7 @@ def train_flags(tiny_model, tmp_path):
 @pytest.mark.parametrize("blow", ["ctrl-c", "early ctrl-c", "term", "kill", "kill a rank"])
 def test_no_process_is_left_behind(train_flags, tmp_path, blow):
     metrics = tmp_path / "out/metrics.jsonl"
-    with started(cli.command(*train_flags, "--steps", 10**6, "--nproc", 2)) as job:
+    with started(cli.command(*train_flags, "--steps", 10**6, "--nproc", 2, "--restarts", 0)) as job:
         if blow == "early ctrl-c":
             wait_until(lambda: len(job.children()) >= 2)
             time.sleep(0.3)

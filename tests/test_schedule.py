@@ -144,8 +144,8 @@ def test_tables_run_every_unit_once_on_weights_that_are_there(layers, zero, coun
 @quick
 @given(st.integers(0, 2**40), st.integers(1, 200), st.integers(1, 9))
 def test_each_epoch_sees_every_sample_once(seed, samples, batch):
-    steps = range(1, 2 * samples // batch + 2)
-    seen = [sample for step in steps for sample in step_samples(seed, step, batch, samples)]
+    steps = range(2 * samples // batch + 1)
+    seen = [sample for step in steps for sample in step_samples(seed, step * batch, batch, samples)]
     first, second = seen[:samples], seen[samples : 2 * samples]
     assert sorted(first) == sorted(second) == list(range(samples))
     assert samples < 12 or first != second
@@ -153,8 +153,8 @@ def test_each_epoch_sees_every_sample_once(seed, samples, batch):
 
 def test_the_order_is_shuffled_by_the_seed_and_never_changes():
     # A run resumed under a later release must see the samples that it would have seen.
-    assert step_samples(0, 3, 6, 1000) == [361, 484, 808, 158, 313, 548]
-    firsts = Counter(step_samples(seed, 1, 1, 10)[0] for seed in range(1000))
+    assert step_samples(0, 12, 6, 1000) == [361, 484, 808, 158, 313, 548]
+    firsts = Counter(step_samples(seed, 0, 1, 10)[0] for seed in range(1000))
     assert min(firsts.values()) > 60
 
 

@@ -10,7 +10,6 @@ import transformers
 from support import cli, parity, reference, tiny
 from support.layouts import pinned
 
-from meshfit.errors import RunError
 from meshfit.training.recipe import step_samples
 
 ROWS = tiny.ragged_rows([30, 7, 19, 44, 12, 25, 3, 38, 16, 21, 9])
@@ -25,7 +24,7 @@ def data(tmp_path):
 
 
 def batches(steps, seed=0):
-    return [[ROWS[i] for i in step_samples(seed, s, 4, len(ROWS))] for s in range(1, steps + 1)]
+    return [[ROWS[i] for i in step_samples(seed, 4 * s, 4, len(ROWS))] for s in range(steps)]
 
 
 def assert_trained_as(outcome, model, history):
@@ -95,13 +94,6 @@ def test_steps_after_the_last_checkpoint_run_again_and_are_listed_once(tiny_mode
     assert [(m["step"], m["loss"]) for m in lines] == [(r.step, r.loss) for r in first.records]
     assert (again.resumed_from, (again.model / "model.safetensors").read_bytes()) == (3, weights)
     assert parity.run(tiny_model(), data, out, **flags).records == again.records
-
-
-def test_a_damaged_checkpoint_is_named(tiny_model, data, tmp_path):
-    parity.run(tiny_model(), data, tmp_path / "out", steps=1, nproc=2)
-    next((tmp_path / "out/checkpoints").glob("*/__1_0.distcp")).write_bytes(b"")
-    with pytest.raises(RunError, match=r"Could not read .*step-00000001"):
-        parity.run(tiny_model(), data, tmp_path / "out", steps=2, nproc=2)
 
 
 @pytest.mark.parametrize(
@@ -217,12 +209,12 @@ def test_another_jobs_folder_is_never_overwritten(tiny_model, data, tmp_path):
 
     assert train("--json").json["steps"] == 2
     before = snapshot(out)
-    train("--data", other_data).assert_refused("another job", "the data changed")
+    train("--data", other_data).assert_refused("another job", "the data was 11 samples")
     train("--global-batch", 3).assert_refused("--global-batch was 8, not 3")
     train("--lr", 0.1).assert_refused("--lr was 5e-05, not 0.1")
     train("--steps", 1).assert_refused("already at step 2")
     train(model=other_weights).assert_refused("weights changed")
-    train(model=tiny_model("qwen3")).assert_refused("config changed")
+    train(model=tiny_model("qwen3")).assert_refused("model_type was 'llama', not 'qwen3'")
     assert snapshot(out) == before
     train("--out", other_weights).assert_refused("already holds other files")
     train("--out", data).assert_refused("is a file")

@@ -22,6 +22,16 @@ class RunError(MeshfitError):
     exit_status = 1
 
 
+class LostError(RunError):
+    """A rank died, so starting again may help."""
+
+
+class HangError(LostError):
+    def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.ranks = ranks  # That never arrived.
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
     """Up to three known names that resemble `word`, best first, whatever their case."""
     by_lower = {name.lower(): name for name in known}

@@ -56,6 +56,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_lines(path: Path) -> list[bytes]:
+    """Of a log, which may not exist yet."""
+    return path.read_bytes().splitlines() if path.is_file() else []
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(_read_settings(path))

@@ -8,6 +8,7 @@ GIB = 2**30
 GB = 1e9
 TFLOP = 1e12
 SECONDS_PER_HOUR = 3600
+_MOST_NAMED = 8
 
 
 def ceil_div(amount: int, parts: int) -> int:
@@ -36,3 +37,9 @@ def even_runs(count: int, parts: int) -> list[range]:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(items: Sequence[object], joint: str = ", ") -> str:
+    """The first few, for a message."""
+    more = f" and {len(items) - _MOST_NAMED:,} more" if len(items) > _MOST_NAMED else ""
+    return joint.join(map(str, items[:_MOST_NAMED])) + more

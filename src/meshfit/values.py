@@ -1,7 +1,8 @@
 """The base of every value: frozen, typed, and checked when it is built."""
 
+import contextlib
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -58,6 +59,15 @@ class Value(BaseModel):
     def from_flags(cls, **flags: object) -> Self:
         """Like `parse`, for command-line flags. Those that were not given keep their defaults."""
         return cls.parse({k: v for k, v in flags.items() if v is not None}, spell=as_flag)
+
+    @classmethod
+    def of_lines(cls, lines: Iterable[bytes]) -> list[Self]:
+        """From a log of one JSON object a line. A line that a crash cut short is left out."""
+        values = []
+        for line in lines:
+            with contextlib.suppress(ValueError):
+                values.append(cls.model_validate_json(line.decode("utf-8-sig"), extra="ignore"))
+        return values
 
     def replace(self, **changes: object) -> Self:
         """A changed copy, checked again."""

@@ -19,7 +19,6 @@ from meshfit.runtime.launch import launch
 from meshfit.runtime.parallel.mesh import groups_of
 from meshfit.runtime.probe import untimed_prober
 from meshfit.runtime.run import Request, Run
-from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.trainer import Trainer
 from meshfit.runtime.weights import weight_files
 from meshfit.training.price.crowding import crowd_of
@@ -160,7 +159,7 @@ def _prepare(case, folder):
     if share := job.hot_expert_share:
         crowded.save_random(folder, share)
         files = files._replace(weights=tuple(weight_files(folder)))
-    return Run(request, files, plan, steps=1, done=0)
+    return Run(request, files, plan, steps=1)
 
 
 def _plan(case, model):
@@ -202,11 +201,12 @@ def _on_a_rank(runs, world, emit):
 def _one_step(run, world):
     with meters.recording() as record:
         trainer, axes, groups = _trainer_and_its_sockets(run, world)
-        trainer.load(RunFolder(run.request.out))
+        trainer.load_first_weights()
+        trainer.start(trainer.position)
         gc.collect()
         before = meters.written_by_socket()
         with record_function(_STEP):
-            trainer.step(1)
+            trainer.step()
         sent = Counter()
         for inode, size in meters.written_by_socket().items():
             sent[axes.get(inode, "other")] += size - before.get(inode, 0)

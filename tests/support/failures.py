@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from meshfit import runtime
 from meshfit.errors import MeshfitError, NoFitError
+from meshfit.runtime.stopwatch import Stopwatch
 from meshfit.runtime.world import join
 from support.jobs import is_running, wait_until
 
@@ -40,6 +41,16 @@ def work(how, victim, folder, world, emit):
         dist.all_reduce(torch.zeros(1), group=with_victim)
     while True:
         torch.ones(512, 512) @ torch.ones(512, 512)
+
+
+def never_arrive(victim, world, emit):
+    stopwatch = Stopwatch(world.device, world.pulse)
+    world.collect(None)
+    world.pulse.step, world.pulse.patience_s = 7, 2
+    with stopwatch.phase("loading", "reading"):
+        time.sleep(600 * (world.rank == victim))
+    with stopwatch.blocked("data", "the others"):
+        world.collect(None)
 
 
 def _fail(how):

@@ -68,6 +68,9 @@ class Machine(NamedTuple):
     def unplug(self):
         run("ip", "-n", self.namespace, "link", "set", CARD, "down")
 
+    def plug(self):
+        run("ip", "-n", self.namespace, "link", "set", CARD, "up")
+
 
 def run(*argv):
     done = subprocess.run(

@@ -5,11 +5,12 @@ checkpoint: after one step, Adam's first moment is (1 - beta1) times the gradien
 do not depend on the layout, so neither does the harness.
 """
 
-import warnings
+import json
+import math
+import zlib
 from unittest import mock
 
 import torch
-import torch.distributed.checkpoint as dcp
 
 from meshfit import runtime
 from meshfit.runtime import probe
@@ -37,13 +38,17 @@ def run(model, data, out, **flags):
 
 
 def read_checkpoint(out):
-    """The newest checkpoint's whole tensors, by torch's own loader."""
-    reader = dcp.FileSystemReader(max((out / "checkpoints").glob("step-*")))
-    stored = reader.read_metadata().state_dict_metadata
-    tensors = {key: torch.full(entry.size, torch.nan) for key, entry in stored.items()}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That it runs in one process.
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
+    """The newest checkpoint's whole tensors, read as docs/formats.md describes them."""
+    folder, tensors = max((out / "checkpoints").glob("step-*")), {}
+    shards = {int(path.stem[6:]): path.read_bytes() for path in folder.glob("shard-*.bin")}
+    for key, entry in json.loads((folder / "index.json").read_text()).items():
+        dtype = getattr(torch, entry["dtype"])
+        tensors[key] = whole = torch.full(entry["shape"], torch.nan, dtype=torch.float32)
+        for shard, start, crc32, offsets, sizes in entry["pieces"]:
+            content = shards[shard][start : start + math.prod(sizes) * dtype.itemsize]
+            assert zlib.crc32(content) == crc32
+            box = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+            whole[box] = torch.frombuffer(bytearray(content), dtype=dtype).view(sizes)
     return tensors
 
 

@@ -6,12 +6,12 @@ import itertools
 import torch
 
 from meshfit.runtime import export
+from meshfit.runtime.loop import train_rank
 from meshfit.runtime.parallel import group
 from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.parallel.lending import Loans
-from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.store import StateStore
-from meshfit.runtime.trainer import Trainer, train_rank
+from meshfit.runtime.trainer import Trainer
 
 
 def collectives(cases, world, emit):
@@ -36,16 +36,16 @@ def _live_bytes():
 
 def live_bytes_after_a_step(run, world, emit):
     trainer = Trainer(run, world)
-    trainer.load(RunFolder(run.request.out))
+    trainer.load_first_weights()
     loaded = _live_bytes()
-    trainer.step(1)
+    trainer.step()
     return world.collect(max(loaded, _live_bytes()))
 
 
 def train_with_native_collectives(run, world, emit):
     """Those that NCCL is given, and gloo has too."""
     group.has_native_collectives = lambda device: True
-    train_rank(run, world, emit)
+    return train_rank(run, world, emit)
 
 
 def check_without_the_tied_sum(work, world, emit):
@@ -60,7 +60,7 @@ def check_without_the_borrowers_gradients(work, world, emit):
 
 def train_into_small_shards(run, world, emit):
     export.SHARD_BYTES, export.SLAB_VALUES = 150_000, 1000
-    train_rank(run, world, emit)
+    return train_rank(run, world, emit)
 
 
 def fail_on_the_last_rank(world, emit):

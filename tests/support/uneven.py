@@ -30,9 +30,9 @@ def write_plan(path, model, rows, stages, devices=None, micro_batch=1, **fields)
     return path
 
 
-def random_plan(rng, ranks):
+def random_plan(rng, ranks, family=None, layers=None):
     """A family, the changes to its config, and what `write_plan` takes."""
-    family = rng.choice(sorted(tiny.FAMILIES))
+    family = family or rng.choice(sorted(tiny.FAMILIES))
     config, pooled = tiny.config(family), rng.random() < 0.35
     used = rng.sample(range(ranks), ranks - (ranks > 2 and rng.random() < 0.3))
     if pooled:
@@ -47,7 +47,7 @@ def random_plan(rng, ranks):
         chunks = {"interleaved": 2, "zero-bubble": rng.randint(1, 2)}.get(fields["schedule"], 1)
     if chunks == 1 and rng.random() < 0.5:
         fields["leads"] = sorted((rng.randrange(4) for _ in sizes), reverse=True)
-    layers = max(3, len(sizes) * chunks + rng.randint(0, 2))
+    layers = layers or max(3, len(sizes) * chunks + rng.randint(0, 2))
     edges = [0, *sorted(rng.sample(range(1, layers), len(sizes) * chunks - 1)), layers]
     runs, stages = list(itertools.pairwise(edges)), []
     common = _widths(rng, config, sizes[0], pooled)

@@ -11,7 +11,9 @@ def export(
     plan: Annotated[
         Path,
         typer.Argument(
-            metavar="PLAN", help="A file from `meshfit plan train -o` or `plan serve -o`."
+            metavar="PLAN",
+            help="A file from `meshfit plan train -o` or `plan serve -o`. "
+            "For --to hf, a checkpoint or a run's folder.",
         ),
     ],
     to: Annotated[
@@ -19,11 +21,11 @@ def export(
         typer.Option(
             metavar="ENGINE",
             help="To train: megatron, torchtitan, deepspeed, torchrun or slurm. "
-            "To serve: vllm, sglang or llama.cpp.",
+            "To serve: vllm, sglang or llama.cpp. A checkpoint as a model: hf.",
         ),
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write to this file instead.")
+        Path | None, typer.Option("--output", "-o", help="Write to this file; for hf, this folder.")
     ] = None,
     data: Annotated[
         str | None, typer.Option(help="For a script that runs `meshfit train`: its data.")
@@ -37,12 +39,25 @@ def export(
     port: Annotated[
         int | None, typer.Option(help="For serving: their port. 8000 unless given.")
     ] = None,
+    save_dtype: Annotated[
+        str | None, typer.Option(metavar="fp32|bf16|fp16", help="For hf: the model's precision.")
+    ] = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Write a plan as another engine's configuration, or as a script that launches it."""
-    from meshfit.export.targets import export_file
+    """Write a plan as an engine's configuration or a launch script, or a checkpoint as a model."""
+    from meshfit.errors import MeshfitError
+    from meshfit.export.targets import export_file, is_model
 
+    if is_model(to):
+        if (data, out, host, port) != (None,) * 4:
+            raise MeshfitError(
+                "--to hf takes only -o and --save-dtype. -o names the model's folder."
+            )
+        _export_model(plan, output, save_dtype, as_json)
+        return
+    if save_dtype:
+        raise MeshfitError("--save-dtype is for --to hf. Drop it.")
     exported = export_file(plan, to, output, data, out, host, port)
     if as_json:
         options.print_json(exported.as_json())
@@ -50,4 +65,14 @@ def export(
     if output is None:
         sys.stdout.write(exported.content)
     for note in (f"Checked against {exported.checked_against}.", *exported.notes):
+        print(note, file=sys.stderr)
+
+
+def _export_model(path: Path, output: Path | None, dtype: str | None, as_json: bool) -> None:
+    from meshfit import runtime
+
+    checkpoint, notes = runtime.export_checkpoint(path, output, dtype)
+    if as_json:
+        options.print_json({"checkpoint": str(checkpoint), "model": str(output), "notes": notes})
+    for note in (*notes, f"Wrote {checkpoint} as the model {output}."):
         print(note, file=sys.stderr)

@@ -15,6 +15,7 @@ import typer
 
 from meshfit.cli.calibrate import calibrate
 from meshfit.cli.check import check
+from meshfit.cli.diagnose import diagnose
 from meshfit.cli.export import export
 from meshfit.cli.hardware import hardware
 from meshfit.cli.model import model
@@ -45,6 +46,7 @@ app.command()(simulate)
 app.command()(export)
 app.command()(train)
 app.command()(check)
+app.command()(diagnose)
 app.command()(predict)
 app.command()(calibrate)
 

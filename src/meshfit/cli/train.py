@@ -6,6 +6,7 @@ import typer
 from meshfit.cli import options
 
 _DATA, _LAYOUT, _RECIPE, _OUTPUT = "Data", "Hardware", "Optimisation", "Output"
+_RECOVERY = "Checkpoints and recovery"
 
 
 def _flag(panel: str, text: str, *names: str, metavar: str | None = None, **more: Any) -> Any:
@@ -64,8 +65,23 @@ def train(
         bool, _flag(_RECIPE, "Initialise the weights instead of loading them.", "--from-scratch")
     ] = False,
     save_every: Annotated[
-        int | None, _flag(_OUTPUT, "Steps between checkpoints.", show_default="15 minutes' worth")
+        int | None, _flag(_RECOVERY, "Steps between checkpoints.", show_default="by their cost")
     ] = None,
+    keep_checkpoints: Annotated[
+        int | None, _flag(_RECOVERY, "The latest ones that are kept.", show_default="2")
+    ] = None,
+    restarts: Annotated[
+        int | None,
+        _flag(_RECOVERY, "Of local ranks, with no checkpoint between.", show_default="3"),
+    ] = None,
+    hang_timeout: Annotated[
+        float | None,
+        _flag(_RECOVERY, "Seconds until a rank counts as hung.", show_default="by the step time"),
+    ] = None,
+    accept_changes: Annotated[
+        bool,
+        _flag(_RECOVERY, "Resume with other data, batch or settings.", "--accept-changes"),
+    ] = False,
     save_dtype: Annotated[
         str | None, _flag(_OUTPUT, "The result's precision.", metavar="fp32|bf16|fp16")
     ] = None,

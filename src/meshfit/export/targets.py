@@ -20,13 +20,21 @@ _ENGINES = {
 }
 _LAUNCHERS = {"torchrun": torchrun.export, "slurm": slurm.export}
 _KINDS = {"training": (*_ENGINES, *_LAUNCHERS), "serving": tuple(deploy.ENGINES)}
-_TARGETS = (*_KINDS["training"], *_KINDS["serving"])
+_MODEL = "hf"
+_TARGETS = (*_KINDS["training"], *_KINDS["serving"], _MODEL)
 _ALIASES = {
     "megatronlm": "megatron",
     "megatroncore": "megatron",
     "titan": "torchtitan",
     "sbatch": "slurm",
+    "huggingface": _MODEL,
+    "safetensors": _MODEL,
 }
+
+
+def is_model(to: str) -> bool:
+    """Whether a checkpoint is to be exported, which the runtime does, and not a plan."""
+    return _target(to) == _MODEL
 
 
 def export_file(

@@ -11,7 +11,7 @@ from meshfit.report import placement
 from meshfit.report.hardware import show_assumptions
 from meshfit.report.plans import assumptions, describe_layout, details
 from meshfit.report.text import figure, say, table
-from meshfit.runtime.run import Event, Note, Outcome, Started, Status, StepRecord
+from meshfit.runtime.run import Event, Note, Outcome, Resumed, Started, Status, StepRecord
 
 # About this many steps get a line of their own, however long the run.
 _LINES = 40
@@ -58,13 +58,13 @@ class RunDisplay:
             say(self._console, event.text)
         elif isinstance(event, Started):
             self._start(event)
+        elif isinstance(event, Resumed):
+            self._resume(event.step)
         else:
             self._step(event)
 
     def _start(self, started: Started) -> None:
-        prediction, done, self._steps = started
-        self._first = done + 1
-        self._progress.reset(self._task, total=self._steps, completed=done, loss="")
+        prediction, self._steps = started
         say(self._console, f"Plan: {describe_layout(prediction.plan)}.", "bold")
         if sentences := details(prediction.plan):
             say(self._console, " ".join(sentences))
@@ -78,6 +78,10 @@ class RunDisplay:
             f"{figure(prediction.peak_memory_gib)} GiB on the fullest rank. {prediction.limit}",
         )
         show_assumptions(self._console, assumptions(prediction))
+
+    def _resume(self, done: int) -> None:
+        self._first = done + 1
+        self._progress.reset(self._task, total=self._steps, completed=done, loss="")
         if done:
             going = "Resuming after" if done < self._steps else "Already trained to"
             say(self._console, f"{going} step {done:,}.")

@@ -75,6 +75,14 @@ def check(request: CheckRequest, emit: Callable[[Event], None]) -> list[Parity] 
     return checking.check(request, emit)
 
 
+def export_checkpoint(path: Path, output: Path | None, dtype: str | None) -> tuple[Path, list[str]]:
+    """Gives the checkpoint that was written as a Hugging Face model, and notes."""
+    _prepare(starts_ranks=False)
+    from meshfit.runtime.conversion import convert
+
+    return convert(path, output, dtype)
+
+
 def dry_run(request: LayoutRequest, emit: Callable[[Event], None]) -> DryRun:
     _prepare(starts_ranks=False)
     from meshfit.runtime import rehearsal

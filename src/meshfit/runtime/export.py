@@ -6,24 +6,30 @@ So the layout plays no part, and no rank holds more than those rows. The ranks s
 import copy
 import json
 import math
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from meshfit.errors import MeshfitError, RunError
 from meshfit.files import open_text, partial_folder, publish_folder, start_folder
-from meshfit.runtime.checkpoint import StoredWeights
+from meshfit.runtime.checkpoints.loading import StoredWeights
+from meshfit.runtime.checkpoints.manifest import read_files, read_manifest
 from meshfit.runtime.cut import Box
-from meshfit.runtime.data.tokenizer import copy_tokenizer
+from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, copy_tokenizer, has_tokenizer
 from meshfit.runtime.disk_names import DiskTensor, published_tensors
 from meshfit.runtime.model import DTYPES, UnitModel
+from meshfit.runtime.run import Run
+from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.world import World
 from meshfit.units import GB, MIB
 from meshfit.values import Precision
 
 SHARD_BYTES = int(5 * GB)
-SLAB_VALUES = 64 * MIB
+SLAB_VALUES = 16 * MIB
+CONFIG, PLAN, _GENERATION = "config.json", "plan.json", "generation_config.json"
 _TYPE_NAMES = {
     torch.float32: "F32",
     torch.bfloat16: "BF16",
@@ -43,16 +49,19 @@ class _Entry(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def model_files(run: Run) -> dict[str, bytes]:
+    """What a checkpoint needs beside its tensors, to become a model anywhere."""
+    config, tokenizer = run.inputs.config, run.inputs.tokenizer
+    paths = {name: tokenizer / name for name in TOKENIZER_FILES} if tokenizer else {}
+    paths |= {CONFIG: config, _GENERATION: config.parent / _GENERATION}
+    paths[PLAN] = RunFolder(run.request.out).plan
+    return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+
+
 def export_model(
-    world: World,
-    checkpoint: Path,
-    model: UnitModel,
-    folder: Path,
-    precision: Precision,
-    source: Path,
-    tokenizer: Path | None,
+    checkpoint: Path, model: UnitModel, folder: Path, precision: Precision, world: World
 ) -> None:
-    """`source` is the folder that the model came from. Every rank must call this."""
+    """Every rank must call this."""
     dtype, partial = DTYPES[precision], partial_folder(folder)
     shards = _shards(_entries(model, dtype))
     names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
@@ -68,12 +77,25 @@ def export_model(
             size = sum(entry.size_bytes for shard in shards for entry in shard)
             index = {"metadata": {"total_size": size}, "weight_map": places}
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        _write_settings(model, partial, dtype, source, tokenizer)
+        _write_settings(model, partial, dtype, checkpoint)
         publish_folder(folder)
 
-    world.on_first(lambda: start_folder(folder))
-    world.together(write)
-    world.on_first(finish)
+    def attempt(action: Callable[[], object]) -> None:
+        try:
+            action()
+        except OSError as error:
+            raise RunError(
+                f"Could not write {folder}: {error.strerror}. {checkpoint} is whole, so the same "
+                "command can try again."
+            ) from error
+
+    try:
+        world.on_first(lambda: attempt(lambda: start_folder(folder)))
+        world.together(lambda: attempt(write))
+        world.on_first(lambda: attempt(finish))
+    except MeshfitError:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
 
 
 def _entries(model: UnitModel, dtype: torch.dtype) -> list[_Entry]:
@@ -128,17 +150,16 @@ def _header(entries: Sequence[_Entry]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _write_settings(
-    model: UnitModel, folder: Path, dtype: torch.dtype, source: Path, tokenizer: Path | None
-) -> None:
+def _write_settings(model: UnitModel, folder: Path, dtype: torch.dtype, checkpoint: Path) -> None:
+    read_files(checkpoint, read_manifest(checkpoint))  # For their checksums.
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = dtype, [type(model.module).__name__]
     # Both would describe files that this folder does not have.
     for key in ("auto_map", "quantization_config"):
         vars(config).pop(key, None)
     config.save_pretrained(folder)
-    if (generation := source / "generation_config.json").is_file():
+    if (generation := checkpoint / _GENERATION).is_file():
         with open_text(generation) as file:
             (folder / generation.name).write_text(file.read(), encoding="utf-8")
-    if tokenizer:
-        copy_tokenizer(tokenizer, folder)
+    if has_tokenizer(checkpoint):
+        copy_tokenizer(checkpoint, folder)

@@ -1,8 +1,6 @@
 """Fetches and checks what a run reads: the model's files and the tokenised data."""
 
-import hashlib
 import importlib.util
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,8 +13,8 @@ from meshfit.runtime.data.prepare import Encoding, prepare_corpus
 from meshfit.runtime.data.sources import find_source
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, has_tokenizer
 from meshfit.runtime.run import Event, Inputs, Note, Request, Status
-from meshfit.runtime.weights import fingerprint, weight_files
-from meshfit.training.job import Job, Lengths
+from meshfit.runtime.weights import weight_files
+from meshfit.training.job import Lengths
 
 _SETTINGS_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
@@ -97,18 +95,3 @@ def with_weights(request: Request, inputs: Inputs, emit: Callable[[Event], None]
     emit(Status(None))  # The download draws its own progress.
     folder = model_folder(request.model, [*_SETTINGS_FILES, *_WEIGHT_FILES], quiet=False)
     return inputs._replace(weights=tuple(weight_files(folder)))
-
-
-def identity(request: Request, inputs: Inputs, job: Job) -> dict[str, object]:
-    """What makes two commands the same job. The layout and the number of steps may change."""
-    config = read_json(inputs.config)
-    config.pop("transformers_version", None)
-    return {
-        "config": hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16],
-        "weights": fingerprint(inputs.weights),
-        "data": read_summary(inputs.corpus).digest,
-        "seq_len": job.seq_len,
-        "global_batch": job.global_batch,
-        "pack": request.pack,
-        **request.recipe.model_dump(),
-    }

@@ -4,39 +4,36 @@ import atexit
 import contextlib
 import logging
 import multiprocessing
-import os
 import pickle
 import signal
 import socket
 import tempfile
 import threading
-import time
-import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from concurrent.futures import Future
 from multiprocessing import forkserver, resource_tracker
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
-import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from meshfit.errors import MeshfitError, RunError
+from meshfit.errors import LostError
 from meshfit.runtime import process
-from meshfit.runtime.failure import summary
-from meshfit.runtime.world import World, process_group
+from meshfit.runtime.local_rank import Emit, Errand, first_report, run_rank
+from meshfit.runtime.pulse import handled, stop_signals
+from meshfit.runtime.supervisor import POLL_S, Supervisor
+from meshfit.runtime.world import World
+
+__all__ = ["Emit", "launch", "preload"]
 
 _LOOPBACK = "127.0.0.1"
-_AGENT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_POLL_S = 0.05
 _TRAINING_MODULES = (
-    "meshfit.runtime.trainer",
+    "meshfit.runtime.loop",
     "transformers.generation.utils",
     "transformers.masking_utils",
     "transformers.modeling_layers",
@@ -45,7 +42,6 @@ _TRAINING_MODULES = (
 )
 
 T = TypeVar("T")
-Emit = Callable[[Any], None]
 
 
 def preload(training: bool) -> None:
@@ -54,13 +50,13 @@ def preload(training: bool) -> None:
     Only the first call counts. An accelerator's driver does not survive a fork, so there each
     rank imports for itself.
     """
-    if _start_method() != "forkserver":
-        return
-    resource_tracker.ensure_running()
-    before = set(psutil.Process().children())
-    forkserver.set_forkserver_preload([__name__, *(_TRAINING_MODULES if training else ())])
-    with _signals_restored():
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Inherited: Ctrl-C is ours to report.
+    # Inherited, so that a signal to the whole process group leaves time to save.
+    with handled(stop_signals(), signal.SIG_IGN):
+        resource_tracker.ensure_running()
+        if _start_method() != "forkserver":
+            return
+        before = set(psutil.Process().children())
+        forkserver.set_forkserver_preload([__name__, *(_TRAINING_MODULES if training else ())])
         forkserver.ensure_running()
     for server in set(psutil.Process().children()) - before:
         atexit.register(_end, server)
@@ -69,8 +65,8 @@ def preload(training: bool) -> None:
 def launch(work: Callable[[World, Emit], T], ranks: int, threads: int, emit: Emit) -> T:
     """Runs `work` on each of `ranks` new processes, and returns the result of rank 0.
 
-    What rank 0 emits reaches `emit` in this process. When a rank fails, all are stopped and its
-    error is raised here.
+    What rank 0 emits reaches `emit` in this process. When a rank fails or hangs, all are stopped
+    and its error is raised here.
     """
     preload(training=False)
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -80,7 +76,7 @@ def launch(work: Callable[[World, Emit], T], ranks: int, threads: int, emit: Emi
         tempfile.TemporaryDirectory(prefix="meshfit-") as scratch,
         _loopback_store() as port,
         _relay(emit) as events,
-        _signals_restored(),
+        contextlib.closing(Supervisor(ranks, emit)) as supervisor,
     ):
         config = LaunchConfig(
             min_nodes=1,
@@ -91,72 +87,42 @@ def launch(work: Callable[[World, Emit], T], ranks: int, threads: int, emit: Emi
             rdzv_endpoint=f"{_LOOPBACK}:{port}",
             rdzv_configs={"rank": 0},
             local_addr=_LOOPBACK,
-            max_restarts=0,
-            monitor_interval=_POLL_S,
+            max_restarts=0,  # The caller plans again before it restarts.
+            monitor_interval=POLL_S,
             start_method=_start_method(),
             logs_specs=DefaultLogsSpecs(log_dir=scratch),
         )
-        try:
-            elastic_launch(config, _run_rank)(_Errand(work, threads, events, Path(scratch)))
-        except SignalException:
-            raise KeyboardInterrupt from None
-        except ChildFailedError as error:
-            raise _first_failure(error, Path(scratch)) from None
-        result: T = pickle.loads((Path(scratch) / "result").read_bytes())
+        errand = Errand(work, threads, events, supervisor.beats, stop_signals(), Path(scratch))
+        agent = Future[object]()
+        supervisor.watch(lambda: _start_agent(config, errand, agent), errand.result)
+        if isinstance(failed := agent.exception(), ChildFailedError):
+            raise supervisor.verdict(_first_failure(failed, errand)) from None
+        agent.result()
+        result: T = pickle.loads(errand.result.read_bytes())
         return result
 
 
-@dataclass(frozen=True)
-class _Errand:
-    work: Callable[[World, Emit], object]
-    threads: int
-    events: Connection
-    scratch: Path  # Only this user can read it.
+def _start_agent(config: LaunchConfig, errand: Errand, agent: Future[object]) -> threading.Thread:
+    """In the main thread it would take the signals, and kill ranks that are still saving."""
+
+    def run() -> None:
+        try:
+            agent.set_result(elastic_launch(config, run_rank)(errand))
+        except BaseException as error:
+            agent.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
 
 
-def _run_rank(errand: _Errand) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(target=_die_with_launcher, daemon=True).start()
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-    os.dup2(2, 1)  # Standard output is the launcher's, and may have to hold JSON alone.
-    rank = int(os.environ["RANK"])
-    try:
-        with process_group() as world:
-            torch.set_num_threads(errand.threads)
-            result = errand.work(world, errand.events.send if rank == 0 else lambda _: None)
-    except BaseException as error:  # torch's checkpoint errors are not Exceptions.
-        known = isinstance(error, MeshfitError)
-        failure = error if known else RunError(f"Rank {rank} failed: {summary(error)}")
-        failure.add_note(traceback.format_exc())
-        partial = errand.scratch / f"partial-{rank}"
-        partial.write_bytes(pickle.dumps(failure))
-        partial.rename(errand.scratch / f"failure-{time.monotonic_ns():020}-{rank}")
-        if not known:  # If a peer was killed, let the agent notice that one first.
-            time.sleep(10 * _POLL_S)
-        os._exit(1)
-    if rank == 0:
-        (errand.scratch / "result").write_bytes(pickle.dumps(result))
-
-
-def _first_failure(error: ChildFailedError, scratch: Path) -> BaseException:
+def _first_failure(error: ChildFailedError, errand: Errand) -> BaseException:
     rank, first = error.get_first_failure()
-    if first.exitcode == -signal.SIGINT:
-        return KeyboardInterrupt()
-    reports = sorted(scratch.glob("failure-*"))
-    if reports and first.exitcode > 0:
-        failure: MeshfitError = pickle.loads(reports[0].read_bytes())
-        return failure
+    if first.exitcode > 0 and (reported := first_report(errand)):
+        return reported
     how = first.signal_name() if first.exitcode < 0 else f"exit status {first.exitcode}"
     hint = " The system does that when memory runs out." if how == "SIGKILL" else ""
-    return RunError(f"Rank {rank} was ended by {how}.{hint} The same command resumes the run.")
-
-
-def _die_with_launcher() -> None:
-    if parent := multiprocessing.parent_process():
-        wait([parent.sentinel])
-        os._exit(1)
+    return LostError(f"Rank {rank} was ended by {how}.{hint}")
 
 
 def _start_method() -> str:
@@ -167,17 +133,6 @@ def _end(server: psutil.Process) -> None:
     with contextlib.suppress(psutil.Error):
         server.kill()
         server.wait(timeout=5)
-
-
-@contextlib.contextmanager
-def _signals_restored() -> Iterator[None]:
-    """The agent installs handlers of its own, and leaves them there."""
-    handlers = {number: signal.getsignal(number) for number in _AGENT_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 @contextlib.contextmanager
@@ -199,13 +154,13 @@ def _loopback_store() -> Iterator[int]:
 
 @contextlib.contextmanager
 def _relay(emit: Emit) -> Iterator[Connection]:
-    """A pipe whose messages a thread hands to `emit`, since the agent needs the main thread."""
+    """A pipe whose messages a thread hands to `emit`. A stalled terminal holds up only that."""
     reader, writer = multiprocessing.Pipe(duplex=False)
     over = threading.Event()
 
     def pump() -> None:
         while not over.is_set() or reader.poll():
-            if reader.poll(_POLL_S):
+            if reader.poll(POLL_S):
                 event = reader.recv()
                 with contextlib.suppress(OSError):  # A closed terminal must not stall the run.
                     emit(event)

@@ -61,6 +61,13 @@ class Layout:
                 f"the pins need {_counts(request.pins)} ranks. Change one of them."
             )
 
+    def freed(self) -> "Layout":
+        """The same job, without the flags that tie it to some hardware."""
+        request, job = self._request, self.given.job if self.given else None
+        kept = {"seq_len", "global_batch", "precision", "hot_expert_share"}
+        fields = (job or request).model_dump(include=kept)
+        return Layout(LayoutRequest(model=request.model, **fields), self._model)
+
     @property
     def stated(self) -> str | None:
         """The cluster that was named, in a form that nodes can compare."""

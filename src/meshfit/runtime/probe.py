@@ -1,5 +1,6 @@
 """Finds and times the hardware of the ranks that will train, all of them at once."""
 
+import multiprocessing
 import socket
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,11 +10,11 @@ from typing import get_args
 import torch
 import torch.distributed as dist
 
-from meshfit.errors import MeshfitError
+from meshfit.errors import MeshfitError, RunError
 from meshfit.hardware import local
 from meshfit.hardware.cluster import Cluster, Link
 from meshfit.hardware.curves import Collective
-from meshfit.hardware.detect import allowed_cpus, detect_machine
+from meshfit.hardware.detect import Accelerator, allowed_cpus, detect_machine
 from meshfit.hardware.device import Timing
 from meshfit.hardware.grades import pooled
 from meshfit.hardware.survey import Inside, Pair, Seat, Survey, Wiring, by_node, pools
@@ -65,6 +66,18 @@ def _probe_rank(folder: Path, world: World, emit: Emit) -> Probed:
 
 def local_prober() -> local.Prober:
     return local.Prober(_VERSION, process.accelerators(), partial(launch, _time_rank, emit=print))
+
+
+def working_accelerators() -> tuple[Accelerator, ...]:
+    """Asked of a new process, since this one remembers those that there once were."""
+    if not process.accelerators():
+        return ()
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        if found := pool.apply(process.accelerators):
+            return found
+    raise RunError(
+        "No accelerator works any more. Once one does, the same command resumes the run."
+    )
 
 
 def untimed_prober() -> local.Prober:

@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import time
+import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -19,12 +20,14 @@ import torch.distributed as dist
 from meshfit.errors import RunError
 from meshfit.hardware.matching import order_of
 from meshfit.runtime import network
+from meshfit.units import some
 
 _CONNECT_S = 10.0
 _CONNECTIONS = 128  # At a time.
 # The store ends with the first node, and the others must have read it by then.
 _GRACE_S = 2.0
-_MOST_NAMED = 8
+_POLL_S, _POLLS_PER_S = 0.05, 2000
+_ROUND, _CLOSED = "meshfit/round", "closed"
 
 
 class Member(NamedTuple):
@@ -36,7 +39,7 @@ class Member(NamedTuple):
 
 
 class Meeting(NamedTuple):
-    store: dist.Store
+    store: dist.Store  # With the keys of this round alone.
     members: list[Member]  # By their new rank, and with their new node.
     rank: int
     address: str
@@ -47,23 +50,21 @@ def meet(kind: str, hosts: Sequence[str | None], timeout_s: float) -> Meeting:
     node = int(os.environ.get("GROUP_RANK", rank))
     own = Member(rank, node, socket.gethostname(), kind, () if rank else hosts)
     try:
-        store = _store(rank, timeout_s)
-        keys = dist.PrefixStore(f"meshfit/{size}", store)
-        members = [Member(*entry) for entry in _exchange(keys, "arrivals", own, size)]
-        if len(members) < size:
+        gather = _join_round if rank else _call_round
+        keys = gather(_store(rank, timeout_s), own, size, time.monotonic() + timeout_s)
+        members = [Member(*entry) for entry in _latest(keys, "arrivals")] if keys else [own]
+        if keys is None or len(members) < size:
             _give_up(_absent(members, size, timeout_s))
         address = network.own_address(keys, rank, size)
         network.choose_interface(address)
-        # After a restart, the store may still hold the addresses of the last attempt.
-        if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
-            _check_reach(keys, members, own, network.gloo_address(address), timeout_s)
+        _check_reach(keys, members, own, network.gloo_address(address), timeout_s)
     except dist.DistError as error:
         master = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise RunError(
             f"Node 0, at {master}, cannot be reached or has stopped. Its own output may say why."
         ) from error
     members = _renumbered(members)
-    return Meeting(store, members, [each.launch_rank for each in members].index(rank), address)
+    return Meeting(keys, members, [each.launch_rank for each in members].index(rank), address)
 
 
 def _store(rank: int, timeout_s: float) -> dist.Store:
@@ -78,9 +79,40 @@ def _store(rank: int, timeout_s: float) -> dist.Store:
     )
 
 
+def _call_round(store: dist.Store, own: Member, size: int, deadline_s: float) -> dist.Store:
+    """After a restart the store still holds the last round's keys, so each round has a new name."""
+    keys = dist.PrefixStore(name := f"meshfit/{uuid.uuid4().hex}", store)
+    _enter(keys, "arrivals", own)
+    store.set(_ROUND, name)
+    while len(_latest(keys, "arrivals")) < size and time.monotonic() < deadline_s:
+        time.sleep(_POLL_S)
+    keys.set(_CLOSED, "yes")
+    return keys
+
+
+def _join_round(store: dist.Store, own: Member, size: int, deadline_s: float) -> dist.Store | None:
+    """A round that closed without this process is an old one. None if rank 0 opens no other."""
+    keys, joined = None, None
+    while time.monotonic() < deadline_s:
+        if keys and keys.check([_CLOSED]):
+            break
+        if store.check([_ROUND]) and (name := store.get(_ROUND).decode()) != joined:
+            keys, joined = dist.PrefixStore(name, store), name
+            if keys.check([_CLOSED]):
+                keys = None
+            else:
+                _enter(keys, "arrivals", own)
+        time.sleep(max(_POLL_S, size / _POLLS_PER_S))
+    return keys
+
+
+def _enter(store: dist.Store, key: str, entry: Sequence[Any]) -> None:
+    store.append(key, f"{json.dumps(entry)}\n")  # type: ignore[attr-defined]
+
+
 def _exchange(store: dist.Store, key: str, entry: Sequence[Any], count: int) -> list[Any]:
     """The entries of `count` callers, sorted by their first field. Fewer if the time ran out."""
-    store.append(key, f"{json.dumps(entry)}\n")  # type: ignore[attr-defined]
+    _enter(store, key, entry)
     if store.add(f"{key}/count", 1) >= count:
         store.set(f"{key}/all", "here")
     return _entries(store, key)
@@ -89,6 +121,10 @@ def _exchange(store: dist.Store, key: str, entry: Sequence[Any], count: int) -> 
 def _entries(store: dist.Store, key: str) -> list[Any]:
     with contextlib.suppress(dist.DistStoreError):
         store.wait([f"{key}/all"])
+    return _latest(store, key)
+
+
+def _latest(store: dist.Store, key: str) -> list[Any]:
     latest = {entry[0]: entry for entry in map(json.loads, store.get(key).splitlines())}
     return [latest[first] for first in sorted(latest)]
 
@@ -97,11 +133,11 @@ def _absent(members: Sequence[Member], size: int, timeout_s: float) -> str:
     ranks = sorted(set(range(size)) - {each.launch_rank for each in members})
     count = int(os.environ.get("GROUP_WORLD_SIZE", size if "GROUP_RANK" not in os.environ else 0))
     nodes = sorted(set(range(count)) - {each.node for each in members})
-    missing = f"Node ranks missing: {_some(nodes)}. " if nodes else ""
+    missing = f"Node ranks missing: {some(nodes)}. " if nodes else ""
     hosts = list(dict.fromkeys(each.host for each in members))
     return (
         f"Not all the ranks arrived within {timeout_s:g} s. {missing}Ranks missing: "
-        f"{_some(ranks)}. Hosts that came: {_some(hosts)}. The others' own output may say why."
+        f"{some(ranks)}. Hosts that came: {some(hosts)}. The others' own output may say why."
     )
 
 
@@ -129,12 +165,12 @@ def _check_reach(
         return f"node {node} ({firsts[node].host})"
 
     if lost := sorted(firsts.keys() - {node for node, _ in reports}):
-        _give_up(f"These nodes arrived, and then were lost: {_some(list(map(name, lost)))}.")
+        _give_up(f"These nodes arrived, and then were lost: {some(list(map(name, lost)))}.")
     if cut := [
         f"{name(a)} cannot reach {name(b)} at {at}" for a, ends in reports for b, at in ends
     ]:
         _give_up(
-            f"The network is broken: {_some(cut)}. Check the routes and the firewall, or name the "
+            f"The network is broken: {some(cut)}. Check the routes and the firewall, or name the "
             "right card in GLOO_SOCKET_IFNAME."
         )
 
@@ -152,11 +188,6 @@ def _renumbered(members: Sequence[Member]) -> list[Member]:
     nodes = [list(run) for _, run in itertools.groupby(in_order, lambda each: each.node)]
     order = order_of(members[0].hosts, [node[0].host for node in nodes])
     return [each._replace(node=place) for place, node in enumerate(order) for each in nodes[node]]
-
-
-def _some(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return ", ".join(map(str, items[:_MOST_NAMED])) + more
 
 
 def _give_up(message: str) -> NoReturn:

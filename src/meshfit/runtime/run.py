@@ -46,6 +46,10 @@ class Request(LayoutRequest):
     save_every: Count | None = None
     save_dtype: Dtype | None = None
     tensorboard: bool = False
+    keep_checkpoints: Count = 2
+    restarts: Index = 3
+    hang_timeout: Annotated[float, Field(ge=2)] | None = None  # Seconds.
+    accept_changes: bool = False
 
 
 class Inputs(NamedTuple):
@@ -63,8 +67,6 @@ class Run(NamedTuple):
     inputs: Inputs
     plan: Plan
     steps: int
-    # The step of the checkpoint to go on from; 0 for a new run.
-    done: int
 
 
 class Status(NamedTuple):
@@ -81,8 +83,11 @@ class Note(NamedTuple):
 
 class Started(NamedTuple):
     prediction: Prediction
-    done: int
     steps: int
+
+
+class Resumed(NamedTuple):
+    step: int  # Of the checkpoint that was loaded; 0 for a new run.
 
 
 class StepRecord(Value):
@@ -106,7 +111,7 @@ class StepRecord(Value):
     eval_loss: float | None = None
 
 
-Event = Status | Note | Started | StepRecord
+Event = Status | Note | Started | Resumed | StepRecord
 
 
 class Outcome(NamedTuple):

@@ -2,23 +2,29 @@
 
 import contextlib
 import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from meshfit.diagnosis.events import Kind, log_event
+from meshfit.diagnosis.run import EVENTS, TIMINGS
 from meshfit.errors import MeshfitError
 from meshfit.files import read_json, write_text
-from meshfit.runtime.checkpoint import saved_steps
+from meshfit.runtime.checkpoints.manifest import (
+    DamagedError,
+    checkpoint_path,
+    read_manifest,
+    saved_steps,
+)
+from meshfit.runtime.identity import Identity, differences
+from meshfit.runtime.metrics_log import read_records
 from meshfit.runtime.run import StepRecord
 from meshfit.values import without_format
 
 FORMAT = 1
 _LOCK = ".lock"
-# Digests, whose values would tell a reader nothing.
-_DIGESTS = {"config": "the model's config", "weights": "the first weights", "data": "the data"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,14 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def timings(self) -> Path:
+        return self.path / TIMINGS
+
+    @property
+    def agents(self) -> Path:
+        return self.path / ".agents"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -45,11 +59,20 @@ class RunFolder:
     def model(self) -> Path:
         return self.path / "model"
 
+    def log(self, kind: Kind, text: str, ranks: Sequence[int] = ()) -> None:
+        log_event(self.path / EVENTS, kind, text, ranks)
+
+    def log_end(self, text: str, hanging: Sequence[int] | None = None) -> None:
+        self.log("stop" if hanging is None else "hang", text, hanging or ())
+
+    def records(self) -> list[StepRecord]:
+        return read_records(self.metrics)
+
     def check_is_ours(self) -> None:
         """Refuses a folder that holds something other than a run of meshfit."""
         if self.path.exists() and not self.path.is_dir():
             raise MeshfitError(f"--out {self.path} is a file. Give a new or empty folder.")
-        if self.path.is_dir() and not self.job.is_file():
+        if self.path.is_dir() and not self.job.is_file() and not self._saved_job():
             others = sorted(p.name for p in self.path.iterdir() if not p.name.startswith("."))
             if others := [name for name in others if name != "lost+found"]:
                 raise MeshfitError(
@@ -58,10 +81,10 @@ class RunFolder:
                 )
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait_s: float = 0.0) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / _LOCK).acquire(timeout=0)
+            lock = FileLock(self.path / _LOCK).acquire(timeout=wait_s)
         except Timeout as error:
             raise MeshfitError(
                 f"Another run is writing to {self.path}. Wait for it, or give another --out."
@@ -73,17 +96,20 @@ class RunFolder:
         with lock:
             yield
 
-    def claim(self, identity: Mapping[str, object], steps: int) -> int:
-        """Takes the folder for this job, and gives the step to go on from. Call it locked."""
+    def claim(self, identity: Identity, steps: int, accepts_changes: bool) -> list[str]:
+        """Takes the folder for this job, and gives the changes to it. Call it locked."""
         self.check_is_ours()
         done = max(saved_steps(self.checkpoints), default=0)
-        if self.job.is_file():
-            before = without_format(read_json(self.job), FORMAT, str(self.job))
-            if before.keys() != identity.keys():
-                raise MeshfitError(f"{self.job} is not meshfit's. Give another --out.")
-            # A job that never finished a step has nothing to lose.
-            if done or self.model.exists() or self.records():
-                self._check_same(before, identity)
+        before = self._saved_job() or self._started_job(identity)
+        # A job that never finished a step has nothing to lose.
+        begun = done or self.model.exists() or self.records()
+        changes = differences(before, identity) if before and begun else []
+        if changes and not accepts_changes:
+            raise MeshfitError(
+                f"--out {self.path} holds another job ({'; '.join(changes)}), and is never "
+                "overwritten. Repeat that job's command to resume it, or give another --out. To go "
+                "on from its checkpoint with these changes, add --accept-changes."
+            )
         if done > steps:
             raise MeshfitError(
                 f"{self.path} is already at step {done}, beyond --steps {steps}. Raise --steps, "
@@ -95,39 +121,18 @@ class RunFolder:
                 "another --out."
             )
         write_text(self.job, json.dumps({"format": FORMAT, **identity}, indent=2) + "\n")
-        # Steps after the checkpoint will run again.
-        write_text(self.metrics, "".join(_line(r) for r in self.records() if r.step <= done))
-        return done
+        return changes
 
-    def _check_same(self, before: Mapping[str, object], now: Mapping[str, object]) -> None:
-        differences = [
-            f"{_DIGESTS[key]} changed"
-            if key in _DIGESTS
-            else f"--{key.replace('_', '-')} was {before[key]}, not {value}"
-            for key, value in now.items()
-            if before[key] != value
-        ]
-        if differences:
-            raise MeshfitError(
-                f"--out {self.path} holds another job ({'; '.join(differences)}), and is never "
-                "overwritten. Repeat that job's command to resume it, or give another --out."
-            )
+    def _saved_job(self) -> Identity | None:
+        for step in reversed(saved_steps(self.checkpoints)):
+            with contextlib.suppress(DamagedError):
+                return read_manifest(checkpoint_path(self.checkpoints, step)).job
+        return None
 
-    def records(self) -> list[StepRecord]:
-        """A line that a crash cut short is left out."""
-        records = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.is_file() else ():
-            with contextlib.suppress(ValueError):
-                records.append(StepRecord.model_validate_json(line, extra="ignore"))
-        return records
-
-    def append(self, record: StepRecord, durable: bool) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(_line(record))
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-
-
-def _line(record: StepRecord) -> str:
-    return json.dumps(record.model_dump(exclude_none=True)) + "\n"
+    def _started_job(self, like: Identity) -> Identity | None:
+        if not self.job.is_file():
+            return None
+        before = without_format(read_json(self.job), FORMAT, str(self.job))
+        if before.keys() != like.keys():
+            raise MeshfitError(f"{self.job} is not meshfit's. Give another --out.")
+        return before

@@ -1,27 +1,34 @@
 """`meshfit train` from start to end: on ranks of its own, or as one of torchrun's."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
-from meshfit.errors import MeshfitError
+from meshfit.errors import HangError, LostError, MeshfitError
+from meshfit.hardware.cluster import Cluster
+from meshfit.hardware.local import Prober
+from meshfit.hardware.survey import Seat
 from meshfit.model.source import config_path
+from meshfit.runtime import elastic, probe
 from meshfit.runtime import inputs as run_inputs
-from meshfit.runtime import probe
 from meshfit.runtime.admission import admit
+from meshfit.runtime.checkpoints.manifest import saved_steps
 from meshfit.runtime.data.corpus import read_summary
+from meshfit.runtime.identity import identity
 from meshfit.runtime.launch import launch
 from meshfit.runtime.layout import Layout, stated_hosts
-from meshfit.runtime.run import Event, Inputs, Outcome, Request, Run, Started, Status
+from meshfit.runtime.loop import train_rank
+from meshfit.runtime.run import Event, Inputs, Note, Outcome, Request, Run, Started, Status
 from meshfit.runtime.run_folder import RunFolder
-from meshfit.runtime.trainer import train_rank
 from meshfit.runtime.world import World, join, started_by_torchrun
-from meshfit.training.job import Lengths
 from meshfit.training.plan_file import save_plan
 from meshfit.training.price.prediction import Prediction
 from meshfit.units import ceil_div
 
 Emit = Callable[[Event], None]
+
+_LOCK_WAIT_S = 120  # After a restart, for a rank 0 that was cut off to give up.
 
 
 def train(request: Request, emit: Emit) -> Outcome | None:
@@ -32,16 +39,35 @@ def train(request: Request, emit: Emit) -> Outcome | None:
 
 
 def _train_locally(request: Request, emit: Emit) -> Outcome:
-    folder = RunFolder(request.out)
+    folder, prober = RunFolder(request.out), probe.local_prober()
     layout, inputs = _read(request, emit)
-    emit(Status("Timing this machine and planning"))
-    prediction = layout.choose(_lengths(inputs), layout.settle_locally(probe.local_prober()))
+
+    def plan(prober: Prober, layout: Layout) -> Prediction:
+        emit(Status("Timing this machine and planning"))
+        return _choose(layout, inputs, layout.settle_locally(prober), folder, emit)
+
+    prediction = plan(prober, layout)
     inputs = run_inputs.with_weights(request, inputs, emit)
     with folder.locked():
-        run = _begin(request, inputs, prediction, emit)
-        ranks = run.plan.cluster.size
-        launch(partial(train_rank, run), ranks, probe.local_threads(ranks), emit)
-        return Outcome(run.plan, folder.records(), run.done, folder.model)
+        failures = 0
+        while True:
+            run, saved = _begin(request, inputs, prediction, emit), saved_steps(folder.checkpoints)
+            ranks = run.plan.cluster.size
+            try:
+                done = launch(partial(train_rank, run), ranks, probe.local_threads(ranks), emit)
+                return Outcome(run.plan, folder.records(), done, folder.model)
+            except MeshfitError as error:
+                folder.log_end(str(error), error.ranks if isinstance(error, HangError) else None)
+                got_on = saved_steps(folder.checkpoints)[-1:] > saved[-1:]
+                failures = 1 if got_on else failures + 1
+                if not isinstance(error, LostError):
+                    raise
+                if failures > request.restarts:
+                    error.args = (f"{error} The same command resumes the run.",)
+                    raise
+                emit(Note(f"{error} Starting again from the last checkpoint."))
+            prober = replace(prober, accelerators=probe.working_accelerators())
+            prediction = _adapting(partial(plan, prober), layout, emit)
 
 
 def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | None:
@@ -50,28 +76,52 @@ def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | Non
     if len(set(world.collect(layout.stated))) > 1:
         source = request.plan or request.cluster
         raise MeshfitError(f"{source} differs between the nodes. Give each the same file.")
-    seats = probe.take_seats(world)
-    layout.check_seats(seats)
-    layout.check_started(world.size)
     if len(set(world.collect(read_summary(inputs.corpus).digest))) > 1:
         raise MeshfitError(f"{request.data} differs between the nodes. Give each the same data.")
-    emit(Status("Timing the ranks and planning"))
-    # Every rank has the same findings, and so refuses the same.
-    clusters = layout.settle(
-        seats, probe.speed_tests(world, seats), lambda: [probe.world_cluster(world, seats, emit)]
-    )
-    prediction = world.on_first(lambda: layout.choose(_lengths(inputs), clusters))
+    seats, agents = probe.take_seats(world), world.collect(elastic.own_agent())
+    restarted = world.on_first(lambda: elastic.is_restart(folder, agents))
+    plan = partial(_plan_in_world, world, seats, inputs, folder, emit)
+    prediction = _adapting(plan, layout, emit) if restarted else plan(layout)
     fetched = world.together(lambda: run_inputs.with_weights(request, inputs, emit))
     with contextlib.ExitStack() as stack:
-        world.on_first(lambda: stack.enter_context(folder.locked()))
+        world.on_first(lambda: stack.enter_context(folder.locked(_LOCK_WAIT_S * restarted)))
         run = world.on_first(lambda: _begin(request, fetched, prediction, emit))
         if not all(world.collect(folder.job.is_file())):
             raise MeshfitError(
                 f"--out {request.out} is not the same folder on every node. Put it on a shared "
                 "file system."
             )
-        train_rank(run._replace(inputs=fetched), world, emit)
-        return None if world.rank else Outcome(run.plan, folder.records(), run.done, folder.model)
+        world.on_first(lambda: elastic.record_agents(folder, agents))
+        done = train_rank(run._replace(inputs=fetched), world, emit)
+        return None if world.rank else Outcome(run.plan, folder.records(), done, folder.model)
+
+
+def _plan_in_world(
+    world: World,
+    seats: Sequence[Seat],
+    inputs: Inputs,
+    folder: RunFolder,
+    emit: Emit,
+    layout: Layout,
+) -> Prediction:
+    """Every rank has the same findings, and so refuses the same."""
+    layout.check_seats(seats)
+    layout.check_started(world.size)
+    emit(Status("Timing the ranks and planning"))
+    clusters = layout.settle(
+        seats, probe.speed_tests(world, seats), lambda: [probe.world_cluster(world, seats, emit)]
+    )
+    return world.on_first(lambda: _choose(layout, inputs, clusters, folder, emit))
+
+
+def _adapting(plan: Callable[[Layout], Prediction], layout: Layout, emit: Emit) -> Prediction:
+    """After a restart there is no one to ask, so what no longer suits the hardware gives way."""
+    try:
+        return plan(layout)
+    except MeshfitError as error:
+        cause = str(error).partition(". ")[0].rstrip(".")
+        emit(Note(f"{cause}. Planning for the hardware that is here, with the same batch."))
+        return plan(layout.freed())
 
 
 def _read(request: Request, emit: Emit) -> tuple[Layout, Inputs]:
@@ -84,8 +134,12 @@ def _read(request: Request, emit: Emit) -> tuple[Layout, Inputs]:
     return layout, run_inputs.tokenise(request, config, model, layout.seq_len, emit)
 
 
-def _lengths(inputs: Inputs) -> Lengths:
-    return read_summary(inputs.corpus).lengths
+def _choose(
+    layout: Layout, inputs: Inputs, clusters: Sequence[Cluster], folder: RunFolder, emit: Emit
+) -> Prediction:
+    if not layout.given:
+        clusters = elastic.allowing_for_slow_devices(clusters, folder, emit)
+    return layout.choose(read_summary(inputs.corpus).lengths, clusters)
 
 
 def _begin(request: Request, inputs: Inputs, prediction: Prediction, emit: Emit) -> Run:
@@ -93,7 +147,9 @@ def _begin(request: Request, inputs: Inputs, prediction: Prediction, emit: Emit)
     folder, job = RunFolder(request.out), prediction.plan.job
     one_epoch = ceil_div(read_summary(inputs.corpus).samples, job.global_batch)
     steps = request.steps or one_epoch
-    done = folder.claim(run_inputs.identity(request, inputs, job), steps)
+    if changes := folder.claim(identity(request, inputs, job), steps, request.accept_changes):
+        folder.log("start", text := f"Going on with changes: {'; '.join(changes)}.")
+        emit(Note(text))
     save_plan(prediction, folder.plan)
-    emit(Started(prediction, done, steps))
-    return Run(request, inputs, prediction.plan, steps, done)
+    emit(Started(prediction, steps))
+    return Run(request, inputs, prediction.plan, steps)

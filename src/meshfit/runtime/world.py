@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,10 +13,11 @@ import torch.distributed as dist
 from meshfit.errors import MeshfitError
 from meshfit.hardware.detect import detect_machine
 from meshfit.runtime import failure, process, roll_call
+from meshfit.runtime.pulse import PATIENCE_S, Pulse
 from meshfit.units import plural
 
-# Long enough for one rank to download a model or write a checkpoint while the others wait.
-TIMEOUT = timedelta(minutes=60)
+# A hang is ended sooner, by name.
+TIMEOUT = timedelta(seconds=2 * PATIENCE_S)
 # The agents start their ranks together, so this need cover only the slowest imports.
 _ARRIVAL_S = 600.0
 
@@ -31,6 +32,7 @@ class World:
     node: int
     device: torch.device
     kinds: tuple[str, ...] = ()  # Of each rank's network, where ranks may be on several nodes.
+    pulse: Pulse = field(default_factory=Pulse, compare=False)
 
     def new_group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """Every rank must call it, also those that are not among `ranks`."""
@@ -50,8 +52,9 @@ class World:
 
     def collect(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order."""
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        values: list[Any] = [value] * self.size
+        if self.size > 1:  # A lone process needs no group.
+            dist.all_gather_object(values, value)
         return values
 
     def together(self, action: Callable[[], T]) -> T:
@@ -69,7 +72,8 @@ class World:
     def on_first(self, action: Callable[[], T]) -> T:
         """Runs `action` on rank 0 while the others wait, and gives all of them its result."""
         box: list[Any] = [self.together(lambda: action() if self.rank == 0 else None)]
-        dist.broadcast_object_list(box, src=0)
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0)
         result: T = box[0]
         return result
 
@@ -90,26 +94,27 @@ def join(
     """
     kind = detect_machine(process.accelerators()).cards.kind
     meeting = roll_call.meet(kind, hosts, arrival_s)
-    with (
-        process_group(meeting) as world,
-        failure.stop_together(world.rank, world.node, meeting.address, world.collect, remedy),
-    ):
+    with contextlib.ExitStack() as stack:
+        with failure.within(arrival_s, "The ranks met, but one was lost while they connected."):
+            world = stack.enter_context(process_group(Pulse(), meeting))
+            place = failure.Place(world.rank, world.node, meeting.address)
+            stack.enter_context(failure.stop_together(place, world.collect, world.pulse, remedy))
         _check_accelerators()  # Only now can one node's mistake stop the others.
         yield world
 
 
 @contextlib.contextmanager
-def process_group(meeting: roll_call.Meeting | None = None) -> Iterator[World]:
+def process_group(pulse: Pulse, meeting: roll_call.Meeting | None = None) -> Iterator[World]:
     """The ranks that have met, or else one agent's. Stopping them is the caller's task."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
     # A rank too many shares a device until it has been refused.
     device = process.claim_device(local_rank % max(len(process.accelerators()), 1))
-    world, store = World(rank, size, local_rank, 0, device), None
+    world, store = World(rank, size, local_rank, 0, device, pulse=pulse), None
     if meeting:
         kinds = tuple(member.kind for member in meeting.members)
         node = meeting.members[meeting.rank].node
-        world = World(meeting.rank, size, local_rank, node, device, kinds)
+        world = World(meeting.rank, size, local_rank, node, device, kinds, pulse)
         meeting.store.set_timeout(TIMEOUT)
         store = dist.PrefixStore("default_pg", meeting.store)
     # Objects and checkpoint metadata travel over gloo, whatever the device.

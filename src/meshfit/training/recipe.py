@@ -36,10 +36,9 @@ class Recipe(Value):
         return self.lr * decay[self.lr_schedule]
 
 
-def step_samples(seed: int, step: int, global_batch: int, samples: int) -> list[int]:
-    """The samples of `step`. Each epoch is a new shuffle, and a step may straddle two."""
-    first = (step - 1) * global_batch
-    places = (divmod(position, samples) for position in range(first, first + global_batch))
+def step_samples(seed: int, taken: int, global_batch: int, samples: int) -> list[int]:
+    """Those after `taken` others. Each epoch is a new shuffle, and a step may straddle two."""
+    places = (divmod(position, samples) for position in range(taken, taken + global_batch))
     return [_shuffled(index, samples, b"%d %d" % (seed, epoch)) for epoch, index in places]
 
 

@@ -45,6 +45,7 @@ class Tally(NamedTuple):
     rows: int = 0
     hot: int = 0  # Those of each one's busiest expert.
     lent: int = 0
+    computed: int = 0  # By this rank alone.
 
 
 class _Route(NamedTuple):
@@ -107,6 +108,7 @@ class ExpertAxis:
         rows = hidden.index_select(0, route.order // chosen.shape[1])
         for leg in route.legs:
             rows = leg(rows)
+        self.tally = self.tally._replace(computed=self.tally.computed + len(rows))
         rows = _run_experts(module, rows, route, matmuls)
         for leg in reversed((reordering(route.order), *route.legs)):
             rows = leg.reverse(rows)
@@ -149,9 +151,9 @@ class ExpertAxis:
 
     def _plan_loans(self, loads: list[int]) -> list[Loan]:
         loans = plan_loans(loads, self._terms) if self._terms else []
-        rows, hot, lent = self.tally
+        rows, hot, lent, computed = self.tally
         lent += sum(loan.rows for loan in loans)
-        self.tally = Tally(rows + sum(loads), hot + max(loads), lent)
+        self.tally = Tally(rows + sum(loads), hot + max(loads), lent, computed)
         return loans
 
 

@@ -3,9 +3,11 @@
 Member `i` owns `whole[edges[i] : edges[i + 1]]`.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 
 # Starting a transfer gives the function that waits for it.
 Wait = Callable[[], None]
+Clock = Callable[[], contextlib.AbstractContextManager[None]]
 
 # torch 2.13 renamed these two, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -37,6 +40,8 @@ class Group:
     index: int = 0
     handle: dist.ProcessGroup | None = None  # None stands for the world's.
     native: bool = False  # Needs the ranks in the order in which torch numbers them.
+    # Is entered for as long as a transfer holds this rank up.
+    clock: Clock = field(default=contextlib.nullcontext, compare=False)
 
     @classmethod
     def of_world(cls, device: torch.device) -> "Group":
@@ -55,7 +60,7 @@ class Group:
     def all_reduce(self, whole: Tensor) -> Wait:
         if self.size == 1 or not whole.numel():
             return nothing_to_wait_for
-        return _waiting_for([dist.all_reduce(whole, group=self.handle, async_op=True)], whole)
+        return self._start(dist.all_reduce, whole)
 
     def gather(self, whole: Tensor, edges: Sequence[int], large: bool = False) -> Wait:
         """Fills the other members' slices with theirs.
@@ -66,7 +71,7 @@ class Group:
         slices = _slices(whole, edges)
         own = slices[self.index]
         if self._can_be_native(slices):
-            return _waiting_for([_all_gather(whole, own, self.handle, async_op=True)], whole)
+            return self._start(_all_gather, whole, own)
         if self.native and large:
             return self._by_owner(dist.broadcast, slices)
         theirs = {peer: slices[peer] for peer in self._peers()}
@@ -80,8 +85,7 @@ class Group:
         own = slices[self.index]
         total = own if into is None else into
         if self._can_be_native(slices):
-            work = _reduce_scatter(total, whole, group=self.handle, async_op=True)
-            return _waiting_for([work], whole)
+            return self._start(_reduce_scatter, total, whole)
         if self.native and large and into is None:
             return self._by_owner(dist.reduce, slices)
         received = {peer: torch.empty_like(own) for peer in self._peers()}
@@ -100,8 +104,8 @@ class Group:
         self, sent: Tensor, sizes: Sequence[int], received: Tensor, received_sizes: Sequence[int]
     ) -> Wait:
         if self.native:
-            arguments = (received, sent, list(received_sizes), list(sizes), self.handle)
-            return _waiting_for([dist.all_to_all_single(*arguments, async_op=True)], sent)
+            arguments = (received, sent, list(received_sizes), list(sizes))
+            return self._start(dist.all_to_all_single, *arguments)
         sends = dict(enumerate(sent.split(list(sizes))))
         receives = dict(enumerate(received.split(list(received_sizes))))
         receives.pop(self.index).copy_(sends.pop(self.index))
@@ -115,12 +119,28 @@ class Group:
             for peer, part in parts.items()
             if part.numel()
         ]
-        return _waiting_for(dist.batch_isend_irecv(ops) if ops else [], ops)
+        if not ops:
+            return nothing_to_wait_for
+        with self.clock():  # gloo writes to its sockets at once.
+            return partial(self._wait, [(work, ops) for work in dist.batch_isend_irecv(ops)])
 
     def _by_owner(self, collective: Callable[..., Any], slices: Sequence[Tensor]) -> Wait:
         owned = ((rank, part) for rank, part in zip(self.ranks, slices, strict=True) if len(part))
         works = [collective(part, rank, group=self.handle, async_op=True) for rank, part in owned]
-        return _waiting_for(works, slices)
+        return partial(self._wait, [(work, slices) for work in works])
+
+    def _start(self, collective: Callable[..., Any], *arguments: Any) -> Wait:
+        work = collective(*arguments, group=self.handle, async_op=True)
+        return partial(self._wait, [(work, arguments)])
+
+    def _wait(self, pending: list[tuple[dist.Work | None, Any]]) -> None:
+        """Each work keeps its tensors until then. gloo hangs if a send is waited for twice."""
+        if pending:
+            with self.clock():
+                while pending:
+                    if work := pending[-1][0]:
+                        work.wait()
+                    pending.pop()
 
     def _peers(self) -> list[int]:
         return [(self.index + step) % self.size for step in range(1, self.size)]
@@ -132,14 +152,3 @@ class Group:
 
 def _slices(whole: Tensor, edges: Sequence[int]) -> list[Tensor]:
     return [whole[start:stop] for start, stop in itertools.pairwise(edges)]
-
-
-def _waiting_for(works: Sequence[dist.Work | None], in_use: object) -> Wait:
-    """Keeps `in_use` alive until then, and no longer. gloo hangs if a send is waited for twice."""
-    pending = [(work, in_use) for work in works if work]
-
-    def wait() -> None:
-        while pending:
-            pending.pop()[0].wait()
-
-    return wait

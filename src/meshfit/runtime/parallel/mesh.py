@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,21 +12,38 @@ import torch.distributed as dist
 from meshfit.hardware.topology import needs_sockets
 from meshfit.runtime.parallel.data import Replicas
 from meshfit.runtime.parallel.group import Group
+from meshfit.runtime.stopwatch import Stopwatch
 from meshfit.runtime.world import TIMEOUT, World
 from meshfit.training.assignment import row_runs
 from meshfit.training.plan import Plan, Stage
 from meshfit.training.transfers import Channel
+from meshfit.units import some
 
 Ranks = tuple[int, ...]
 
 # Older releases of torch number a group's members in rising order, whatever order they are given.
 _KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
+# Under which each purpose's time is recorded, as the cost model counts it.
+_AXES = {
+    "world": "totals",
+    "tensor": "tensor",
+    "tied": "pipeline",
+    **dict.fromkeys(("context", "pool"), "context"),
+    **dict.fromkeys(("expert", "expert tensor", "expert peers"), "expert"),
+    **dict.fromkeys(("dense shards", "dense copies", "expert shards", "expert copies"), "data"),
+}
 
 
 class Mesh:
     """Every rank must build it at once. One that the plan leaves out has a stage of no layers."""
 
-    def __init__(self, plan: Plan, world: World, native: bool | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        world: World,
+        native: bool | None = None,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
         """`native` overrides the device's choice of collectives."""
         self.device, everyone = world.device, Group.of_world(world.device)
         stages = (*plan.stages, Stage.model_construct(chunks=(), ranks=(world.rank,), dp=1))
@@ -32,6 +51,9 @@ class Mesh:
         self.place, self.replica = self.stage.ranks.index(world.rank), self._replica_of(world.rank)
         self._groups = _join(plan, world, everyone.native if native is None else native)
         self.world = self._groups.get("world", everyone)
+        if stopwatch:
+            self._groups = {p: _timed(group, p, stopwatch) for p, group in self._groups.items()}
+            self.world = _timed(self.world, "world", stopwatch)
         self.tensor, self.context = self.group("tensor"), self.group("context")
         self.expert, self.expert_tensor = self.group("expert"), self.group("expert tensor")
         dense, experts = self.group("dense shards"), self.group("expert shards")
@@ -100,6 +122,12 @@ def groups_of(plan: Plan) -> Iterator[tuple[Hashable, Ranks]]:
                 yield channel, ranks
     if plan.model.tied_head and count > 1:
         yield from (("tied", r) for r in _joined(first, last, in_pairs=first.shards_like(last)))
+
+
+def _timed(group: Group, purpose: Hashable, stopwatch: Stopwatch) -> Group:
+    axis = "pipeline" if isinstance(purpose, Channel) else _AXES[str(purpose)]
+    waits_for = f"{axis} among ranks {some(group.ranks)}"
+    return replace(group, clock=partial(stopwatch.blocked, axis, waits_for))
 
 
 def _cut(ranks: Sequence[int], stride: int, size: int) -> Iterator[Ranks]:

@@ -12,7 +12,7 @@ from meshfit.units import GB, SECONDS_PER_HOUR
 from meshfit.values import NonNegative, Positive, Value
 
 # Llama 3's training was interrupted 419 times in 54 days on 16,384 GPUs (Dubey et al., 2024).
-_DEVICE_MTBF_HOURS = 50_000
+DEVICE_MTBF_HOURS = 50_000
 # A checkpoint holds fp32 weights and two moments. Every node writes, until storage is saturated.
 _CHECKPOINT_BYTES, _NODE_GB_PER_S, _STORAGE_GB_PER_S = 12, 1.0, 100.0
 _RESTART_S = 600.0
@@ -33,7 +33,7 @@ def _amount(value: object) -> object:
 
 class Budget(Value):
     tokens: Annotated[Positive, Field(le=1e18), BeforeValidator(_amount)]
-    mtbf_hours: Annotated[Positive, Field(ge=1)] = _DEVICE_MTBF_HOURS  # Of one device.
+    mtbf_hours: Annotated[Positive, Field(ge=1)] = DEVICE_MTBF_HOURS  # Of one device.
     checkpoint_s: NonNegative | None = None
     restart_s: NonNegative = _RESTART_S
 

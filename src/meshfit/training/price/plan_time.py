@@ -1,16 +1,35 @@
 """The time of a plan's step, with the samples where its assignment puts them."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from meshfit.hardware.topology import as_range
 from meshfit.training.assignment import assign
 from meshfit.training.hand import Hand, MicroBatch
 from meshfit.training.job import Load, Sample
 from meshfit.training.plan import Plan, Stage
+from meshfit.training.price.replica_time import Times
 from meshfit.training.price.setting import Setting
+from meshfit.training.price.stage_time import replica_of, ring_of
 from meshfit.training.price.state_time import Skew
 from meshfit.training.price.step_time import Lane, Placed, Step, even_lanes
+
+
+class Expected(NamedTuple):
+    """Of one step of a run."""
+
+    step_s: float
+    times: Times
+    compute_s: list[float]  # By rank.
+
+
+class _Dealt(NamedTuple):
+    """Stages with the same samples and devices have one key."""
+
+    keys: list[Hashable]
+    lanes: dict[Hashable, list[Lane]]  # By replica.
 
 
 def placed_stages(plan: Plan, setting: Setting) -> list[Placed]:
@@ -58,6 +77,36 @@ def price_lanes(
     if samples is None and not (stages[0].batch_shares or plan.pool or plan.regroups):
         return [Step(setting, placed, even_lanes(setting, placed[0].layout))]
     samples = samples or [plan.job.typical_sample] * plan.job.global_batch
+    return _steps(plan, setting, placed, _deal(plan, setting, samples))
+
+
+def expected_step(
+    plan: Plan, setting: Setting, samples: Sequence[Sample], counts_routing: bool
+) -> Expected:
+    """Counting the routers' choices takes one more forward pass."""
+    placed, dealt = placed_stages(plan, setting), _deal(plan, setting, samples)
+    step = max(_steps(plan, setting, placed, dealt), key=lambda step: step.total_s)
+    compute_s = [0.0] * plan.cluster.size
+    for stage, key in zip(placed, dealt.keys, strict=True):
+        lanes = dealt.lanes[key]
+        each_s = {lane: _compute_s(setting, stage, lane) for lane in set(lanes)}
+        for place, rank in enumerate(stage.ranks):
+            compute_s[rank] = each_s[lanes[place * len(lanes) // len(stage.ranks)]]
+    return Expected(step.total_s + (step.forward_s if counts_routing else 0), step.times, compute_s)
+
+
+def _compute_s(setting: Setting, stage: Placed, lane: Lane) -> float:
+    layout, total_s = stage.layout, 0.0
+    for load, count in Counter(lane.loads).items():
+        replica = replica_of(setting, layout, stage.ranks, lane.devices)
+        if load.ring:
+            replica = ring_of(setting, layout, stage.ranks, load.ring)
+        for content in setting.contents(stage.chunks, stage.recomputed):
+            total_s += count * replica.causes(content, load, layout.selective).compute_s
+    return total_s
+
+
+def _deal(plan: Plan, setting: Setting, samples: Sequence[Sample]) -> _Dealt:
     load_of = cache(Load.of)
 
     def load(hand: Hand) -> Load:
@@ -70,11 +119,15 @@ def price_lanes(
     loads = {key: by_replica(each) for key, each in {id(each): each for each in assigned}.items()}
     keys = [
         (id(each), tuple(setting.kept(replica_kinds, stage.ranks, stage.cp * stage.tp)))
-        for stage, each in zip(stages, assigned, strict=True)
+        for stage, each in zip(plan.stages, assigned, strict=True)
     ]
-    lanes = {key: list(map(Lane, loads[key[0]], key[1])) for key in set(keys)}
+    return _Dealt([*keys], {key: list(map(Lane, loads[key[0]], key[1])) for key in set(keys)})
+
+
+def _steps(plan: Plan, setting: Setting, placed: Sequence[Placed], dealt: _Dealt) -> list[Step]:
+    keys, lanes = dealt
     # Replicas that trade weights or tokens in every turn wait for each other in every turn.
-    if plan.regroups or any(stage.in_step for stage in stages):
+    if plan.regroups or any(stage.in_step for stage in plan.stages):
         crews = {key: list(dict.fromkeys(each)) for key, each in lanes.items()}
         return [Step(setting, placed, [crews[key] for key in keys])]
     steps = []

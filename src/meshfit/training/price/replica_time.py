@@ -28,6 +28,10 @@ class Times(NamedTuple):
     update: float = 0.0
     stragglers: float = 0.0  # Waiting for the slowest of many devices.
 
+    @property
+    def compute_s(self) -> float:
+        return self.arithmetic + self.memory + self.launch + self.recompute
+
     def plus(self, other: "Times", times: float = 1.0) -> "Times":
         return Times._make(mine + times * theirs for mine, theirs in zip(self, other, strict=True))
 

@@ -1,0 +1,94 @@
+"""Tells a hang from its ranks' heartbeats, and names those that the others wait for (C4)."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from meshfit.units import some
+
+_LEAST_PERIOD_S, _BEATS_PER_S = 0.5, 200
+# A rank that has not been heard yet may still be importing.
+_FIRST_SILENCE_S = 600.0
+
+
+class Beat(NamedTuple):
+    step: int = 0  # 0 outside the steps.
+    doing: str = "starting"
+    moves: int = 0  # Grows while the rank gets on.
+    waits_for: str = ""  # The transfer that it is in.
+    patience_s: float = _FIRST_SILENCE_S  # How long it may go without a move,
+    silence_s: float = _FIRST_SILENCE_S  # and without a beat.
+
+
+class Hang(NamedTuple):
+    text: str
+    ranks: tuple[int, ...]  # That never arrived.
+
+
+def beat_period_s(ranks: int) -> float:
+    """One process hears them all."""
+    return max(_LEAST_PERIOD_S, ranks / _BEATS_PER_S)
+
+
+class Ticker:
+    """A clock that stands still while its own process does, as when a whole job is suspended."""
+
+    def __init__(self, period_s: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._most_s, self._clock, self._last_s, self._now_s = 2 * period_s, clock, clock(), 0.0
+
+    def now_s(self) -> float:
+        before_s, self._last_s = self._last_s, self._clock()
+        self._now_s += min(self._last_s - before_s, self._most_s)
+        return self._now_s
+
+
+class HangWatch:
+    def __init__(self, names: Sequence[str], clock: Callable[[], float] = time.monotonic) -> None:
+        """`names` are the ranks', as in "Rank 3 on beta"."""
+        self._names, self._period_s = names, beat_period_s(len(names))
+        self._ticker, self._moved_s = Ticker(self._period_s, clock), 0.0
+        self._beats, self._heard_s = [Beat()] * len(names), [0.0] * len(names)
+
+    def hear(self, rank: int, beat: Beat) -> None:
+        self._heard_s[rank] = self._ticker.now_s()
+        if beat.moves != self._beats[rank].moves:
+            self._moved_s = self._heard_s[rank]
+        self._beats[rank] = beat
+
+    def check(self) -> Hang | None:
+        """Call it at least once a period."""
+        now_s, beats = self._ticker.now_s(), self._beats
+        silent = [
+            rank
+            for rank, heard_s in enumerate(self._heard_s)
+            if now_s - heard_s > max(beats[rank].silence_s, 3 * self._period_s)
+        ]
+        if silent:
+            # A machine's ranks fall silent within a period of each other.
+            last_s = self._heard_s[silent[0]] + self._period_s
+            silent = [rank for rank, heard_s in enumerate(self._heard_s) if heard_s <= last_s]
+            return frozen(self._names, silent, beats[silent[0]], now_s - self._heard_s[silent[0]])
+        if (still_s := now_s - self._moved_s) <= max(beat.patience_s for beat in beats):
+            return None
+        if absent := [rank for rank, beat in enumerate(beats) if not beat.waits_for]:
+            first = min(beats[rank].step for rank in absent)
+            absent = [rank for rank in absent if beats[rank].step == first]
+            what = f"has not moved for {still_s:.0f} s. It never arrived where the others wait"
+            return _blame(self._names, absent, beats[absent[0]], what)
+        waits = [f"rank {rank} for {beat.waits_for}" for rank, beat in enumerate(beats)]
+        return Hang(
+            f"The run hangs in step {beats[0].step:,}: for {still_s:.0f} s all the ranks have "
+            f"waited for transfers, so a link has stopped. They wait: {some(waits, '; ')}.",
+            (),
+        )
+
+
+def frozen(names: Sequence[str], ranks: Sequence[int], last: Beat, silent_s: float) -> Hang:
+    what = f"has not answered for {silent_s:.0f} s. It is frozen, or has lost its network"
+    return _blame(names, ranks, last, what)
+
+
+def _blame(names: Sequence[str], ranks: Sequence[int], last: Beat, what: str) -> Hang:
+    where = f"{last.doing} in step {last.step:,}" if last.step else last.doing
+    more = f" The same goes for rank {some(ranks[1:])}." if ranks[1:] else ""
+    return Hang(f"{names[ranks[0]]} hangs: it was {where}, and {what}.{more}", tuple(ranks))

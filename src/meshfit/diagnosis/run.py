@@ -1,0 +1,108 @@
+"""The diagnosis of a run, from its folder."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from meshfit.diagnosis.corrections import corrected_cluster
+from meshfit.diagnosis.events import RunEvent, read_events
+from meshfit.diagnosis.findings import Finding, find_causes, paces
+from meshfit.diagnosis.span import LEAST_STEPS, Array, Span
+from meshfit.diagnosis.timings import BLOCKED, OWN, read_timings
+from meshfit.hardware.cluster import Cluster
+
+TIMINGS, EVENTS = "timings.json", "events.jsonl"
+# Devices of one model whose timed speeds differ by this much are worth a word.
+_UNLIKE = 1.5
+
+
+class Phase(NamedTuple):
+    name: str
+    predicted_s: float
+    measured_s: float
+
+
+class RankTimes(NamedTuple):
+    """Medians over the steps."""
+
+    rank: int
+    host: str
+    loading_s: float
+    compute_s: float
+    predicted_compute_s: float
+    pace: float
+    transfer_s: float
+    waiting_s: float
+
+
+class Diagnosis(NamedTuple):
+    findings: list[Finding]
+    events: list[RunEvent]
+    notes: list[str]
+    steps: range = range(0)
+    phases: tuple[Phase, ...] = ()
+    ranks: tuple[RankTimes, ...] = ()
+    cluster: Cluster | None = None  # Corrected.
+    is_corrected: bool = False
+
+
+def diagnose_run(folder: Path) -> Diagnosis:
+    events = read_events(folder / EVENTS)
+    hangs = [Finding("hang", event.ranks, event.text) for event in events if event.kind == "hang"]
+    timings = read_timings(folder / TIMINGS) if (folder / TIMINGS).exists() else None
+    if not (timings and timings.steps):
+        return Diagnosis(hangs, events, ["No step has been timed yet."])
+    span = Span(timings)
+    findings = find_causes(span)
+    cluster = corrected_cluster(span, findings)
+    return Diagnosis(
+        findings + hangs,
+        events,
+        _notes(span),
+        range(span.steps[0].step, span.steps[-1].step + 1),
+        _phases(span),
+        _ranks(span),
+        cluster,
+        cluster != span.plan.cluster,
+    )
+
+
+def _phases(span: Span) -> tuple[Phase, ...]:
+    """Of the rank that is held up least in each step, which is the one that sets the pace."""
+    busiest = np.array(span.working)[span.blocked_s[:, span.working].argmin(axis=1)]
+    parts = {name: span.measured[name][np.arange(len(busiest)), busiest] for name in OWN + BLOCKED}
+    parts |= {"other": np.maximum(0, span.step_s - sum(parts.values())), "step": span.step_s}
+    return tuple(
+        Phase(name, float(np.median(span.predicted(name))), float(np.median(times)))
+        for name, times in parts.items()
+    )
+
+
+def _ranks(span: Span) -> tuple[RankTimes, ...]:
+    transfer_s = span.transfer_s()
+    columns: list[Array] = [span.measured["loading"], span.measured["compute"]]
+    columns += [span.predicted_compute_s, paces(span), transfer_s, span.blocked_s - transfer_s]
+    medians = np.median(columns, axis=1).T.tolist()
+    return tuple(RankTimes(r, span.timings.hosts[r], *medians[r]) for r in sorted(span.working))
+
+
+def _notes(span: Span) -> list[str]:
+    notes, slots = [], span.plan.cluster.slots
+    if len(span.steps) < LEAST_STEPS:
+        notes.append(f"A verdict needs {LEAST_STEPS + 1} steps.")
+    best: dict[str | None, float] = {}
+    for device in span.plan.cluster.device_types:
+        if device.timing:
+            name = device.reported_name
+            best[name] = max(best.get(name, 0.0), device.timing.speed)
+    for rank, (device, *_) in enumerate(slots):
+        if (
+            device.timing
+            and (slowdown := best[device.reported_name] / device.timing.speed) > _UNLIKE
+        ):
+            notes.append(
+                f"Rank {rank} on {span.timings.hosts[rank]} was known to be {slowdown:.1f} times "
+                "slower than others of its kind, and the prediction allows for that."
+            )
+    return notes

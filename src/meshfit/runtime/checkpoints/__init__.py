@@ -1,0 +1,1 @@
+"""Checkpoints that any layout can write and read, on `torch.distributed.checkpoint`."""

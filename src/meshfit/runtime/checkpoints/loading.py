@@ -1,0 +1,85 @@
+"""Loads a checkpoint under any layout, and falls back on an earlier one if it is damaged."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+
+from meshfit.errors import RunError
+from meshfit.runtime.checkpoints.manifest import (
+    DamagedError,
+    Manifest,
+    checkpoint_path,
+    read_files,
+    read_manifest,
+    saved_steps,
+    set_aside,
+)
+from meshfit.runtime.checkpoints.planners import WEIGHTS, LoadPlanner, Shards
+from meshfit.runtime.checkpoints.storage import Reader, first_cause
+from meshfit.runtime.cut import Box
+from meshfit.runtime.store import StateStore
+from meshfit.runtime.world import World
+
+
+def load_newest(
+    world: World, store: StateStore, root: Path, keep: int, tell: Callable[[str], None]
+) -> Manifest | None:
+    """None if the run must start from its first weights. The store then holds anything."""
+    steps, damaged = world.on_first(lambda: saved_steps(root)), dict[Path, str]()
+    manifest = None
+    for folder in (checkpoint_path(root, step) for step in reversed(steps)):
+        try:
+            manifest = load(world, store, folder)
+            break
+        except DamagedError as error:
+            damaged[folder] = f"{folder} is damaged: {error}."
+    # Where earlier ones were removed, starting again could throw weeks away without asking.
+    if manifest is None and len(steps) >= keep:
+        raise RunError(
+            f"No checkpoint is whole. {' '.join(damaged.values())} Restore one from a backup, or "
+            f"move {root} away to start again."
+        )
+    instead = f"step {manifest.step:,}" if manifest else "the first weights"
+
+    def put_away() -> None:
+        for folder, cause in damaged.items():
+            tell(f"{cause} It is now {set_aside(folder).name}, and the run goes on from {instead}.")
+
+    world.on_first(put_away)
+    return manifest
+
+
+def load(world: World, store: StateStore, folder: Path) -> Manifest:
+    """Each rank reads only the pieces that it needs. All raise any one's error."""
+
+    def checked() -> Manifest:
+        read_files(folder, manifest := read_manifest(folder))
+        return manifest
+
+    manifest = world.on_first(checked)
+    reader = world.together(lambda: Reader(folder, manifest))
+    try:
+        dcp.load({}, storage_reader=reader, planner=LoadPlanner(Shards.of(store, saving=False)))
+    except CheckpointException as error:
+        raise first_cause(error) from None
+    store.master_changed()
+    return manifest
+
+
+class StoredWeights:
+    """A checkpoint's weights, for one process to read a few rows at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = Reader(folder, read_manifest(folder))
+
+    def read(self, name: str, shape: Sequence[int], box: Box, dtype: torch.dtype) -> Tensor:
+        shards, values = Shards(), torch.empty(box.sizes, dtype=dtype)
+        shards.add(WEIGHTS + name, shape, box.offsets, values)
+        planner = LoadPlanner(shards)
+        planner.set_up_planner({}, self._reader.read_metadata())
+        self._reader.read_data(planner.create_local_plan(), planner).wait()
+        return values
