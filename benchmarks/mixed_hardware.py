@@ -143,9 +143,11 @@ def sites(folder):
         blind = [{"dp": 4}, {"dp": 2, "pp": 2}, {"pp": 4}]
         rivals = [case.plan(f"blind{i}", even=True, **pins) for i, pins in enumerate(blind)]
         ours, *others = case.run(4, chosen := case.plan("ours"), *rivals)
-        bed.set_between_sites_gbps(None)
-        (fast,) = case.run(4, chosen)
-    kept = f"{fast.step_s / ours.step_s:.0%} of its speed on fast links"
+        step_s = {None: 0.0, gbps: 0.0}
+        for rate in (None, gbps, gbps, None, None, gbps):  # In turn, since the cores' speed drifts.
+            bed.set_between_sites_gbps(rate)
+            step_s[rate] += case.run(4, chosen)[0].step_s
+    kept = f"{step_s[None] / step_s[gbps]:.0%} of its speed on fast links"
     return [_against("Two sites", ours, others, kept, f"{1e3 * gbps:.0f} Mbit/s")]
 
 
@@ -161,6 +163,7 @@ def samples(folder):
         fixed = [case.plan(kind, cp_kind=kind, **pins) for kind in ("ring", "all-to-all")]
         gbps, rival = _slow_down(case, fixed)
         case.probe()
+        rival = case.plan(rival.stem, cp_kind=rival.stem, **pins)  # Priced for these links.
         _hold(case.cluster, predict(load_plan(fixed[1])).tightest)
         ours, *others = case.run(8, case.plan("ours"), rival)
     waiting = _waiting(others[0])
