@@ -227,7 +227,7 @@ def test_text_stays_text_in_scripts(launch, target, text):
     flags = ["--plan", "plan.json", "--data", text, "--out", text]
     assert node.training_script_args == ["train", text, *flags, text]
     directives = [shlex.split(line) for line in script.split("\n") if line.startswith("#SBATCH")]
-    assert [len(words) for words in directives] == [2] * (6 if target == "slurm" else 0)
+    assert [len(words) for words in directives] == [2] * (7 if target == "slurm" else 0)
 
 
 def test_dashes_and_raw_bytes_stay_paths(launch):

@@ -1,4 +1,4 @@
-"""A few quick faults in real runs. `benchmarks/faults.py` has a hundred."""
+"""A few quick faults in real runs. `benchmarks/fault_campaign.py` has a hundred."""
 
 import os
 import signal

@@ -10,6 +10,7 @@ from meshfit.training import features
 from meshfit.training.engine import MESHFIT
 from meshfit.training.plan import Plan
 
+SAVING_S = 600  # For the step in progress and a checkpoint, after SIGTERM.
 _END = "END_OF_CONFIGURATION"
 
 
@@ -20,6 +21,7 @@ class Command(NamedTuple):
     words: str  # After torchrun's own flags.
     notes: tuple[str, ...]
     checked_against: tuple[str, ...] = ()
+    recovers: bool = False  # It saves at SIGTERM, and resumes when it is started again.
 
 
 def training_command(plan: Plan, source: str, data: str | None, out: str | None) -> Command:
@@ -55,7 +57,8 @@ def _meshfit(plan: Plan, source: str, data: str | None, out: str | None) -> Comm
         "Relative paths are read from the folder where the script starts. All the nodes must "
         "see the same files there.",
     ]
-    return Command((), " ".join([*words, '"$@"']), tuple(notes))
+    setup = (f"export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={SAVING_S}",)
+    return Command(setup, " ".join([*words, '"$@"']), tuple(notes), recovers=True)
 
 
 def _megatron(plan: Plan, source: str) -> Command:

@@ -3,7 +3,7 @@
 import re
 
 from meshfit.export import torchrun
-from meshfit.export.command import Command
+from meshfit.export.command import SAVING_S, Command
 from meshfit.export.exported import Exported
 from meshfit.export.shell import SHEBANG, STRICT
 from meshfit.export.uniform import heading
@@ -21,7 +21,7 @@ def export(plan: Plan, command: Command) -> Exported:
     lines = [
         SHEBANG,
         f"#SBATCH --job-name={_job_name(plan)}",
-        *_resources(cluster),
+        *_resources(cluster, [f"--signal=TERM@{SAVING_S}"] * command.recovers),
         heading(plan),
         STRICT,
         "",
@@ -54,13 +54,13 @@ def _job_name(plan: Plan) -> str:
     return "-".join(["meshfit", *re.findall(r"[A-Za-z0-9._]+", name)])[:_MAX_NAME_CHARS]
 
 
-def _resources(cluster: Cluster) -> list[str]:
+def _resources(cluster: Cluster, more: list[str]) -> list[str]:
     flags: list[str] = []
     for group in cluster.groups:
         flags += ["hetjob"] if flags else []
         flags += [f"--nodes={group.count}", "--ntasks-per-node=1"]
         flags += [] if cluster.on_cpu else [f"--gpus-per-node={len(group.devices)}"]
-        flags += ["--exclusive", "--mem=0"]
+        flags += ["--exclusive", "--mem=0", *more]
     return [f"#SBATCH {flag}" for flag in flags]
 
 

@@ -44,6 +44,7 @@ def node_lines(cluster: Cluster, command: Command) -> list[str]:
             f'--nnodes {cluster.nodes} --nproc-per-node "$ranks" --node-rank "$NODE_RANK" \\\n'
             f'  --master-addr="$MASTER_ADDR" --master-port="${{MASTER_PORT:-{PORT}}}"'
         )
+    flags += ' --max-restarts="${MAX_RESTARTS:-3}"' * command.recovers
     return [*before, *command.setup, f"exec torchrun {flags} \\\n  {command.words}"]
 
 

@@ -139,10 +139,14 @@ class _Watch:
         """Sends heartbeats and signals to rank 0 until that gives its verdict, and obeys it."""
         clock, verdict, first = Ticker(self._period_s), None, Beat()
         heard_s = due_s = 0.0
+        agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         while verdict is None:
             if (now_s := clock.now_s()) >= due_s:
                 self.report(self._pulse.beat())
                 due_s = now_s + self._period_s
+            if agent and os.getppid() != agent:  # Nothing else would ever end this rank.
+                agent = None
+                self._on_signal(signal.SIGTERM)
             ready = wait([self._to_first, signals], due_s - now_s)
             if signals in ready and (number := signals.recv(1)[0]) in numbers:
                 self._on_signal(number)
