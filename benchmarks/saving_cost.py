@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from unittest import mock
 
@@ -30,7 +30,7 @@ MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 7
 
 def save_in_turn(run, world, emit):
     """Two steps with no save, after a synchronous one, and around one in the background."""
-    ours, found = trainer.Trainer(run, world), {"plain": [], "sync": [], "blocked": [], "both": []}
+    ours, found = trainer.Trainer(run, world), defaultdict(list)
     ours.load_first_weights()
     saver = Saver(world, ours.store, Shelf(run.request.out / "checkpoints", 1, {}))
 
@@ -60,7 +60,9 @@ def save_in_turn(run, world, emit):
         found["sync"].append(timed(synchronous))
         ours.step()
         found["both"].append(timed(lambda: steps(True)))
-        assert saver.finish().failure is None
+        saved = saver.finish()
+        assert saved.failure is None
+        found["cost"].append(saved.cost_s)
     return found
 
 
@@ -134,14 +136,14 @@ def main():
             stack.enter_context(tempfile.TemporaryDirectory(dir=parser.parse_args().folder))
         )
         rng = random.Random(0)
-        rows = [{"input_ids": rng.choices(range(49152), k=rng.randint(96, 128))} for _ in range(64)]
+        rows = [{"input_ids": rng.choices(range(49152), k=rng.randint(48, 80))} for _ in range(64)]
         data = tiny.write_jsonl(folder / "rows.jsonl", rows)
         pins = {"dp": 2, "zero": 1}
         job = Request(model=MODEL, data=str(data), out=folder / "a", global_batch=4, pins=pins)
         found, _ = on_ranks(save_in_turn, job)
         recording_s, outcome = on_ranks(time_recording, job.replace(out=folder / "b", steps=12))
         cold_s, again_s = restarts(folder, ("--data", data, "--global-batch", 4, "--dp", 2))
-    sync_s, blocked_s = (statistics.median(found[name]) for name in ("sync", "blocked"))
+    sync_s, blocked_s, cost_s = (statistics.median(found[n]) for n in ("sync", "blocked", "cost"))
     longer = sorted(b - a for a, b in zip(found["plain"], found["both"], strict=True))
     longer_s, steps_s = statistics.median(longer), sum(r.step_s for r in outcome.records)
     spread = f"from {longer[0]:.2f} to {longer[-1]:.2f}"
@@ -151,7 +153,12 @@ def main():
             ["A step", f"{statistics.median(found['plain']) / 2:.2f}", ""],
             ["A synchronous save", f"{sync_s:.2f}", ""],
             ["A background save blocks the steps", f"{blocked_s:.3f}", f"{blocked_s / sync_s:.1%}"],
-            ["and lengthens them in all", f"{longer_s:.2f} ({spread})", f"{longer_s / sync_s:.0%}"],
+            ["That, and its writer's CPU time", f"{cost_s:.2f}", f"{cost_s / sync_s:.0%}"],
+            [
+                "The steps' measured lengthening",
+                f"{longer_s:.2f} ({spread})",
+                f"{longer_s / sync_s:.0%}",
+            ],
             ["Recording, a step", f"{recording_s / 12:.4f}", f"{recording_s / steps_s:.2%}"],
             ["From the command to a step's end", f"{cold_s:.1f}", ""],
             ["From a killed worker to a step's end", f"{again_s:.1f}", ""],

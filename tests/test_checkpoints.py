@@ -17,7 +17,7 @@ from support import cli, parity, reference, saving, tiny, uneven
 from support.layouts import pinned
 
 from meshfit.runtime import session
-from meshfit.runtime.checkpoints import planners
+from meshfit.runtime.checkpoints import direct_file, planners
 from meshfit.runtime.checkpoints.keeper import interval_s
 from meshfit.runtime.checkpoints.manifest import DamagedError, read_manifest, saved_steps
 from meshfit.runtime.checkpoints.snapshot import Snapshot
@@ -140,6 +140,20 @@ def test_a_snapshot_copies_no_more_than_its_room():
             found.append(values[0].item())
     snapshot.wait()
     assert found == [100, 101, 102, 3, 4]
+
+
+@pytest.mark.parametrize("block_bytes", [4096, 100])
+def test_a_direct_file_holds_what_was_written(tmp_path, monkeypatch, block_bytes):
+    """No disk takes blocks of 100 bytes, so those go through the cache."""
+    monkeypatch.setattr(direct_file, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(direct_file, "_BUFFER_BYTES", 3 * block_bytes)
+    rng, file = random.Random(0), direct_file.DirectFile(tmp_path / "file")
+    parts = [rng.randbytes(rng.choice([1, 7, block_bytes, 30_001])) for _ in range(20)]
+    for part in parts:
+        file.write(memoryview(part))
+    file.finish()
+    file.close()
+    assert (tmp_path / "file").read_bytes() == b"".join(parts)
 
 
 def test_the_interval_follows_the_cost_of_saving():

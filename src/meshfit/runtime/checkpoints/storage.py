@@ -3,11 +3,11 @@
 torch's own storage keeps its index in a pickle, which can run code, and has no checksums.
 """
 
+import contextlib
 import itertools
 import json
 import math
 import os
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -28,9 +28,15 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from meshfit.runtime.checkpoints.direct_file import DirectFile
 from meshfit.runtime.checkpoints.manifest import DamagedError, Manifest, read_file, unreadable
 from meshfit.runtime.checkpoints.snapshot import Snapshot
 from meshfit.runtime.cut import Box
+
+try:
+    from zlib_ng.zlib_ng import crc32  # The same sum, ten times as fast.
+except ImportError:
+    from zlib import crc32  # type: ignore[assignment]
 
 INDEX = "index.json"
 _DTYPES = {
@@ -70,15 +76,14 @@ class Writer(dcp.StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         self._snapshot.keep_only({item.index for item in plan.items})
         results = []
-        with (self._folder / _shard_name(plan.storage_data)).open("wb") as file:
+        with contextlib.closing(DirectFile(self._folder / _shard_name(plan.storage_data))) as file:
             for item in plan.items:
                 with self._snapshot.take(item.index) as values:
-                    content, start = _bytes_of(values), file.tell()
-                    place = (plan.storage_data, start, zlib.crc32(content))
-                    results.append(WriteResult(item.index, file.write(content), place))
+                    place = (plan.storage_data, file.size, crc32(content := _bytes_of(values)))
+                    file.write(content)
+                results.append(WriteResult(item.index, len(content), place))
                 self._on_progress()
-            file.flush()
-            os.fsync(file.fileno())
+            file.finish()
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -154,7 +159,7 @@ class Reader(dcp.StorageReader):
                 file.readinto(content := _bytes_of(values))
         except OSError as error:
             raise unreadable(path, error) from error
-        if zlib.crc32(content) != piece.crc32:
+        if crc32(content) != piece.crc32:
             raise DamagedError(f"{path.name} fails its checksum in {key}")
         return values
 
