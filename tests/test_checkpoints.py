@@ -1,5 +1,6 @@
 """Checkpoints: any layout to any other, saving in the background, damage, and export."""
 
+import errno
 import json
 import math
 import pickle
@@ -8,6 +9,7 @@ import shutil
 import zlib
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,10 +18,16 @@ from hypothesis import strategies as st
 from support import cli, parity, reference, saving, tiny, uneven
 from support.layouts import pinned
 
-from meshfit.runtime import session
+from meshfit.errors import RunError
+from meshfit.runtime import export, session
 from meshfit.runtime.checkpoints import direct_file, planners
 from meshfit.runtime.checkpoints.keeper import interval_s
-from meshfit.runtime.checkpoints.manifest import DamagedError, read_manifest, saved_steps
+from meshfit.runtime.checkpoints.manifest import (
+    DamagedError,
+    pruned_marker,
+    read_manifest,
+    saved_steps,
+)
 from meshfit.runtime.checkpoints.snapshot import Snapshot
 from meshfit.runtime.cut import Box
 from meshfit.training.plan_file import load_plan
@@ -213,8 +221,32 @@ def test_with_none_whole_a_run_starts_again_only_if_none_was_ever_removed(three_
         flip(shard, at=0.99)
     train().assert_refused("No checkpoint is whole", "step-00000002", "step-00000003", status=1)
     assert saved_steps(out / "checkpoints") == [2, 3]
+    train("--keep-checkpoints", 3).assert_refused("No checkpoint is whole", status=1)
+    pruned_marker(out / "checkpoints").unlink()
     assert train("--keep-checkpoints", 3, "--json").json["resumed_from"] == 0
     assert_identical(parity.read_checkpoint(out), parity.read_checkpoint(three_steps[0]))
+
+
+def test_a_passing_fault_is_no_damage_and_a_copy_is_no_checkpoint(out, monkeypatch):
+    (out / "checkpoints/step-3").mkdir()
+    assert saved_steps(out / "checkpoints") == [2, 3]
+    monkeypatch.setattr(Path, "read_bytes", Mock(side_effect=OSError(errno.ESTALE, "Stale")))
+    with pytest.raises(RunError, match="Try again") as raised:
+        read_manifest(out / "checkpoints/step-00000003")
+    assert not isinstance(raised.value, DamagedError)
+
+
+def test_an_export_outlasts_the_removal_of_its_checkpoint(out, tmp_path, monkeypatch):
+    write = export._write_shard
+
+    def after_removal(*arguments):
+        shutil.rmtree(out / "checkpoints")
+        write(*arguments)
+
+    monkeypatch.setattr(export, "_write_shard", after_removal)
+    assert cli.meshfit("export", out, "--to", "hf", "-o", tmp_path / "hf").status == 0
+    found, expected = (each / "model.safetensors" for each in (tmp_path / "hf", out / "model"))
+    assert found.read_bytes() == expected.read_bytes()
 
 
 def test_no_changed_bit_of_a_manifest_changes_its_meaning(out):
@@ -283,14 +315,19 @@ def test_a_changed_batch_goes_on_where_the_data_was(tiny_model, train, out):
 def test_other_data_starts_at_its_beginning_and_other_shapes_cannot_be_meant(
     tiny_model, three_steps, train, out, tmp_path
 ):
-    wider = tiny_model(intermediate_size=96)
-    with parity.untimed():
-        result = cli.meshfit("train", wider, *three_steps[1][2:], out, "--accept-changes")
-    result.assert_refused("another model", "mlp")
+    for keys, named in ({"intermediate_size": 96}, "mlp"), ({"num_hidden_layers": 1}, "layers.1"):
+        with parity.untimed():
+            other = ("train", tiny_model(**keys), *three_steps[1][2:], out, "--accept-changes")
+            cli.meshfit(*other).assert_refused("another model", named)
     assert saved_steps(out / "checkpoints") == [2, 3]
     other = tiny.write_jsonl(tmp_path / "other.jsonl", ROWS[1:])
-    assert train("--steps", 4, "--data", other, "--accept-changes").status == 0
-    assert read_manifest(out / "checkpoints/step-00000004").samples == 4
+    (out / "model/README.md").write_text("Mine")
+    with parity.untimed():  # Without --steps, for one epoch of it.
+        command = ("train", tiny_model(), "--data", other, *three_steps[1][6:], out)
+        assert cli.meshfit(*command, "--accept-changes").status == 0
+    assert read_manifest(out / "checkpoints/step-00000005").samples == 8
+    assert saved_steps(out / "checkpoints") == [4, 5]
+    assert (out / "model/README.md").read_text() == "Mine"
 
 
 def test_a_run_of_format_1_resumes_and_exports(tmp_path):

@@ -218,6 +218,12 @@ def test_streams_that_overlap_are_counted_once(tmp_path):
     assert (found["graph_kernels"], found["launched_kernels"]) == (2, 1)
 
 
+def test_without_launches_an_idle_device_is_not_the_limit(tmp_path):
+    for gap, limit in (1000, "host"), (11, "device"):
+        kernels = [event("kernel", gap * number, 10) for number in range(5)]
+        assert trace(tmp_path / "trace.json", kernels)["limit"] == limit
+
+
 def test_what_cannot_be_diagnosed_is_refused(tmp_path):
     cli.meshfit("diagnose", tmp_path).assert_refused("neither a run nor")
     cli.meshfit("diagnose", tmp_path / "none.json").assert_refused("Cannot read")

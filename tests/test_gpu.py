@@ -1,5 +1,7 @@
 """`make test-gpu`: the same harness on every visible GPU, over NCCL."""
 
+import shutil
+
 import pytest
 import torch
 from support import cli, parity, reference, tiny
@@ -53,3 +55,15 @@ def test_resuming(tiny_model, tmp_path):
     _, history = reference.train(model, [ROWS] * 4, lr=1e-3)
     losses = [record.loss for record in outcome.records]
     assert losses == pytest.approx([loss for loss, _ in history], rel=0.01)
+
+
+def test_saving_in_the_background_and_the_recorded_times(tiny_model, tmp_path):
+    model, data = tiny_model(**WIDE_HEADS), tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    flags = {"global_batch": len(ROWS), "lr": 1e-3, "precision": "fp32", "keep_checkpoints": 9}
+    parity.run(model, data, tmp_path / "on", steps=8, save_every=2, **flags)
+    parity.run(model, data, tmp_path / "ends", steps=2, **flags)
+    found = cli.meshfit("diagnose", tmp_path / "on", "--json").json
+    assert all(rank["compute_s"] > 0 for rank in found["ranks"])
+    for step in (4, 6, 8):
+        shutil.rmtree(tmp_path / f"on/checkpoints/step-{step:08}")
+    parity.assert_close(*(parity.read_checkpoint(tmp_path / name) for name in ("on", "ends")), 1e-4)

@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import tomllib
 import uuid
+import zlib
 from collections.abc import Iterator, Mapping
 from importlib import resources
 from pathlib import Path
@@ -30,7 +31,7 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
             yield io.TextIOWrapper(raw, encoding="utf-16" if wide else "utf-8-sig", errors=errors)
     except UnicodeError as error:
         raise MeshfitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (gzip.BadGzipFile, EOFError) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise MeshfitError(f"{path} is not a whole gzip file. Copy it again.") from error
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise MeshfitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -154,6 +154,9 @@ def _device_time(
     starved_s = _US * sum(_waits_for_host(works, start))
     graphed = sum(work.in_graph for work in kernels)
     queued = graphed >= len(delays_s) or statistics.mean(delays_s) > _QUEUED * (overhead_s or 0)
+    idle_s = max(0.0, span_s - all_s)
+    # Without launches, nothing says that a gap is not the host's.
+    blamed_s = starved_s if delays_s or graphed else idle_s
     return DeviceTime(
         trace=trace,
         rank=rank,
@@ -164,13 +167,13 @@ def _device_time(
         communication_s=busy_s("communication"),
         exposed_communication_s=kernel_s - compute_s,
         exposed_copy_s=all_s - kernel_s,
-        idle_s=max(0.0, span_s - all_s),
+        idle_s=idle_s,
         idle_for_host_s=starved_s,
         launched_kernels=len(delays_s),
         graph_kernels=graphed,
         launch_and_queue_s=sum(delays_s),
         launch_overhead_s=overhead_s,
-        limit="device" if queued and starved_s < _STARVED * span_s else "host",
+        limit="device" if queued and blamed_s < _STARVED * span_s else "host",
     )
 
 

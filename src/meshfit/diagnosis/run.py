@@ -10,6 +10,7 @@ from meshfit.diagnosis.events import RunEvent, read_events
 from meshfit.diagnosis.findings import Finding, find_causes, paces
 from meshfit.diagnosis.span import LEAST_STEPS, Array, Span
 from meshfit.diagnosis.timings import BLOCKED, OWN, read_timings
+from meshfit.errors import MeshfitError
 from meshfit.hardware.cluster import Cluster
 
 TIMINGS, EVENTS = "timings.json", "events.jsonl"
@@ -50,7 +51,12 @@ class Diagnosis(NamedTuple):
 def diagnose_run(folder: Path) -> Diagnosis:
     events = read_events(folder / EVENTS)
     hangs = [Finding("hang", event.ranks, event.text) for event in events if event.kind == "hang"]
-    timings = read_timings(folder / TIMINGS) if (folder / TIMINGS).exists() else None
+    try:
+        timings = read_timings(folder / TIMINGS) if (folder / TIMINGS).exists() else None
+    except MeshfitError as error:
+        if not hangs:
+            raise
+        return Diagnosis(hangs, events, [str(error)])
     if not (timings and timings.steps):
         return Diagnosis(hangs, events, ["No step has been timed yet."])
     span = Span(timings)

@@ -53,7 +53,7 @@ def show_run(console: Console, found: Diagnosis) -> None:
         say(console, note)
     for finding in found.findings:
         say(console, finding.text, "bold")
-    if found.steps and not found.findings:
+    if found.steps and all(finding.cause == "hang" for finding in found.findings):
         say(console, "No slow device, link or data loading was found.", "bold")
 
 

@@ -33,12 +33,19 @@ def convert(path: Path, output: Path | None, dtype: str | None) -> tuple[Path, l
         raise MeshfitError("--to hf writes a folder. Name it with -o.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise MeshfitError(f"-o {output} exists, and is never overwritten. Give a new folder.")
-    for checkpoint in _candidates(path):
+    if output.resolve() == Path.cwd():
+        raise MeshfitError(f"-o {output} is the working directory. Give a new folder.")
+    candidates = _candidates(path)
+    while candidates:
+        checkpoint = candidates.pop(0)
         try:
             _convert(checkpoint, output.resolve(), flags.save_dtype)
             return checkpoint, damaged
         except DamagedError as error:
-            damaged.append(f"{checkpoint} is damaged: {error}.")
+            if checkpoint.exists():
+                damaged.append(f"{checkpoint} is damaged: {error}.")
+            else:  # The run has gone on, and removed it.
+                candidates = _candidates(path)
     raise MeshfitError(f"{' '.join(damaged)} Export another checkpoint.")
 
 

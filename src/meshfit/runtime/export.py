@@ -67,9 +67,14 @@ def export_model(
     names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
 
+    def start() -> None:
+        _write_settings(model, start_folder(folder), dtype, checkpoint)
+
     def write() -> None:
-        for name in list(files)[world.rank :: world.size]:
-            _write_shard(partial / name, files[name], StoredWeights(checkpoint))
+        if own := list(files)[world.rank :: world.size]:
+            with (stored := StoredWeights(checkpoint)).held_open():
+                for name in own:
+                    _write_shard(partial / name, files[name], stored)
 
     def finish() -> None:
         if len(files) > 1:
@@ -77,7 +82,7 @@ def export_model(
             size = sum(entry.size_bytes for shard in shards for entry in shard)
             index = {"metadata": {"total_size": size}, "weight_map": places}
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        _write_settings(model, partial, dtype, checkpoint)
+        _keep_additions(folder, partial)
         publish_folder(folder)
 
     def attempt(action: Callable[[], object]) -> None:
@@ -90,12 +95,19 @@ def export_model(
             ) from error
 
     try:
-        world.on_first(lambda: attempt(lambda: start_folder(folder)))
+        world.on_first(lambda: attempt(start))
         world.together(lambda: attempt(write))
         world.on_first(lambda: attempt(finish))
     except MeshfitError:
         shutil.rmtree(partial, ignore_errors=True)
         raise
+
+
+def _keep_additions(old: Path, new: Path) -> None:
+    """What the user has put beside an earlier result, such as a model card."""
+    for path in old.iterdir() if old.is_dir() else ():
+        if not (path.match("model*.safetensors*") or (new / path.name).exists()):
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
 
 
 def _entries(model: UnitModel, dtype: torch.dtype) -> list[_Entry]:

@@ -115,12 +115,14 @@ class _Loop:
                     log(record)
                     self._emit(record)
             ends = step == last or bool(word.stop)
-            if ends or word.saves:
-                self._save(ends)
+            if ends:
+                self._save(ends=True)
             with self._patiently("testing the links"):
                 if word.tests_links:
                     self._monitor.test_links()
                 self._monitor.review(ends, disk_is_busy=self._saver.busy)
+            if word.saves and not ends:
+                self._save(ends=False)
             if word.stop and step < last:
                 raise RunError(
                     f"Interrupted by {signal.Signals(int(word.stop)).name}. Step {step:,} is "
@@ -131,10 +133,6 @@ class _Loop:
     def _step(self, step: int) -> tuple[StepRecord, _Word]:
         request, first = self._run.request, self._world.rank == 0
         record = self.trainer.step(self._release)
-        if (held_out := self._run.inputs.eval_corpus) and (
-            step == self._run.steps or step % (request.eval_every or self._run.steps) == 0
-        ):
-            record = record.replace(eval_loss=self.trainer.evaluate(Corpus(held_out)))
         due = self._keeper.is_due()  # It also reports a save that has failed.
         saves = step % request.save_every == 0 if request.save_every else first and due
         stop, tests = self._world.pulse.stop, self._monitor.suspects_links
@@ -147,6 +145,10 @@ class _Loop:
         self._slowest_s = max(word.step_s, 0.9 * self._slowest_s)
         usual_s = max(_LEAST_PATIENCE_S, _PATIENCE_STEPS * self._slowest_s)
         self._patience_s = max(request.hang_timeout or usual_s, 2 * self._slowest_s)
+        # A signal's grace period is for the save.
+        scores = step % (request.eval_every or self._run.steps) == 0 and not word.stop
+        if (held_out := self._run.inputs.eval_corpus) and (scores or step == self._run.steps):
+            record = record.replace(eval_loss=self.trainer.evaluate(Corpus(held_out)))
         return record.replace(peak_memory_gib=word.peak_memory_gib), word
 
     def _share(self, own: list[float]) -> torch.Tensor:

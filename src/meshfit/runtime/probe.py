@@ -1,5 +1,6 @@
 """Finds and times the hardware of the ranks that will train, all of them at once."""
 
+import contextlib
 import multiprocessing
 import socket
 from collections.abc import Callable, Sequence
@@ -32,6 +33,7 @@ from meshfit.runtime.run import Status
 from meshfit.runtime.world import World, join, started_by_torchrun
 
 _VERSION = f"2 torch {torch.__version__}"
+_DRIVER_S = 300  # For a new process to list the accelerators.
 _WORLD = "the ranks of torchrun"
 _MADE_UP = Timing(
     fp32_matmul_tflops=0.05,
@@ -72,8 +74,9 @@ def working_accelerators() -> tuple[Accelerator, ...]:
     """Asked of a new process, since this one remembers those that there once were."""
     if not process.accelerators():
         return ()
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        if found := pool.apply(process.accelerators):
+    hangs = contextlib.suppress(multiprocessing.TimeoutError)
+    with multiprocessing.get_context("spawn").Pool(1) as pool, hangs:
+        if found := pool.apply_async(process.accelerators).get(_DRIVER_S):
             return found
     raise RunError(
         "No accelerator works any more. Once one does, the same command resumes the run."

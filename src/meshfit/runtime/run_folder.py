@@ -14,6 +14,7 @@ from meshfit.errors import MeshfitError
 from meshfit.files import read_json, write_text
 from meshfit.runtime.checkpoints.manifest import (
     DamagedError,
+    Manifest,
     checkpoint_path,
     read_manifest,
     saved_steps,
@@ -72,7 +73,7 @@ class RunFolder:
         """Refuses a folder that holds something other than a run of meshfit."""
         if self.path.exists() and not self.path.is_dir():
             raise MeshfitError(f"--out {self.path} is a file. Give a new or empty folder.")
-        if self.path.is_dir() and not self.job.is_file() and not self._saved_job():
+        if self.path.is_dir() and not self.job.is_file() and not self.newest():
             others = sorted(p.name for p in self.path.iterdir() if not p.name.startswith("."))
             if others := [name for name in others if name != "lost+found"]:
                 raise MeshfitError(
@@ -100,7 +101,7 @@ class RunFolder:
         """Takes the folder for this job, and gives the changes to it. Call it locked."""
         self.check_is_ours()
         done = max(saved_steps(self.checkpoints), default=0)
-        before = self._saved_job() or self._started_job(identity)
+        before = saved.job if (saved := self.newest()) else self._started_job(identity)
         # A job that never finished a step has nothing to lose.
         begun = done or self.model.exists() or self.records()
         changes = differences(before, identity) if before and begun else []
@@ -123,10 +124,10 @@ class RunFolder:
         write_text(self.job, json.dumps({"format": FORMAT, **identity}, indent=2) + "\n")
         return changes
 
-    def _saved_job(self) -> Identity | None:
+    def newest(self) -> Manifest | None:
         for step in reversed(saved_steps(self.checkpoints)):
             with contextlib.suppress(DamagedError):
-                return read_manifest(checkpoint_path(self.checkpoints, step)).job
+                return read_manifest(checkpoint_path(self.checkpoints, step))
         return None
 
     def _started_job(self, like: Identity) -> Identity | None:

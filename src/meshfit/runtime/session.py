@@ -15,7 +15,7 @@ from meshfit.runtime import inputs as run_inputs
 from meshfit.runtime.admission import admit
 from meshfit.runtime.checkpoints.manifest import saved_steps
 from meshfit.runtime.data.corpus import read_summary
-from meshfit.runtime.identity import identity
+from meshfit.runtime.identity import identity, same_order
 from meshfit.runtime.launch import launch
 from meshfit.runtime.layout import Layout, stated_hosts
 from meshfit.runtime.loop import train_rank
@@ -145,9 +145,14 @@ def _choose(
 def _begin(request: Request, inputs: Inputs, prediction: Prediction, emit: Emit) -> Run:
     """Claims the output folder, which the caller has locked, and writes the plan into it."""
     folder, job = RunFolder(request.out), prediction.plan.job
-    one_epoch = ceil_div(read_summary(inputs.corpus).samples, job.global_batch)
-    steps = request.steps or one_epoch
-    if changes := folder.claim(identity(request, inputs, job), steps, request.accept_changes):
+    now, saved = identity(request, inputs, job), folder.newest()
+    samples = read_summary(inputs.corpus).samples
+    done, taken = (saved.step, saved.samples * same_order(saved.job, now)) if saved else (0, 0)
+    steps = request.steps or done + ceil_div(max(0, samples - taken), job.global_batch)
+    changes = folder.claim(now, steps, request.accept_changes)
+    if saved and saved.steps != steps and request.recipe.lr_schedule != "constant":
+        changes.append(f"the learning rate now decays over {steps:,} steps, not {saved.steps:,}")
+    if changes:
         folder.log("start", text := f"Going on with changes: {'; '.join(changes)}.")
         emit(Note(text))
     save_plan(prediction, folder.plan)

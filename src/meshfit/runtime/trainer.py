@@ -80,7 +80,8 @@ class Trainer:
             raise RunError(
                 f"Step {step} is not finite: its loss is {loss:.4g} and its gradient norm "
                 f"{grad_norm:.4g}. The run has stopped, and nothing of that step was applied "
-                "or saved. Try a lower --lr or more --warmup-steps, with a new --out."
+                "or saved. Try a lower --lr, with --accept-changes to go on from the last "
+                "checkpoint."
             )
         with phase("saving", "waiting for its checkpoint"):
             before_update()
@@ -135,5 +136,7 @@ class Trainer:
             labelled += sum(shape.labelled for shape in shapes)
             self.stopwatch.read()  # It is no part of any step's phases.
         if not math.isfinite(total):
-            raise RunError("The held-out loss is not finite. Try a lower --lr, with a new --out.")
+            raise RunError(
+                "The held-out loss is not finite. Try a lower --lr and --accept-changes."
+            )
         return total / labelled

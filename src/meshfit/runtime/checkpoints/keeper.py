@@ -11,6 +11,7 @@ from meshfit.errors import RunError
 from meshfit.hardware.detect import cgroup_memory_bytes
 from meshfit.runtime.checkpoints.manifest import Manifest, checkpoint_path
 from meshfit.runtime.checkpoints.saver import Saved, Saver
+from meshfit.runtime.pulse import PATIENCE_S
 from meshfit.training.price.outlook import DEVICE_MTBF_HOURS
 from meshfit.training.price.prediction import Prediction
 from meshfit.units import GIB, SECONDS_PER_HOUR
@@ -45,12 +46,15 @@ class Keeper:
         self._saver, self._root, self._tell = saver, root, tell
         self._prediction, self._rank = prediction, rank
         self._started_s, self._interval_s = time.monotonic(), _FIRST_S
-        self._failures = 0
+        self._failures = self._hours_told = 0
         self._room_bytes: float | None = None
 
     def is_due(self) -> bool:
         """By this rank's clock."""
         if self._saver.busy:
+            if (hours := int((time.monotonic() - self._started_s) / PATIENCE_S)) > self._hours_told:
+                self._tell(f"The last save has not finished in {hours} h. Check {self._root}.")
+            self._hours_told = hours
             return False
         self._collect()
         return time.monotonic() - self._started_s >= self._interval_s

@@ -8,11 +8,12 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from meshfit.errors import RunError
+from meshfit.errors import MeshfitError, RunError
 from meshfit.runtime.checkpoints.manifest import (
     DamagedError,
     Manifest,
     checkpoint_path,
+    pruned_marker,
     read_files,
     read_manifest,
     saved_steps,
@@ -38,7 +39,8 @@ def load_newest(
         except DamagedError as error:
             damaged[folder] = f"{folder} is damaged: {error}."
     # Where earlier ones were removed, starting again could throw weeks away without asking.
-    if manifest is None and len(steps) >= keep:
+    pruned = len(steps) >= keep or world.on_first(pruned_marker(root).exists)
+    if manifest is None and steps and pruned:
         raise RunError(
             f"No checkpoint is whole. {' '.join(damaged.values())} Restore one from a backup, or "
             f"move {root} away to start again."
@@ -62,10 +64,17 @@ def load(world: World, store: StateStore, folder: Path) -> Manifest:
 
     manifest = world.on_first(checked)
     reader = world.together(lambda: Reader(folder, manifest))
+    shards = Shards.of(store, saving=False)
     try:
-        dcp.load({}, storage_reader=reader, planner=LoadPlanner(Shards.of(store, saving=False)))
+        dcp.load({}, storage_reader=reader, planner=LoadPlanner(shards))
     except CheckpointException as error:
         raise first_cause(error) from None
+    wanted = set[str]().union(*world.collect(set(shards.shapes)))
+    if spare := reader.read_metadata().state_dict_metadata.keys() - wanted:
+        raise MeshfitError(
+            f"The checkpoint is of another model: this one has no {min(spare).partition('/')[2]}. "
+            "Give another --out."
+        )
     store.master_changed()
     return manifest
 
@@ -75,6 +84,7 @@ class StoredWeights:
 
     def __init__(self, folder: Path) -> None:
         self._reader = Reader(folder, read_manifest(folder))
+        self.held_open = self._reader.held_open
 
     def read(self, name: str, shape: Sequence[int], box: Box, dtype: torch.dtype) -> Tensor:
         shards, values = Shards(), torch.empty(box.sizes, dtype=dtype)

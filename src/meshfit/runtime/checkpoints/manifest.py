@@ -42,8 +42,13 @@ def checkpoint_path(root: Path, step: int) -> Path:
 def saved_steps(root: Path) -> list[int]:
     """Oldest first. A folder gets such a name only once it is complete."""
     numbers = (folder.name.removeprefix("step-") for folder in root.glob("step-*"))
-    steps = (int(number) for number in numbers if number.isdecimal())
+    steps = {int(number) for number in numbers if number.isdecimal()}
     return sorted(step for step in steps if checkpoint_path(root, step).is_dir())
+
+
+def pruned_marker(root: Path) -> Path:
+    """It exists once a checkpoint has been removed."""
+    return root.with_name(".pruned")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -78,9 +83,15 @@ def read_bytes(folder: Path, name: str) -> bytes:
 
 
 def unreadable(path: Path, error: OSError) -> MeshfitError:
+    """A network file system's errors pass, and must not condemn a good checkpoint."""
+    if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+        return DamagedError(f"{path.name} cannot be read ({error.strerror})")
     if isinstance(error, PermissionError):
         return MeshfitError(f"Cannot read {path}: {error.strerror}. Check its permissions.")
-    return DamagedError(f"{path.name} cannot be read ({error.strerror})")
+    return RunError(
+        f"Cannot read {path}: {error.strerror}. Try again, or move {path.parent.name} away to use "
+        "the checkpoint before it."
+    )
 
 
 def publish(root: Path, manifest: Manifest, files: Mapping[str, bytes], keep: int) -> None:
@@ -94,6 +105,7 @@ def publish(root: Path, manifest: Manifest, files: Mapping[str, bytes], keep: in
     publish_folder(folder)
     for step in saved_steps(root)[:-keep]:
         old = checkpoint_path(root, step)
+        pruned_marker(root).touch()
         old.rename(partial_folder(old))  # Half of one must never pass for a checkpoint.
     remove_partial(root)
 

@@ -6,6 +6,7 @@ other end, as far as there is room. The update waits for the rest.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Generic, TypeVar
@@ -86,6 +87,11 @@ def to_host(view: Tensor) -> Tensor:
     """From a device, on a stream of its own. torch keeps pinned buffers for the next save."""
     if view.is_cpu:
         return view.clone(memory_format=torch.contiguous_format)
-    module = torch.get_device_module(view.device)
-    with module.stream(module.Stream(view.device)):
+    torch.accelerator.set_device_index(view.device)  # A new thread starts on the first device.
+    with torch.get_device_module(view.device).stream(_stream(view.device)):
         return torch.empty(view.shape, dtype=view.dtype, pin_memory=True).copy_(view)
+
+
+@functools.cache
+def _stream(device: torch.device) -> object:
+    return torch.get_device_module(device).Stream(device)

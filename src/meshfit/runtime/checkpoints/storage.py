@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -39,6 +39,7 @@ except ImportError:
     from zlib import crc32  # type: ignore[assignment]
 
 INDEX = "index.json"
+_MOST_OPEN = 200  # Files, within the lowest usual limit.
 _DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
@@ -121,6 +122,7 @@ class Reader(dcp.StorageReader):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder, self._pieces = folder, dict[MetadataIndex, _Piece]()
         self._tensors: dict[str, Any] = {}
+        self._open: dict[Path, BinaryIO] = {}
         try:
             for key, entry in json.loads(read_file(folder, manifest, INDEX)).items():
                 self._add(key, entry)
@@ -135,6 +137,17 @@ class Reader(dcp.StorageReader):
             torch.Size(entry["shape"]),
             [ChunkStorageMetadata(torch.Size(p.offsets), torch.Size(p.sizes)) for p in pieces],
         )
+
+    @contextlib.contextmanager
+    def held_open(self) -> Iterator[None]:
+        """So that a run which goes on may remove the checkpoint meanwhile."""
+        with contextlib.ExitStack() as stack:
+            for shard in sorted({piece.shard for piece in self._pieces.values()})[:_MOST_OPEN]:
+                with contextlib.suppress(OSError):  # Reading it reports that.
+                    path = self._folder / _shard_name(shard)
+                    self._open[path] = stack.enter_context(path.open("rb"))
+            stack.callback(self._open.clear)
+            yield
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return Metadata(self._tensors)
@@ -151,7 +164,8 @@ class Reader(dcp.StorageReader):
     def _read(self, key: str, piece: _Piece) -> Tensor:
         path, dtype = self._folder / _shard_name(piece.shard), self._tensors[key].properties.dtype
         try:
-            with path.open("rb") as file:
+            held = self._open.get(path)
+            with contextlib.nullcontext(held) if held else path.open("rb") as file:
                 if _size(file) < piece.start + math.prod(piece.sizes) * dtype.itemsize:
                     raise DamagedError(f"{path.name} is cut short")
                 values = torch.empty(piece.sizes, dtype=dtype)
