@@ -183,7 +183,9 @@ def event(category, start, duration, name="work", **arguments):
 def trace(path, events):
     path.write_text(json.dumps({"traceEvents": events}))
     (device,) = cli.meshfit("diagnose", path, "--json").json["devices"]
-    return {key: 1e6 * value if key.endswith("_s") else value for key, value in device.items()}
+    return {
+        key: 1e6 * value if value and key.endswith("_s") else value for key, value in device.items()
+    }
 
 
 @pytest.mark.parametrize(

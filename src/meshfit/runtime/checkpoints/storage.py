@@ -4,6 +4,7 @@ torch's own storage keeps its index in a pickle, which can run code, and has no 
 """
 
 import contextlib
+import io
 import itertools
 import json
 import math
@@ -36,7 +37,7 @@ from meshfit.runtime.cut import Box
 try:
     from zlib_ng.zlib_ng import crc32  # The same sum, ten times as fast.
 except ImportError:
-    from zlib import crc32  # type: ignore[assignment]
+    from zlib import crc32  # type: ignore[assignment, unused-ignore]
 
 INDEX = "index.json"
 _MOST_OPEN = 200  # Files, within the lowest usual limit.
@@ -122,7 +123,7 @@ class Reader(dcp.StorageReader):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder, self._pieces = folder, dict[MetadataIndex, _Piece]()
         self._tensors: dict[str, Any] = {}
-        self._open: dict[Path, BinaryIO] = {}
+        self._open: dict[Path, io.BufferedReader] = {}
         try:
             for key, entry in json.loads(read_file(folder, manifest, INDEX)).items():
                 self._add(key, entry)
