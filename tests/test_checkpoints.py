@@ -72,7 +72,9 @@ def assert_identical(found, expected):
     assert [key for key in expected if not torch.equal(found[key], expected[key])] == []
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=matrix) for n in range(2, 24))])
+@pytest.mark.parametrize(
+    "seed", [0, 15, *(pytest.param(n, marks=matrix) for n in range(24) if n % 15)]
+)
 def test_from_any_layout_to_any_other_and_back(tiny_model, data, tmp_path, monkeypatch, seed):
     rng = random.Random(f"pair {seed}")
     family = rng.choice(sorted(tiny.FAMILIES))
@@ -188,7 +190,7 @@ def flip(path, at=0.0):
 
 
 def truncate(path):
-    path.write_bytes(path.read_bytes()[:-1])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,9 @@ def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list
 
     # A replica that is behind would otherwise hold up the others' weights, unit after unit.
     at_once = units if gathered and plan.drifts(stage) else units[:1]
-    steps = [(Do.GATHER, unit) for unit in at_once if unit in gathered]
+    if plan.shares_embedding:  # After another backward turn, the head must fetch it again.
+        at_once = [*at_once, EMBEDDING]
+    steps = [(Do.GATHER, unit) for unit in dict.fromkeys(at_once) if unit in gathered]
     if units[0] != first:
         steps.append((Do.RECEIVE, units[0]))
     for unit, following in zip(units, [*units[1:], None], strict=True):
