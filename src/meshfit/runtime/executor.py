@@ -89,7 +89,7 @@ class Executor:
                 case Do.REDUCE:
                     self._reduce(op.unit, last=op.micro_batch == len(batches) - 1)
                 case Do.FORWARD | Do.BACKWARD:
-                    for state in states:
+                    for state in self._store.read_by(op.unit):
                         state.wait_for_weights()
                     if flow:
                         with torch.set_grad_enabled(scale is not None):

@@ -54,6 +54,10 @@ class StateStore:
             self._tied = state
         return bound
 
+    def read_by(self, unit: int) -> list[FlatState]:
+        shared = unit == self._plan.head and self._plan.shares_embedding
+        return self.units[unit] + (self.units[EMBEDDING] if shared else [])
+
     def gradient_of(self, parameter: Tensor) -> Tensor:
         state, place = self._homes[parameter]
         return place.view(state.whole_gradient())
