@@ -1,7 +1,8 @@
 """Holds `meshfit diagnose` against injected faults and healthy runs, on four nodes. Needs root.
 
 Each node is a network namespace with a CPU quota. They are probed while they are healthy. Then a
-quota is cut, a node's link is throttled, or one rank's reading is delayed, and a run is made.
+quota is cut, a node's link is throttled, or one rank's reading is delayed, and a run is made. A
+node whose quota has changed is probed again, so every other such fault waits for the run's start.
 """
 
 import argparse
@@ -110,11 +111,15 @@ def main():
         job = pool.submit(bed.python, Path(__file__).resolve(), "--rank", folder, **options)
         for number, case in enumerate(cases):
             cause, node, factor = case["cause"], case["rank"], case["factor"]
-            bed.set_cpu(node, QUOTA / (factor if cause == "slow-device" else 1))
+            slowed = cause == "slow-device"
+            late = slowed and sum(each["cause"] == cause for each in cases[:number]) % 2 == 0
+            bed.set_cpu(node, QUOTA / (factor if slowed and not late else 1))
             bed.set_node_gbps(node, GBPS / (5 * factor if cause == "slow-link" else 1))
             (folder / f"go-{number}").touch()
             while not (folder / f"done-{number}").exists():
                 assert not job.done(), "".join(each.err for each in job.result())
+                if late and (folder / f"out-{number}/events.jsonl").exists():
+                    bed.set_cpu(node, QUOTA / factor)
                 time.sleep(0.2)
             bed.set_cpu(node, QUOTA)
             bed.set_node_gbps(node, GBPS)

@@ -167,6 +167,8 @@ def test_a_rank_that_stays_slow_is_named_and_gets_less_at_the_next_plan(
     (stage,) = parity.run(tiny_model(), data, out, steps=6, **flags).plan.stages
     shares = dict(zip(stage.ranks, stage.batch_shares, strict=True))
     assert shares[1] < 0.6 * shares[0]
+    (known,) = cli.meshfit("diagnose", out, "--json").json["findings"]
+    assert (known["ranks"], "The plan allows for that" in known["text"]) == ([1], True)
 
 
 def event(category, start, duration, name="work", **arguments):

@@ -43,6 +43,26 @@ def find_causes(span: Span) -> list[Finding]:
     return found
 
 
+def known_slow_devices(span: Span, found: Sequence[Finding]) -> Iterator[Finding]:
+    """Those that were timed far below others of their model, and are not among the `found`."""
+    cluster, best = span.plan.cluster, dict[object, float]()
+    for device in cluster.device_types:
+        model = device.reported_name, device.cores
+        best[model] = max(best.get(model, 0.0), device.timing.speed if device.timing else 0.0)
+    named = {rank for each in found if each.cause == "slow-device" for rank in each.ranks}
+    for rank, (device, *_) in enumerate(cluster.slots):
+        if not device.timing or rank in named:
+            continue
+        if (
+            slowdown := best[device.reported_name, device.cores] / device.timing.speed
+        ) > _SLOW_ALONE:
+            text = (
+                f"Slow device: rank {rank} on {span.timings.hosts[rank]} was timed {slowdown:.1f} "
+                "times slower than others of its model. The plan allows for that."
+            )
+            yield Finding("slow-device", (rank,), text, slowdown)
+
+
 def paces(span: Span) -> Array:
     """[steps, ranks]: each rank's time for its work, against its peers' for theirs."""
     expected_s, rows = span.predicted_compute_s, span.measured["expert_rows"]

@@ -7,15 +7,13 @@ import numpy as np
 
 from meshfit.diagnosis.corrections import corrected_cluster
 from meshfit.diagnosis.events import RunEvent, read_events
-from meshfit.diagnosis.findings import Finding, find_causes, paces
+from meshfit.diagnosis.findings import Finding, find_causes, known_slow_devices, paces
 from meshfit.diagnosis.span import LEAST_STEPS, Array, Span
 from meshfit.diagnosis.timings import BLOCKED, OWN, read_timings
 from meshfit.errors import MeshfitError
 from meshfit.hardware.cluster import Cluster
 
 TIMINGS, EVENTS = "timings.json", "events.jsonl"
-# Devices of one model whose timed speeds differ by this much are worth a word.
-_UNLIKE = 1.5
 
 
 class Phase(NamedTuple):
@@ -63,9 +61,9 @@ def diagnose_run(folder: Path) -> Diagnosis:
     findings = find_causes(span)
     cluster = corrected_cluster(span, findings)
     return Diagnosis(
-        findings + hangs,
+        [*findings, *known_slow_devices(span, findings), *hangs],
         events,
-        _notes(span),
+        [f"A verdict needs {LEAST_STEPS + 1} steps."] * (len(span.steps) < LEAST_STEPS),
         range(span.steps[0].step, span.steps[-1].step + 1),
         _phases(span),
         _ranks(span),
@@ -91,24 +89,3 @@ def _ranks(span: Span) -> tuple[RankTimes, ...]:
     columns += [span.predicted_compute_s, paces(span), transfer_s, span.blocked_s - transfer_s]
     medians = np.median(columns, axis=1).T.tolist()
     return tuple(RankTimes(r, span.timings.hosts[r], *medians[r]) for r in sorted(span.working))
-
-
-def _notes(span: Span) -> list[str]:
-    notes, slots = [], span.plan.cluster.slots
-    if len(span.steps) < LEAST_STEPS:
-        notes.append(f"A verdict needs {LEAST_STEPS + 1} steps.")
-    best: dict[str | None, float] = {}
-    for device in span.plan.cluster.device_types:
-        if device.timing:
-            name = device.reported_name
-            best[name] = max(best.get(name, 0.0), device.timing.speed)
-    for rank, (device, *_) in enumerate(slots):
-        if (
-            device.timing
-            and (slowdown := best[device.reported_name] / device.timing.speed) > _UNLIKE
-        ):
-            notes.append(
-                f"Rank {rank} on {span.timings.hosts[rank]} was known to be {slowdown:.1f} times "
-                "slower than others of its kind, and the prediction allows for that."
-            )
-    return notes
