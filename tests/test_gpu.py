@@ -4,7 +4,11 @@ import shutil
 
 import pytest
 import torch
-from support import cli, parity, reference, tiny
+from support import cli, parity, reference, tiers, tiny
+
+from meshfit.runtime import session
+from meshfit.training.plan_file import save_plan
+from meshfit.training.price.prediction import predict
 
 pytestmark = pytest.mark.gpu
 
@@ -67,3 +71,21 @@ def test_saving_in_the_background_and_the_recorded_times(tiny_model, tmp_path):
     for step in (4, 6, 8):
         shutil.rmtree(tmp_path / f"on/checkpoints/step-{step:08}")
     parity.assert_close(*(parity.read_checkpoint(tmp_path / name) for name in ("on", "ends")), 1e-4)
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("seed", range(len(tiers.TIER_SETS)))
+def test_tiers_with_pinned_memory_and_streams(tiny_model, tmp_path, monkeypatch, seed, late):
+    if late:
+        monkeypatch.setattr(session, "train_rank", tiers.train_with_late_transfers)
+    model, data = tiny_model(**WIDE_HEADS), tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    flags = {"global_batch": len(ROWS), "precision": "fp32", "nproc": 1, "recompute": 1}
+    plan = parity.run(model, data, tmp_path / "first", steps=1, **flags).plan
+    chosen = tiers.TIER_SETS[seed] | {"activations": ["host", "disk"][seed % 2]}
+    stage = plan.stages[0].replace(tiers=chosen | {"device_update_share": 0.5})
+    save_plan(predict(plan.replace(stages=[stage])), tmp_path / "plan.json")
+    outcome = parity.run(
+        model, data, tmp_path / "out", steps=4, lr=1e-3, plan=tmp_path / "plan.json"
+    )
+    _, history = reference.train(model, [ROWS] * 4, lr=1e-3)
+    assert [r.loss for r in outcome.records] == pytest.approx([h[0] for h in history], rel=1e-4)

@@ -1,25 +1,28 @@
 """The library calls behind the commands. The public ones return what `--json` prints."""
 
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from meshfit.cost.profile import load_profile
 from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.files import write_text
+from meshfit.hardware.cluster import Cluster
+from meshfit.hardware.hosts import Hosts
 from meshfit.hardware.source import is_local, load_clusters, resized
 from meshfit.model.source import load_model
 from meshfit.report.model import model_json
 from meshfit.report.plans import study_json
 from meshfit.runtime import find_prober, find_reader, read_lengths
+from meshfit.runtime.disk_room import with_the_disk_at
 from meshfit.training.engine import MESHFIT, OTHER, Engine, Option, engine_names, find_engine
 from meshfit.training.features import RUNTIME, computes_in
-from meshfit.training.job import Job, Pins, default_precision
+from meshfit.training.job import Job, Method, Pins, default_precision
 from meshfit.training.plan_file import save_plan
 from meshfit.training.price.outlook import Budget
 from meshfit.training.price.setting import Setting, usual_margin
 from meshfit.training.price.waste import wasteful_dimensions
-from meshfit.training.search.best import find_best
+from meshfit.training.search.best import Best, find_best
 from meshfit.training.search.scaling import sweep
 from meshfit.training.search.space import Space
 from meshfit.training.search.uneven.devices import EXHAUSTIVE, USUAL
@@ -84,12 +87,15 @@ def study_training(
     if budgeted["tokens"] is None and set(budgeted.values()) != {None}:
         raise MeshfitError("Failures and checkpoints need the job's length. Add --tokens.")
     budget = Budget.from_flags(**budgeted) if set(budgeted.values()) != {None} else None
+    method = {name: flags.pop(name, None) for name in Method.model_fields}
+    hosts = Hosts.from_flags(**{name: flags.pop(name, None) for name in Hosts.model_fields})
     pins, runner = Pins.from_flags(**flags), _engine(engine)
     job = Job.from_flags(
         seq_len=seq_len,
         global_batch=global_batch,
         precision=precision or "fp32",
         hot_expert_share=hot_expert_share,
+        **method,
     )
     architecture = load_model(model, find_reader(tries=runner.name == MESHFIT))
     if architecture.learned_positions and seq_len > architecture.context:
@@ -123,15 +129,26 @@ def study_training(
     if fitted and clusters[0].on_cpu:
         raise MeshfitError("--profile is for accelerators: a CPU is timed instead. Drop it.")
     margin = usual_margin(clusters[0]) if memory_margin is None else memory_margin
-    settings = (
-        Setting(architecture, each, job, runner, None, tags, fitted, margin) for each in clusters
+
+    def search(clusters: Sequence[Cluster]) -> tuple[list[Space], Best]:
+        each = map(hosts.of, clusters)
+        settings = (Setting(architecture, c, job, runner, None, tags, fitted, margin) for c in each)
+        spaces = [Space(setting, pins, RUNTIME if runs else None) for setting in settings]
+        return spaces, find_best(spaces, top, EXHAUSTIVE if exhaustive else USUAL)
+
+    spaces, (ranked, proven, with_all_s) = (
+        with_the_disk_at(Path.cwd(), clusters, search, lambda found: found[1].ranked[0])
+        if local and not hosts.disk
+        else search(clusters)
     )
-    spaces = [Space(setting, pins, RUNTIME if runs else None) for setting in settings]
-    ranked, proven, with_all_s = find_best(spaces, top, EXHAUSTIVE if exhaustive else USUAL)
     study = Study(ranked, proven, wasteful_dimensions(ranked[0]), budget, with_all_s=with_all_s)
     if scale or report:
         space = next(space for space in spaces if space.setting is ranked[0].setting)
-        resize = partial(resized, cluster, space.setting.cluster, network_gbps)
+
+        def resize(factor: float) -> Cluster | None:
+            other = resized(cluster, space.setting.cluster, network_gbps, factor)
+            return other and hosts.of(other)
+
         study = study._replace(scaling=sweep(space, resize, ranked[0]))
     if output is not None:
         save_plan(ranked[0], output)

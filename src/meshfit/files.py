@@ -106,6 +106,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def bypass_cache(descriptor: int, wanted: bool) -> bool:
+    """Whether the file's reads and writes now go past the page cache, which not all systems let."""
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        import fcntl
+
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT * wanted)
+        return wanted
+    return False
+
+
 def write_text(path: Path, text: str) -> None:
     """Replaces `path` in one step, so that a crash leaves the old content or the new."""
     target = path.resolve()  # A link keeps pointing at the file.

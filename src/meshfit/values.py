@@ -1,6 +1,7 @@
 """The base of every value: frozen, typed, and checked when it is built."""
 
 import contextlib
+import re
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -9,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter,
 from pydantic_core import ErrorDetails
 
 from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.units import GIB
 
 
 def _not_bool(value: object) -> object:
@@ -17,10 +19,20 @@ def _not_bool(value: object) -> object:
     return value
 
 
+def _gib(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not (size := re.fullmatch(r"(\d*\.?\d+)\s*(?:([mgt])(i?b)?)?", value.strip().lower())):
+        raise ValueError(f"must be a size such as 24GiB or 512MB, not {value!r}")
+    base = 1000 if size[3] == "b" else 1024
+    return float(size[1]) * base ** (2 + "mgt".index(size[2] or "g")) / GIB
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
+Gib = Annotated[Positive, BeforeValidator(_gib)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Dtype = Literal["fp32", "bf16", "fp16"]
 # tf32 and fp8 are formats of matmuls alone. Other tensors stay in fp32 and in bf16.

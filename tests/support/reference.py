@@ -37,8 +37,8 @@ def gradients(folder, rows, aux_loss=0.0):
 
 
 def train(folder, batches, lr, lr_schedule="constant", warmup_steps=0, weight_decay=0.0, clip=1.0):
-    """The trained model, and each step's loss and gradient norm."""
-    model = load(folder)
+    """The trained model, and each step's loss and gradient norm. `folder` may be a model."""
+    model = folder if isinstance(folder, torch.nn.Module) else load(folder)
     optimizer = torch.optim.AdamW(
         model.parameters(), lr, betas=(0.9, 0.95), eps=1e-8, weight_decay=weight_decay
     )

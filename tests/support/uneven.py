@@ -25,6 +25,7 @@ def write_plan(path, model, rows, stages, devices=None, micro_batch=1, **fields)
         built.append(Stage(**{"chunks": [(index, stop)], "ranks": ranks} | keys))
     (cluster,) = local_clusters(untimed_prober(), devices or next(taken))
     job = Job(seq_len=SEQ_LEN, global_batch=len(rows), precision=fields.pop("precision", "fp32"))
+    job = job.replace(**fields.pop("method", {}))
     keys = {"micro_batch": micro_batch, "stages": built, "model": model, "cluster": cluster}
     save_plan(predict(Plan(job=job, **keys, **fields)), path)
     return path

@@ -31,6 +31,7 @@ def check(
     virtual_stages: options.VirtualStages = None,
     layers_per_stage: options.LayersPerStage = None,
     offload: options.Offload = None,
+    offload_activations: options.OffloadActivations = None,
     rank_tokens: options.RankTokens = None,
     even: options.Even = None,
     as_json: options.Json = False,

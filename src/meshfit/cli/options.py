@@ -48,7 +48,21 @@ Zero = Annotated[int | None, pin("ZeRO level.", "0-3")]
 MicroBatch = Annotated[int | None, pin("Full samples in one replica's micro-batch.")]
 Recompute = Annotated[str | None, pin("none, selective, full, or layers a stage.", "WHAT")]
 Schedule = Annotated[str | None, pin("gpipe, 1f1b, interleaved or zero-bubble.", "NAME")]
-Offload = Annotated[str | None, pin("State kept off the device.", "none")]
+Offload = Annotated[str | None, pin("none, optimizer, or all state on the host or disk.", "WHAT")]
+OffloadActivations = Annotated[str | None, pin("none, host or disk.", "WHERE")]
+
+
+def method(text: str, metavar: str) -> Any:
+    panel = "Larger than the device"
+    return typer.Option(help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+Lora = Annotated[int | None, method("Train adapters of this rank, over a frozen base.", "RANK")]
+Quantize = Annotated[str | None, method("Hold that base in 4 bits.", "nf4")]
+Optimizer = Annotated[str | None, method("adamw, or zeroth-order: forward passes only.", "NAME")]
+MemoryLimit = Annotated[
+    str | None, method("Of each GPU, or on a CPU of the whole job, such as 20GiB.", "SIZE")
+]
 
 
 def print_json(content: object) -> None:

@@ -63,6 +63,15 @@ def plan_train(
     restart_s: Annotated[
         float | None, _job("The time to restart, before loading.", "N", "600")
     ] = None,
+    lora: shared.Lora = None,
+    quantize: shared.Quantize = None,
+    optimizer: shared.Optimizer = None,
+    memory_limit: shared.MemoryLimit = None,
+    host_memory: Annotated[str | None, shared.method("Each node's, such as 64GB.", "SIZE")] = None,
+    disk: Annotated[
+        str | None, shared.method("Each node's free disk, such as 2TB.", "SIZE")
+    ] = None,
+    disk_gb_per_s: Annotated[float | None, shared.method("That disk's rate.", "N")] = None,
     dp: shared.Dp = None,
     tp: shared.Tp = None,
     pp: shared.Pp = None,
@@ -80,6 +89,7 @@ def plan_train(
     virtual_stages: shared.VirtualStages = None,
     layers_per_stage: shared.LayersPerStage = None,
     offload: shared.Offload = None,
+    offload_activations: shared.OffloadActivations = None,
     rank_tokens: shared.RankTokens = None,
     even: shared.Even = None,
     as_json: shared.Json = False,

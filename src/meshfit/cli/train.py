@@ -88,6 +88,18 @@ def train(
     tensorboard: Annotated[
         bool, _flag(_OUTPUT, "Log to OUT/tensorboard.", "--tensorboard")
     ] = False,
+    lora: options.Lora = None,
+    lora_alpha: Annotated[float | None, options.method("By default twice the rank.", "N")] = None,
+    merge: Annotated[
+        bool,
+        typer.Option("--merge", help="Add the adapters into the result.", rich_help_panel=_OUTPUT),
+    ] = False,
+    quantize: options.Quantize = None,
+    optimizer: options.Optimizer = None,
+    memory_limit: options.MemoryLimit = None,
+    scratch: Annotated[
+        Path | None, options.method("Where state goes on disk. By default --out.", "DIR")
+    ] = None,
     dp: options.Dp = None,
     tp: options.Tp = None,
     pp: options.Pp = None,
@@ -105,6 +117,7 @@ def train(
     virtual_stages: options.VirtualStages = None,
     layers_per_stage: options.LayersPerStage = None,
     offload: options.Offload = None,
+    offload_activations: options.OffloadActivations = None,
     rank_tokens: options.RankTokens = None,
     even: options.Even = None,
     as_json: options.Json = False,

@@ -21,7 +21,7 @@ class Span:
         self.steps, self.is_full = steps[-count:], count <= len(steps)
         self.step_s: Array = np.array([step.step_s for step in self.steps])
         self.measured: dict[str, Array] = {
-            name: np.array([step.measured[name] for step in self.steps]) for name in COLUMNS
+            name: np.array([step.column(name) for step in self.steps]) for name in COLUMNS
         }
         self.predicted_compute_s: Array = np.array([s.predicted_compute_s for s in self.steps])
         self.blocked_s: Array = np.sum([self.measured[name] for name in BLOCKED], axis=0)

@@ -13,7 +13,7 @@ from meshfit.values import Count, Index, NonNegative, Positive, Value, without_f
 FORMAT = 1
 # What a rank does by itself, and the transfers that it is held up in. `totals` is the sum of the
 # loss and the gradients' norm, at which a step's ranks finally meet.
-OWN = ("loading", "compute", "update", "saving")
+OWN = ("loading", "compute", "update", "offload", "saving")
 BLOCKED = ("tensor", "context", "expert", "data", "pipeline", "totals")
 # Beside those seconds, the rows that the rank's experts computed.
 COLUMNS = (*OWN, *BLOCKED, "expert_rows")
@@ -25,6 +25,11 @@ class StepTimes(Value):
     measured: dict[str, tuple[NonNegative, ...]]  # By column, and then by rank.
     predicted: dict[str, NonNegative]  # Of the busiest rank, by column, and the whole `step`.
     predicted_compute_s: tuple[NonNegative, ...]  # By rank.
+
+    def column(self, name: str) -> tuple[float, ...]:
+        """A run that does not offload need not list that."""
+        absent = (0.0,) * len(self.predicted_compute_s) * (name == "offload")
+        return self.measured.get(name, absent)
 
 
 class LinkRate(Value):
@@ -44,7 +49,7 @@ class Timings(Value):
     @model_validator(mode="after")
     def _covers_the_ranks(self) -> Self:
         rows = [self.hosts, *(step.predicted_compute_s for step in self.steps)]
-        rows += [step.measured.get(name, ()) for step in self.steps for name in COLUMNS]
+        rows += [step.column(name) for step in self.steps for name in COLUMNS]
         ranks = [rank for link in self.links for end in link.ends for rank in end or [-1]]
         size = self.plan.cluster.size
         if any(len(row) != size for row in rows) or any(r not in range(size) for r in ranks):

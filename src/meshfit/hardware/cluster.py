@@ -41,7 +41,8 @@ class Network(Value):
 
 class Disk(Value):
     gib: Positive
-    gb_per_s: Positive | None = None
+    gb_per_s: Positive | None = None  # Of writing, and of reading unless that is given.
+    read_gb_per_s: Positive | None = None
 
 
 class NodeGroup(Value):

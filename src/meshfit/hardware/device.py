@@ -20,6 +20,8 @@ class Timing(Value):
     # Copies between an accelerator and pinned host memory.
     to_device_gb_per_s: Positive | None = None
     to_host_gb_per_s: Positive | None = None
+    # Adam's reads and writes on the host, on the threads that offloading has.
+    host_update_gb_per_s: Positive | None = None
 
     @property
     def speed(self) -> float:

@@ -14,6 +14,7 @@ _MOST_RANKS, _MOST_EVENTS, _MOST_NOTES = 16, 10, 8
 _LEAST_SHARE = 0.001  # Of a step, for a phase to get a row.
 _PHASES = {
     "loading": "loading data",
+    "offload": "host and disk",
     "data": "replicas' transfers",
     "tensor": "tensor transfers",
     "context": "context transfers",

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
-from meshfit.report import placement
+from meshfit.report import offloading, placement
 from meshfit.report.hardware import show_assumptions, summary
 from meshfit.report.text import count, figure, say, table
 from meshfit.training import features
@@ -30,6 +30,7 @@ def study_json(study: Study) -> dict[str, Any]:
         "job": best.plan.job.model_dump(exclude={"lengths"}),
         "assumptions": assumptions(best),
         "proven": study.proven,
+        "reasons": offloading.reasons(study.ranked),
         "step_s_with_all_devices": study.with_all_s,
         "waste": [waste._asdict() for waste in study.waste],
         "plans": [_plan_json(prediction, study.budget) for prediction in study.ranked],
@@ -64,6 +65,7 @@ def _point_json(best: Prediction, budget: Budget | None) -> dict[str, Any]:
 
 def assumptions(prediction: Prediction) -> list[str]:
     notes, setting = list(prediction.plan.cluster.assumptions), prediction.setting
+    notes += offloading.assumptions(prediction)
     if unmeasured := prediction.unmeasured:
         borrowed = setting.fitted_engine != setting.engine.name
         notes.append(
@@ -91,7 +93,7 @@ def describe_layout(plan: Plan) -> str:
 def short_layout(plan: Plan) -> str:
     widths = {name: cell(plan) for name, cell in list(_COLUMNS.items())[:5]}
     words = [f"{name} {width}" for name, width in widths.items() if width != 1 or name == "dp"]
-    return ", ".join([*words, f"ZeRO {_zero(plan)}"])
+    return ", ".join([*words, f"ZeRO {_zero(plan)}", *offloading.short(plan)])
 
 
 def details(plan: Plan) -> list[str]:
@@ -117,6 +119,7 @@ def details(plan: Plan) -> list[str]:
     if all(each.selective for each in plan.stages):
         notes.append("Layers that are not redone whole recompute selectively.")
     notes += filter(None, [placement.pool_sentence(plan)])
+    notes += offloading.sentences(plan)
     if plan.options:
         notes.append(f"Options: {', '.join(plan.options)}.")
     return notes
@@ -130,6 +133,7 @@ def warnings(study: Study) -> list[str]:
     """Of the best plan."""
     best, notes = study.ranked[0], [waste.sentence for waste in study.waste]
     job, model = best.plan.job, best.plan.model
+    notes += offloading.reasons(study.ranked)
     notes += filter(None, [placement.left_out_sentence(best.plan, best.step_s, study.with_all_s)])
     if job.seq_len > model.context:
         notes.append(f"The model was made for at most {model.context:,} tokens.")
@@ -269,8 +273,9 @@ _COLUMNS: dict[str, Callable[[Plan], object]] = {
     "ZeRO": _zero,
     "micro\nbatch": lambda plan: f"{plan.pool.rank_tokens}t" if plan.pool else plan.micro_batch,
     "redo": lambda plan: f"{_recomputed(plan)}{'+s' * any(s.selective for s in plan.stages)}",
+    "off\nload": offloading.cell,
 }
-_UNUSED = {"cp": 1, "ep": 1, "order": "-"}
+_UNUSED = {"cp": 1, "ep": 1, "order": "-", "off\nload": "-"}
 
 
 def speed_table(

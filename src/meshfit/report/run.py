@@ -18,6 +18,7 @@ _LINES = 40
 _LOG_BAR_WIDTH = 20
 # The machine's timings are kept, and are suspect once a run is this much faster than they say.
 _STALE = 2
+_TIERS = {"host_gib": "On the host, GiB", "disk_gib": "On the disk, GiB"}
 
 
 class RunDisplay:
@@ -122,6 +123,9 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
         "tokens_per_s": statistics.median(record.tokens / record.step_s for record in timed),
         "peak_memory_gib": last.peak_memory_gib,
         "predicted_peak_memory_gib": last.predicted_peak_memory_gib,
+        **last.model_dump(
+            include={*_TIERS, *(f"predicted_{k}" for k in _TIERS)}, exclude_none=True
+        ),
     }
 
 
@@ -129,9 +133,11 @@ def show_outcome(console: Console, outcome: Outcome) -> None:
     result = outcome_json(outcome)
     console.print()
     if outcome.records:
+        names = {"step_s": "Step time, s", "peak_memory_gib": "Peak memory, GiB", **_TIERS}
         pairs = (
             (name, result[f"predicted_{key}"], result[key])
-            for name, key in (("Step time, s", "step_s"), ("Peak memory, GiB", "peak_memory_gib"))
+            for key, name in names.items()
+            if result.get(key)
         )
         rows = ((name, figure(p), figure(m), f"{p / m - 1:+.0%}") for name, p, m in pairs)
         console.print(table(["", "predicted", "measured", "error"], rows, left=1))

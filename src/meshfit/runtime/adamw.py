@@ -17,6 +17,15 @@ class AdamState(NamedTuple):
     exp_avg_sq: Tensor
 
 
+class Update(NamedTuple):
+    """The rest of `adamw_step`'s arguments."""
+
+    step: int
+    lr: float
+    weight_decay: float
+    shrink: float
+
+
 def adamw_step(
     states: Sequence[AdamState], step: int, lr: float, weight_decay: float, shrink: float
 ) -> None:

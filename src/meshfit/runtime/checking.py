@@ -59,7 +59,7 @@ def _read(request: CheckRequest) -> tuple[Layout, Architecture, Any]:
 def _trials(
     request: CheckRequest, layout: Layout, model: Architecture, config: Any, cluster: Cluster
 ) -> list[_Trial]:
-    if layout.given:
+    if layout.given:  # Whatever it trains, its layout is checked on all the weights.
         return [_trial_of(layout.given, request, model, config, cluster)]
     pins, trial = request.pins, partial(_trial, request, model, config, cluster)
     if pins.flags:
@@ -86,6 +86,9 @@ def _tour(ranks: int, model: Architecture) -> Iterator[Pins]:
 
     yield Pins(zero=0, recompute="selective")
     yield Pins(zero=3, recompute="full")
+    yield Pins(offload="optimizer", zero=2)
+    yield Pins(offload="host", offload_activations="host", zero=3)
+    yield Pins(offload="disk", offload_activations="disk", zero=3, recompute="full")
     if ranks == 1:
         return
     heads, stages, experts = widest(model.fewest_heads), widest(model.layers // 2 or 1), 1
@@ -144,6 +147,7 @@ def _completed(pins: Pins, ranks: int) -> Pins:
     """With plain choices for what is open, and counts of layers that suit a shrunken model."""
     plain: dict[str, object] = {"ep": 1, "expert_tp": 1, "micro_batch": 1, "recompute": "none"}
     plain |= {"zero": int(bool(pins.shard_width)), "schedule": pins.layout.schedule}
+    plain |= {"offload": "none", "offload_activations": "none"}
     plain["virtual_stages"] = 1 + (pins.schedule == "interleaved")
     if pins.dp is None:
         # A pin on how an axis works asks for that axis.

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from meshfit.errors import MeshfitError
+from meshfit.runtime.adapters import Adapters
 from meshfit.runtime.checkpoints.manifest import (
     MANIFEST,
     DamagedError,
@@ -13,7 +14,7 @@ from meshfit.runtime.checkpoints.manifest import (
     read_manifest,
     saved_steps,
 )
-from meshfit.runtime.export import CONFIG, PLAN, export_model
+from meshfit.runtime.export import CONFIG, PLAN, export_adapters, export_model
 from meshfit.runtime.model import read_config
 from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.ways import build_model
@@ -65,4 +66,8 @@ def _convert(checkpoint: Path, output: Path, dtype: Dtype | None) -> None:
     read_files(checkpoint, read_manifest(checkpoint))  # For their checksums.
     plan, alone = load_plan(checkpoint / PLAN), World(0, 1, 0, 0, torch.device("cpu"))
     model = build_model(read_config(checkpoint / CONFIG), alone.device, plan.model)
-    export_model(checkpoint, model, output, dtype or plan.job.precision, alone)
+    precision = dtype or plan.job.precision
+    if rank := plan.job.lora:
+        export_adapters(checkpoint, Adapters(model, rank, None), output, precision, alone)
+    else:
+        export_model(checkpoint, model, output, precision, alone)

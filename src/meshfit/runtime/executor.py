@@ -1,5 +1,7 @@
 """Interprets a schedule table: one rank's forward and backward passes, unit by unit."""
 
+import contextlib
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,10 +20,13 @@ from meshfit.runtime.parallel.group import Wait
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.parallel.pipeline import Neighbours
 from meshfit.runtime.rank_model import RankModel
+from meshfit.runtime.states.flat import TrainedState
 from meshfit.runtime.store import StateStore
 from meshfit.runtime.tape import Kept
+from meshfit.runtime.tiers.stash import Packed, Parcel, Stash, hollow
 from meshfit.training.plan import EMBEDDING, Plan
 from meshfit.training.price.setting import Setting
+from meshfit.training.price.tier_bytes import stash_page_bytes
 from meshfit.training.price.unit_time import loss_chunk_tokens
 from meshfit.training.schedule import Do, Op
 from meshfit.units import ceil_div
@@ -30,7 +35,7 @@ from meshfit.units import ceil_div
 class _Saved(NamedTuple):
     """What a unit's forward leaves for its backward."""
 
-    hidden: Tensor | None  # Its input.
+    hidden: Tensor | Packed | None  # Its input.
     output: Tensor | None = None  # None if it is to be run again,
     kept: Kept | None = None  # with these results, if any.
 
@@ -40,6 +45,7 @@ class _Flow:
     """One micro-batch on its way through the stage's units and back."""
 
     batch: Batch
+    number: int
     calls: list[BlockCall] = field(default_factory=list)
     # The last unit's output on the way up, and the gradient of the next one's on the way down.
     carried: Tensor | None = None
@@ -61,7 +67,11 @@ class Executor:
         self._puts_off = plan.schedule == "zero-bubble"
         self._lowest = [plan.chunk_units(chunk)[0] for chunk in mesh.stage.chunks]
         vocab = ceil_div(plan.model.vocab, mesh.stage.tp)
-        self._chunk_tokens = loss_chunk_tokens(Setting.of(plan), vocab)
+        self._chunk_tokens = loss_chunk_tokens(setting := Setting.of(plan), vocab)
+        self._stash: Stash | None = None
+        if (tier := mesh.stage.tiers.activations) != "device":
+            page_bytes = stash_page_bytes(setting, plan.layout(mesh.stage))
+            self._stash = Stash(store.memory, tier, page_bytes)
         self._reductions: list[Wait] = []
 
     def run(
@@ -69,17 +79,24 @@ class Executor:
         table: Sequence[Op],
         batches: Sequence[Batch | None],
         scale: float | None = None,
+        signs: Sequence[int] = (),
     ) -> Tensor:
-        """Returns this rank's term of the summed loss. The update itself is the caller's.
+        """Returns this rank's term of each micro-batch's summed loss. The update is the caller's.
 
-        The gradients are those of `scale` times that sum; without a scale there are none. A
-        micro-batch of None computes nothing, but still joins every gather and reduction.
+        The gradients are those of `scale` times their sum; without a scale there are none. A
+        micro-batch of None computes nothing, but still joins every gather and reduction. `signs`
+        are those of the noise on each one's weights.
         """
-        loss = torch.zeros((), device=self._mesh.device)
-        flows = [batch and _Flow(batch) for batch in batches]
+        losses = torch.zeros(len(batches), device=self._mesh.device)
+        flows = [batch and _Flow(batch, number) for number, batch in enumerate(batches)]
+        backwards = [(op.micro_batch, op.unit) for op in table if op.do is Do.BACKWARD]
+        following = dict(itertools.pairwise(backwards))
         for op in table:
             flow, states = flows[op.micro_batch], self._store.units.get(op.unit, ())
             match op.do:
+                case Do.FETCH:
+                    for state in states:
+                        state.fetch()
                 case Do.GATHER:
                     for state in states:
                         state.gather()
@@ -89,11 +106,15 @@ class Executor:
                 case Do.REDUCE:
                     self._reduce(op.unit, last=op.micro_batch == len(batches) - 1)
                 case Do.FORWARD | Do.BACKWARD:
+                    self._store.noise.sign = signs[op.micro_batch] if signs else 0
+                    if self._stash and op.backward:
+                        self._stash.expect((op.micro_batch, op.unit))
+                        self._stash.expect(following.get((op.micro_batch, op.unit)))
                     for state in self._store.read_by(op.unit):
                         state.wait_for_weights()
                     if flow:
                         with torch.set_grad_enabled(scale is not None):
-                            self._compute(op, flow, scale, loss)
+                            self._compute(op, flow, scale, losses[op.micro_batch])
                 case Do.WEIGHTS if flow:
                     self._add_what_was_put_off(flow.put_off.pop(op.unit, []))
                 case Do.EXPECT if flow:
@@ -105,12 +126,13 @@ class Executor:
                 case Do.UPDATE:
                     self._store.finish_gradients()
         self._neighbours.finish_sends()
-        return loss
+        return losses
 
     def _reduce(self, unit: int, last: bool) -> None:
         if not self._drifts:  # Or a replica that is behind would hold this one's backward up.
             self._wait_for_reductions()
-        self._reductions += [state.reduce(last) for state in self._store.units[unit]]
+        trained = (state for state in self._store.units[unit] if isinstance(state, TrainedState))
+        self._reductions += [state.reduce(last) for state in trained]
         if unit in self._lowest:  # The turn is over, and the next may reuse any buffer.
             self._wait_for_reductions()
 
@@ -132,7 +154,8 @@ class Executor:
         elif op.unit == EMBEDDING:
             flow.carried, flow.calls = self._model.embed(flow.batch)
             if training:
-                flow.saved[EMBEDDING] = _Saved(None, flow.carried)
+                output, flow.carried = flow.carried, flow.carried.detach()
+                flow.saved[EMBEDDING] = _Saved(None, hollow(output) if self._stash else output)
         else:
             self._forward(flow, op.unit, training)
         if op.unit == self._lowest[0] and op.backward:
@@ -144,13 +167,27 @@ class Executor:
         hidden, whole = flow.take().detach().requires_grad_(training), unit in self._recomputed
         kept: Kept | None = deque() if training and self._selective and not whole else None
         keeps_graph = training and not whole and kept is None
-        with torch.set_grad_enabled(keeps_graph), self._model.tape.run(kept, replays=False):
-            flow.carried = self._run_block(flow, unit, hidden)
-        if training:
-            flow.saved[unit] = _Saved(hidden, flow.carried if keeps_graph else None, kept)
+        parcel = Parcel() if training and self._stash else None
+        weights = [state.weights for state in self._store.units[unit]]
+        with (
+            torch.set_grad_enabled(keeps_graph),
+            self._model.tape.run(kept, replays=False),
+            parcel.catching(weights) if parcel else contextlib.nullcontext(),
+        ):
+            output = self._run_block(flow, unit, hidden)
+        flow.carried = output.detach()
+        if parcel and self._stash:
+            saved = (hollow(hidden), hollow(output)) if keeps_graph else (parcel.pack(hidden), None)
+            flow.saved[unit] = _Saved(*saved)
+            self._stash.put((flow.number, unit), parcel)
+        elif training:
+            flow.saved[unit] = _Saved(hidden, output if keeps_graph else None, kept)
 
     def _backward(self, flow: _Flow, unit: int) -> None:
         hidden, output, kept = flow.saved.pop(unit)
+        if self._stash and hidden is not None:
+            hidden = self._stash.take((flow.number, unit)).unpack(hidden).requires_grad_()
+        assert not isinstance(hidden, Packed)
         if output is None:
             assert hidden is not None
             with self._model.tape.run(kept, replays=True):
@@ -168,9 +205,11 @@ class Executor:
             None,
         )
         if scale is not None:
-            of = self._store.gradient_of
-            of_bias = None if head.bias is None else of(head.bias)
-            gradients = Gradients(scale, torch.empty_like(inputs), of(head.weight), of_bias)
+            totals = (
+                self._store.gradient_of(each) if each is not None and each.requires_grad else None
+                for each in (head.weight, head.bias)
+            )
+            gradients = Gradients(scale, torch.empty_like(inputs), *totals)
         loss = cross_entropy_sum(inputs, head, flow.batch.targets, self._chunk_tokens, gradients)
         if gradients is not None:
             self._backpropagate(flow, self._head, inputs, gradients.hidden, hidden)
@@ -192,6 +231,8 @@ class Executor:
         sink = self._add_now if later is None else lambda *work: later.append(work)
         self._model.matmuls.sink, parameters = sink, self._store.parameters[unit]
         sources = parameters if hidden is None else [*parameters, hidden]
+        if not sources:  # A frozen embedding.
+            return
         found = torch.autograd.grad(output, sources, gradient, allow_unused=True)
         for parameter, each in zip(parameters, found, strict=False):
             if each is not None:

@@ -11,10 +11,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import safetensors.torch
 import torch
 
 from meshfit.errors import MeshfitError, RunError
 from meshfit.files import open_text, partial_folder, publish_folder, start_folder
+from meshfit.runtime.adapter_export import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    MergedWeights,
+    adapter_config,
+    peft_tensors,
+)
+from meshfit.runtime.adapters import Adapters
 from meshfit.runtime.checkpoints.loading import StoredWeights
 from meshfit.runtime.checkpoints.manifest import read_files, read_manifest
 from meshfit.runtime.cut import Box
@@ -23,12 +32,13 @@ from meshfit.runtime.disk_names import DiskTensor, published_tensors
 from meshfit.runtime.model import DTYPES, UnitModel
 from meshfit.runtime.run import Run
 from meshfit.runtime.run_folder import RunFolder
+from meshfit.runtime.weights import WeightReader
 from meshfit.runtime.world import World
 from meshfit.units import GB, MIB
 from meshfit.values import Precision
 
 SHARD_BYTES = int(5 * GB)
-SLAB_VALUES = 16 * MIB
+SLAB_VALUES = 4 * MIB
 CONFIG, PLAN, _GENERATION = "config.json", "plan.json", "generation_config.json"
 _TYPE_NAMES = {
     torch.float32: "F32",
@@ -49,39 +59,91 @@ class _Entry(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def model_files(run: Run) -> dict[str, bytes]:
+def model_files(run: Run, adapters: Adapters | None) -> dict[str, bytes]:
     """What a checkpoint needs beside its tensors, to become a model anywhere."""
     config, tokenizer = run.inputs.config, run.inputs.tokenizer
     paths = {name: tokenizer / name for name in TOKENIZER_FILES} if tokenizer else {}
     paths |= {CONFIG: config, _GENERATION: config.parent / _GENERATION}
     paths[PLAN] = RunFolder(run.request.out).plan
-    return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    return files | (
+        {ADAPTER_CONFIG: adapter_config(adapters, run.request.model)} if adapters else {}
+    )
 
 
 def export_model(
-    checkpoint: Path, model: UnitModel, folder: Path, precision: Precision, world: World
+    checkpoint: Path,
+    model: UnitModel,
+    folder: Path,
+    precision: Precision,
+    world: World,
+    merged: tuple[Adapters, Sequence[Path]] | None = None,
 ) -> None:
-    """Every rank must call this."""
-    dtype, partial = DTYPES[precision], partial_folder(folder)
-    shards = _shards(_entries(model, dtype))
+    """Every rank must call this. `merged` are the checkpoint's adapters, and their base's files."""
+    dtype, adapters = DTYPES[precision], merged[0].names if merged else ()
+    shards = _shards([entry for entry in _entries(model, dtype) if entry.name not in adapters])
     names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
 
-    def start() -> None:
-        _write_settings(model, start_folder(folder), dtype, checkpoint)
-
-    def write() -> None:
-        if own := list(files)[world.rank :: world.size]:
-            with (stored := StoredWeights(checkpoint)).held_open():
-                for name in own:
-                    _write_shard(partial / name, files[name], stored)
-
-    def finish() -> None:
+    def describe(partial: Path) -> None:
+        _write_settings(model, partial, dtype, checkpoint)
         if len(files) > 1:
             places = {t.name: name for name in files for e in files[name] for t in e.on_disk}
             size = sum(entry.size_bytes for shard in shards for entry in shard)
             index = {"metadata": {"total_size": size}, "weight_map": places}
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    def write(partial: Path, stored: StoredWeights) -> None:
+        source: StoredWeights | MergedWeights = stored
+        if merged:
+            source = MergedWeights(
+                merged[0], stored, WeightReader(model.config.model_type, merged[1])
+            )
+        for name in list(files)[world.rank :: world.size]:
+            _write_shard(partial / name, files[name], source)
+
+    _publish(checkpoint, folder, world, describe, write if world.rank < len(files) else None)
+
+
+def export_adapters(
+    checkpoint: Path, adapters: Adapters, folder: Path, precision: Precision, world: World
+) -> None:
+    """Every rank must call this."""
+
+    def describe(partial: Path) -> None:
+        shutil.copyfile(checkpoint / ADAPTER_CONFIG, partial / ADAPTER_CONFIG)
+
+    def write(partial: Path, stored: StoredWeights) -> None:
+        tensors = {
+            name: each.to(DTYPES[precision]) for name, each in peft_tensors(adapters, stored)
+        }
+        (partial / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+
+    _publish(checkpoint, folder, world, describe, None if world.rank else write)
+
+
+def _publish(
+    checkpoint: Path,
+    folder: Path,
+    world: World,
+    describe: Callable[[Path], None],
+    write: Callable[[Path, StoredWeights], None] | None,
+) -> None:
+    """The first rank describes it, and then any may write tensors."""
+    partial = partial_folder(folder)
+
+    def start() -> None:
+        read_files(checkpoint, read_manifest(checkpoint))  # For their checksums.
+        describe(start_folder(folder))
+        if has_tokenizer(checkpoint):
+            copy_tokenizer(checkpoint, partial)
+
+    def write_own() -> None:
+        if write:
+            with (stored := StoredWeights(checkpoint)).held_open():
+                write(partial, stored)
+
+    def finish() -> None:
         _keep_additions(folder, partial)
         publish_folder(folder)
 
@@ -96,7 +158,7 @@ def export_model(
 
     try:
         world.on_first(lambda: attempt(start))
-        world.together(lambda: attempt(write))
+        world.together(lambda: attempt(write_own))
         world.on_first(lambda: attempt(finish))
     except MeshfitError:
         shutil.rmtree(partial, ignore_errors=True)
@@ -106,7 +168,8 @@ def export_model(
 def _keep_additions(old: Path, new: Path) -> None:
     """What the user has put beside an earlier result, such as a model card."""
     for path in old.iterdir() if old.is_dir() else ():
-        if not (path.match("model*.safetensors*") or (new / path.name).exists()):
+        ours = path.match("*model*.safetensors*") or path.name in (CONFIG, ADAPTER_CONFIG)
+        if not (ours or (new / path.name).exists()):
             (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
 
 
@@ -134,7 +197,9 @@ def _shards(entries: Sequence[_Entry]) -> list[list[_Entry]]:
     return shards
 
 
-def _write_shard(path: Path, entries: Sequence[_Entry], stored: StoredWeights) -> None:
+def _write_shard(
+    path: Path, entries: Sequence[_Entry], stored: StoredWeights | MergedWeights
+) -> None:
     """Streams the file, since the safetensors library needs all of it in memory at once."""
     with path.open("wb") as file:
         file.write(_header(entries))
@@ -163,7 +228,6 @@ def _header(entries: Sequence[_Entry]) -> bytes:
 
 
 def _write_settings(model: UnitModel, folder: Path, dtype: torch.dtype, checkpoint: Path) -> None:
-    read_files(checkpoint, read_manifest(checkpoint))  # For their checksums.
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = dtype, [type(model.module).__name__]
     # Both would describe files that this folder does not have.
@@ -173,5 +237,3 @@ def _write_settings(model: UnitModel, folder: Path, dtype: torch.dtype, checkpoi
     if (generation := checkpoint / _GENERATION).is_file():
         with open_text(generation) as file:
             (folder / generation.name).write_text(file.read(), encoding="utf-8")
-    if has_tokenizer(checkpoint):
-        copy_tokenizer(checkpoint, folder)

@@ -24,6 +24,9 @@ def identity(request: Request, inputs: Inputs, job: Job) -> dict[str, Any]:
         "global_batch": job.global_batch,
         "pack": request.pack,
         **request.recipe.model_dump(),
+        "lora": job.lora,
+        "quantize": job.quantize,
+        "optimizer": job.optimizer if job.forward_only else None,
     }
 
 
@@ -55,4 +58,4 @@ def _describe(key: str, old: Any, new: Any) -> str:
     if key == "weights":
         return "the first weights changed"
     name = "the data" if key == "data" else f"--{key.replace('_', '-')}"
-    return f"{name} was {old}, not {new}"
+    return f"{name} was {'unset' if old is None else old}, not {'unset' if new is None else new}"

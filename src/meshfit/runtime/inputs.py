@@ -14,7 +14,7 @@ from meshfit.runtime.data.sources import find_source
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, has_tokenizer
 from meshfit.runtime.run import Event, Inputs, Note, Request, Status
 from meshfit.runtime.weights import weight_files
-from meshfit.training.job import Lengths
+from meshfit.training.job import Lengths, Method
 
 _SETTINGS_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
@@ -24,6 +24,8 @@ def check_request(request: Request, config: Path) -> None:
     """The mistakes that can be found before any data is read."""
     if request.eval_every and not request.eval_data:
         raise MeshfitError("--eval-every needs --eval-data. Add it, or drop --eval-every.")
+    if request.scratch and not request.scratch.is_dir():
+        raise MeshfitError(f"--scratch {request.scratch} is not a folder. Check the path.")
     if request.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise MeshfitError("--tensorboard needs that package. Run: pip install tensorboard")
     if read_json(config).get("quantization_config") and not request.from_scratch:
@@ -31,6 +33,19 @@ def check_request(request: Request, config: Path) -> None:
             f"{request.model} is quantised (quantization_config), and meshfit trains full weights. "
             "Use the unquantised model."
         )
+
+
+def check_method(request: Request, method: Method) -> None:
+    """`method` is that of the flags, or else of the plan."""
+    for flag, given in (("--merge", request.merge), ("--lora-alpha", request.recipe.lora_alpha)):
+        if given and not method.lora:
+            raise MeshfitError(f"{flag} is for adapters. Add --lora, or drop it.")
+    if method.lora and request.from_scratch:
+        raise MeshfitError("--lora adapts trained weights. Drop it, or drop --from-scratch.")
+    if method.forward_only and request.recipe.aux_loss:
+        raise MeshfitError("--aux-loss needs gradients, and zeroth-order has none. Drop it.")
+    if method.quantize and importlib.util.find_spec("torchao") is None:
+        raise MeshfitError("--quantize needs torchao. Run: pip install torchao")
 
 
 def tokenise(

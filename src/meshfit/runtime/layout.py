@@ -23,13 +23,13 @@ from meshfit.runtime.run import LayoutRequest
 from meshfit.runtime.world import started_by_torchrun
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT
-from meshfit.training.job import Job, Lengths, Pins, default_precision
+from meshfit.training.job import Job, Lengths, Method, Pins, default_precision
 from meshfit.training.plan import Plan, Stage
 from meshfit.training.plan_file import load_plan
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.price.setting import Setting, usual_margin
 from meshfit.training.search.best import find_best
-from meshfit.training.search.pin_checks import check_hot_share, check_pins_suit
+from meshfit.training.search.pin_checks import check_hot_share, check_method, check_pins_suit
 from meshfit.training.search.space import Space
 
 _SEQ_LEN, _GLOBAL_BATCH = 1024, 8
@@ -42,6 +42,7 @@ class Layout:
         self._request, self._model = request, model
         self._source = str(request.plan or request.cluster)
         check_pins_suit(request.pins, model)
+        check_method(request, request.pins, model)
         check_hot_share(request.hot_expert_share, model)
         if request.precision and not features.computes_in(features.RUNTIME, request.precision):
             raise MeshfitError(
@@ -64,7 +65,7 @@ class Layout:
     def freed(self) -> "Layout":
         """The same job, without the flags that tie it to some hardware."""
         request, job = self._request, self.given.job if self.given else None
-        kept = {"seq_len", "global_batch", "precision", "hot_expert_share"}
+        kept = {"seq_len", "global_batch", "precision", "hot_expert_share", *Method.model_fields}
         fields = (job or request).model_dump(include=kept)
         return Layout(LayoutRequest(model=request.model, **fields), self._model)
 
@@ -72,6 +73,10 @@ class Layout:
     def stated(self) -> str | None:
         """The cluster that was named, in a form that nodes can compare."""
         return self._wanted.model_dump_json(exclude={"name"}) if self._wanted else None
+
+    @property
+    def method(self) -> Method:
+        return self.given.job if self.given else self._request
 
     @property
     def seq_len(self) -> int:
@@ -137,7 +142,10 @@ class Layout:
     def choose(self, lengths: Lengths | None, clusters: Sequence[Cluster]) -> Prediction:
         request = self._request
         if self.given:
-            job = self.given.job.replace(lengths=lengths or self.given.job.lengths)
+            job = self.given.job.replace(
+                lengths=lengths or self.given.job.lengths,
+                memory_limit=request.memory_limit or self.given.job.memory_limit,
+            )
             here = {"job": job, "model": self._model, "cluster": clusters[0], "engine": MESHFIT}
             return _fitting(Plan.parse(dict(self.given) | here, str(request.plan)))
         job = Job(
@@ -147,6 +155,7 @@ class Layout:
             or default_precision(clusters[0], leaves_out=not request.pins.even),
             lengths=lengths,
             hot_expert_share=request.hot_expert_share,
+            **request.method,
         )
         settings = (Setting(self._model, c, job, memory_margin=usual_margin(c)) for c in clusters)
         return find_best(
@@ -163,10 +172,12 @@ class Layout:
                 f"{source} was made for {plan.model.name}, whose dimensions are not those of "
                 f"{self._model.name}. Plan again for this model."
             )
-        asked = request.pins.model_dump() | request.model_dump(include={"nproc", *Job.model_fields})
+        asked = request.pins.model_dump() | request.model_dump(
+            include={"nproc", *Job.model_fields} - {"memory_limit"}, exclude_unset=True
+        )
         for stage in plan.stages:
             for name, value in _as_flags(plan, stage, isinstance(asked["recompute"], str)).items():
-                if asked[name] not in (None, value):
+                if asked.get(name) not in (None, value):
                     flag = request.pins.flags.get(name, f"--{name.replace('_', '-')} {asked[name]}")
                     raise MeshfitError(
                         f"{flag} contradicts {source}, which has {value}. Drop the flag, or plan "
@@ -201,6 +212,8 @@ def _as_flags(plan: Plan, stage: Stage, in_words: bool) -> dict[str, object]:
         "micro_batch": plan.micro_batch,
         "recompute": words.get(count, count) if in_words else count,
         "rank_tokens": plan.pool.rank_tokens if plan.pool else "no pool",
+        "offload": stage.tiers.offload,
+        "offload_activations": stage.tiers.activations.replace("device", "none"),
         "schedule": plan.schedule,
         "virtual_stages": len(stage.chunks),
         "layers_per_stage": tuple(each.layer_count for each in plan.stages),
@@ -210,9 +223,10 @@ def _as_flags(plan: Plan, stage: Stage, in_words: bool) -> dict[str, object]:
 def _fitting(plan: Plan) -> Prediction:
     prediction = predict(plan)
     rank = prediction.tightest
-    if rank.excess_gib > 0:
+    if not prediction.fits:
+        needs = rank.shortfall if rank.excess_gib > 0 else prediction.host_shortfalls[0]
         raise NoFitError(
-            f"The plan needs {rank.shortfall}. Drop --plan, and meshfit finds a layout that fits "
+            f"The plan needs {needs}. Drop --plan, and meshfit finds a layout that fits "
             "or the smallest change that would."
         )
     return prediction

@@ -15,7 +15,7 @@ from meshfit.runtime.checkpoints.loading import load_newest
 from meshfit.runtime.checkpoints.manifest import Manifest, Position, checkpoint_path
 from meshfit.runtime.checkpoints.saver import Saver, Shelf
 from meshfit.runtime.data.corpus import Corpus
-from meshfit.runtime.export import export_model, model_files
+from meshfit.runtime.export import export_adapters, export_model, model_files
 from meshfit.runtime.identity import identity, same_order
 from meshfit.runtime.metrics_log import MetricsLog
 from meshfit.runtime.monitor import Monitor
@@ -34,6 +34,8 @@ class _Word(NamedTuple):
     """What each rank tells the others after a step. The greatest of each counts."""
 
     peak_memory_gib: float
+    host_gib: float
+    disk_gib: float
     step_s: float
     stop: float  # A signal's number.
     saves: float
@@ -54,7 +56,13 @@ def train_rank(run: Run, world: World, emit: Callable[[Event], None]) -> int:
     emit(Status("Writing the model"))
     saved = checkpoint_path(folder.checkpoints, run.steps)
     precision = request.save_dtype or run.plan.job.precision
-    export_model(saved, loop.trainer.model.whole, folder.model, precision, world)
+    model = loop.trainer.model
+    loop.trainer.store.memory.close()  # The result may need the scratch file's room.
+    if model.adapters and not request.merge:
+        export_adapters(saved, model.adapters, folder.model, precision, world)
+    else:
+        merged = (model.adapters, run.inputs.weights) if model.adapters else None
+        export_model(saved, model.whole, folder.model, precision, world, merged)
     return done
 
 
@@ -71,7 +79,8 @@ class _Loop:
         shelf = Shelf(folder.checkpoints, run.request.keep_checkpoints, {})
         if world.rank == 0:
             self._metrics = MetricsLog(folder.metrics, position.step)
-            shelf = shelf._replace(files=model_files(run), prepare=self._metrics.sync)
+            files = model_files(run, trainer.model.adapters)
+            shelf = shelf._replace(files=files, prepare=self._metrics.sync)
             ranks = plural(world.size, "rank")
             folder.log("start", f"Started after step {position.step:,}, on {ranks}.")
         self._saver = Saver(world, trainer.store, shelf)
@@ -96,6 +105,7 @@ class _Loop:
 
     def _load(self) -> Position:
         root, keep = self._folder.checkpoints, self._run.request.keep_checkpoints
+        self.trainer.load_base()
         saved = load_newest(self._world, self.trainer.store, root, keep, self._teller("checkpoint"))
         if saved is None:
             self.trainer.load_first_weights()
@@ -136,7 +146,8 @@ class _Loop:
         due = self._keeper.is_due()  # It also reports a save that has failed.
         saves = step % request.save_every == 0 if request.save_every else first and due
         stop, tests = self._world.pulse.stop, self._monitor.suspects_links
-        own = _Word(record.peak_memory_gib, record.step_s, stop, saves, tests)
+        sizes = record.peak_memory_gib, record.host_gib or 0, record.disk_gib or 0
+        own = _Word(*sizes, record.step_s, stop, saves, tests)
         words, times = self._share([*own, *self.trainer.times]).tensor_split([len(own)], dim=1)
         word = _Word(*words.amax(0).tolist())
         if self.trainer.expected:
@@ -149,6 +160,8 @@ class _Loop:
         scores = step % (request.eval_every or self._run.steps) == 0 and not word.stop
         if (held_out := self._run.inputs.eval_corpus) and (scores or step == self._run.steps):
             record = record.replace(eval_loss=self.trainer.evaluate(Corpus(held_out)))
+        if self._run.plan.offloads:
+            record = record.replace(host_gib=word.host_gib, disk_gib=word.disk_gib)
         return record.replace(peak_memory_gib=word.peak_memory_gib), word
 
     def _share(self, own: list[float]) -> torch.Tensor:

@@ -27,7 +27,7 @@ class Gradients(NamedTuple):
 
     scale: float
     hidden: Tensor  # [T, H], overwritten with this rank's term.
-    weight: Tensor  # [V, H] in fp32, added to.
+    weight: Tensor | None  # [V, H] in fp32, added to. None if it is frozen.
     bias: Tensor | None = None
 
 
@@ -73,5 +73,6 @@ def _chunk(
             gradients.bias.add_(grad.sum(0))
         grad = grad.to(head.weight.dtype)
         torch.mm(grad, head.weight, out=gradients.hidden[rows])
-        add_product(gradients.weight, grad.T, hidden)
+        if gradients.weight is not None:
+            add_product(gradients.weight, grad.T, hidden)
     return torch.sum(total.log() + (top - chosen.sum(0)))

@@ -21,6 +21,8 @@ from meshfit.runtime.tape import Tape
 Addition = Callable[[Tensor], object]
 Sink = Callable[[Tensor, Addition], None]
 
+# What follows a weight's name in those of its adapters.
+SIDES = ("_lora_A", "_lora_B")
 # A grouped matmul needs each row to start at a multiple of this.
 _GROUPED_ALIGNMENT_BYTES = 16
 
@@ -38,17 +40,21 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(left @ right)
 
 
+def adapters_of(module: nn.Module, weight: str) -> tuple[Tensor | None, Tensor | None]:
+    return getattr(module, weight + SIDES[0], None), getattr(module, weight + SIDES[1], None)
+
+
 class Matmuls:
-    def __init__(self, tape: Tape) -> None:
-        self.tape = tape
+    def __init__(self, tape: Tape, adapter_scale: float) -> None:
+        self.tape, self.adapter_scale = tape, adapter_scale
         self.sink: Sink  # Set before each backward pass.
 
     def take_over(self, module: nn.Module, then: Exchange = STAY) -> None:
         """Of a linear layer. `then` comes between its product and its bias."""
 
         def forward(inputs: Tensor) -> Tensor:
-            transposed = output_dim(module) == 1
-            return _Linear.of(inputs, module.weight, module.bias, transposed, then, self)
+            transposed, adapters = output_dim(module) == 1, adapters_of(module, "weight")
+            return _Linear.of(inputs, module.weight, module.bias, adapters, transposed, then, self)
 
         module.forward = forward
 
@@ -64,27 +70,40 @@ class _Linear(Function):
         inputs: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        adapters: tuple[Tensor, Tensor] | tuple[None, None],
         transposed: bool,
         then: Exchange,
         matmuls: Matmuls,
     ) -> Tensor:
         def compute() -> Tensor:
-            product = then.there(inputs @ (weight if transposed else weight.T))
+            product, (down, up) = inputs @ (weight if transposed else weight.T), adapters
+            if down is not None and up is not None:
+                _rows(product).addmm_(_rows(inputs) @ down.T, up.T, alpha=matmuls.adapter_scale)
+            product = then.there(product)
             return product if bias is None else product.add_(bias)
 
         ctx.save_for_backward(inputs)
-        ctx.rest = weight, transposed, then, matmuls
+        ctx.rest = weight, *adapters, transposed, then, matmuls
         return matmuls.tape.keep_every_other(compute)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,), (inputs,) = gradients, ctx.saved_tensors
-        weight, transposed, then, matmuls = ctx.rest
+        weight, down, up, transposed, then, matmuls = ctx.rest
         of_bias = _rows(gradient).sum(0) if ctx.needs_input_grad[2] else None
         gradient = then.back(gradient)
-        left, right = (inputs, gradient) if transposed else (gradient, inputs)
-        matmuls.sink(weight, partial(add_product, left=_rows(left).T, right=_rows(right)))
-        return gradient @ (weight.T if transposed else weight), None, of_bias, None, None, None
+        rows, of_rows = _rows(inputs), _rows(gradient)
+        if weight.requires_grad:
+            left, right = (rows, of_rows) if transposed else (of_rows, rows)
+            matmuls.sink(weight, partial(add_product, left=left.T, right=right))
+        of_inputs = of_rows @ (weight.T if transposed else weight)
+        if down is not None:
+            thin = (rows @ down.T).mul_(matmuls.adapter_scale)
+            of_thin = (of_rows @ up).mul_(matmuls.adapter_scale)
+            matmuls.sink(up, partial(add_product, left=of_rows.T, right=thin))
+            matmuls.sink(down, partial(add_product, left=of_thin.T, right=rows))
+            of_inputs.addmm_(of_thin, down)
+        return of_inputs.view(inputs.shape), None, of_bias, None, None, None, None
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -106,7 +125,8 @@ class _Grouped(Function):
         gradient, (rows, ends) = gradients[0].contiguous(), ctx.saved_tensors
         weights, transposed, matmuls = ctx.rest
         left, right = (rows.detach(), gradient) if transposed else (gradient, rows.detach())
-        matmuls.sink(weights, partial(add_grouped, left=left, right=right, ends=ends))
+        if weights.requires_grad:
+            matmuls.sink(weights, partial(add_grouped, left=left, right=right, ends=ends))
         of_rows = grouped_product(gradient, weights.mT if transposed else weights, ends)
         return of_rows, None, None, None, None
 

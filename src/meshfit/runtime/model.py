@@ -106,7 +106,7 @@ class UnitModel:
         self.config, self.output = self.module.config, self.module.get_output_embeddings()
         self.blocks = nn.ModuleList()
         self.units = self._take_apart()
-        self._name_parameters()
+        self.name_parameters()
         self._restore_buffers(device)
         for module in self.module.modules():
             if _depends_on_length(module):
@@ -132,7 +132,7 @@ class UnitModel:
         """A family ignores a key that its config class does not have."""
         return getattr(self.config, key) if hasattr(type(self.config), key) else None
 
-    def _name_parameters(self) -> None:
+    def name_parameters(self) -> None:
         aliases: dict[Tensor, list[str]] = defaultdict(list)
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
             aliases[parameter].append(name)

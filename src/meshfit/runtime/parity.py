@@ -6,6 +6,7 @@ import math
 import random
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.run import Parity
 from meshfit.runtime.shrink import random_model
 from meshfit.runtime.store import StateStore
+from meshfit.runtime.weights import box_of
 from meshfit.runtime.worker import Worker
 from meshfit.runtime.world import World
 from meshfit.training.plan import Plan
@@ -92,6 +94,7 @@ def compare(plan: Plan, config: Any, samples: Samples, plain: Reference, world: 
     loss, _, grad_norm = worker.gradients(batches, sum(shape.labelled for shape in shapes))
     held = world.collect(_squared_errors(worker.store, plain.gradients, once=False))
     once = world.collect(_squared_errors(worker.store, plain.gradients, once=True))
+    worker.store.memory.close()
     worker.mesh.close()
     errors = {
         name: _relative(
@@ -112,8 +115,7 @@ def compare(plan: Plan, config: Any, samples: Samples, plain: Reference, world: 
 
 def _load(store: StateStore, weights: dict[str, Tensor]) -> None:
     for state in store.states:
-        for place, box, values in state.pieces(state.master):
-            values.copy_(box.of(weights[place.name]))
+        state.load(partial(box_of, weights), store.memory)
     for name, constant in store.constants.items():
         constant.copy_(weights[name])
     store.master_changed()
@@ -122,11 +124,9 @@ def _load(store: StateStore, weights: dict[str, Tensor]) -> None:
 def _squared_errors(store: StateStore, expected: dict[str, Tensor], once: bool) -> dict[str, float]:
     """Of all that this rank holds, or of what it alone answers for."""
     errors = dict.fromkeys(expected, 0.0)
-    for state in store.states:
-        for place, box, values in state.pieces(
-            state.gradient, state.answered_for if once else None
-        ):
-            right = box.of(expected[place.name])
+    for state in store.trained:
+        for place, box, view in state.pieces(state.gradient, state.answered_for if once else None):
+            values, right = store.memory.read(view), box.of(expected[place.name])
             errors[place.name] += float((values.cpu() - right).double().square().sum())
     return errors
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from meshfit.runtime.adapters import Adapters
 from meshfit.runtime.attention.rule import Rule
 from meshfit.runtime.balance import Balance
 from meshfit.runtime.batch import Batch
@@ -29,13 +30,20 @@ class RankModel:
         dtype: torch.dtype,
         aux_loss: float = 0.0,
         lending: Terms | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.whole, self.dtype, self.tape = whole, dtype, Tape()
-        self.matmuls, self.tensor = Matmuls(self.tape), TensorAxis(whole, mesh)
+        self.matmuls = Matmuls(self.tape, adapters.scale if adapters else 0.0)
+        self.tensor, self.adapters = TensorAxis(whole, mesh), adapters
         self._context = ContextAxis(mesh, self.tape)
         self.experts = ExpertAxis(whole, mesh, self.tensor, lending)
         self.routed = self.experts.cuts() if whole.blocks else {}  # An opaque model runs its own.
         self.cuts = self.tensor.cuts() | self.routed
+        if adapters:
+            self.routed |= adapters.expert_cuts(self.routed, mesh.expert_tensor.size)
+            dense = adapters.dense_cuts(self.tensor.cuts_by_rank(), mesh.tensor.index)
+            self.cuts |= dense | self.routed
+            adapters.attach(whole)
         self.balance = Balance(whole, mesh, self.tensor, aux_loss) if aux_loss else None
         for module in whole.blocks.modules():
             if output_dim(module) is not None:

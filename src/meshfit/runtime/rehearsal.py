@@ -33,6 +33,12 @@ def dry_run(request: LayoutRequest, emit: Callable[[Event], None]) -> DryRun:
     model, config = described(request.model)
     emit(Status("Planning"))
     prediction = Layout(request, model).choose_anywhere(local_prober())
+    plan = prediction.plan
+    if plan.offloads or plan.job.quantize or plan.job.forward_only:
+        raise MeshfitError(
+            "--dry-run cannot step a plan that offloads, quantises or only runs forward, since "
+            "those need values. `meshfit plan train` predicts it."
+        )
     stage = prediction.stage_memory.index(prediction.fullest)
     emit(Status("Stepping one rank"))
     return step_one_rank(prediction, config, stage)
@@ -50,7 +56,7 @@ def step_one_rank(prediction: Prediction, config: Any, stage: int) -> DryRun:
             worker = Worker(plan, config, mesh)
             worker.store.make_moments()
             worker.store.master_changed()
-            trace.start_counting([tensor for s in worker.store.states for tensor in s.tensors])
+            trace.start_counting(worker.store.tensors)
             worker.backward(batches, labelled=1)
             apply_update(worker.store, Recipe(), step=1, lr=0.0, grad_norm=1.0)
     finally:

@@ -5,14 +5,14 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from meshfit.training.job import MAX_GLOBAL_BATCH, MAX_SEQ_LEN, Pins
+from meshfit.training.job import MAX_GLOBAL_BATCH, MAX_SEQ_LEN, Method, Pins
 from meshfit.training.plan import Plan
 from meshfit.training.price.prediction import Prediction
 from meshfit.training.recipe import Recipe
 from meshfit.values import Count, Dtype, Index, Precision, Value
 
 
-class LayoutRequest(Value):
+class LayoutRequest(Method):
     """The flags that settle a plan."""
 
     model: str
@@ -45,6 +45,8 @@ class Request(LayoutRequest):
     eval_every: Count | None = None
     save_every: Count | None = None
     save_dtype: Dtype | None = None
+    merge: bool = False
+    scratch: Path | None = None
     tensorboard: bool = False
     keep_checkpoints: Count = 2
     restarts: Index = 3
@@ -104,6 +106,11 @@ class StepRecord(Value):
     predicted_step_s: float
     peak_memory_gib: float
     predicted_peak_memory_gib: float
+    # What the fullest rank has offloaded.
+    host_gib: float | None = None
+    predicted_host_gib: float | None = None
+    disk_gib: float | None = None
+    predicted_disk_gib: float | None = None
     # Of the routed tokens, under expert parallelism: what a layer's busiest expert got, and what
     # ranks computed with borrowed weights.
     hot_expert_share: float | None = None

@@ -26,6 +26,7 @@ from meshfit.values import without_format
 
 FORMAT = 1
 _LOCK = ".lock"
+_ALWAYS = {"config", "weights", "data"}  # Of a job's keys.
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class RunFolder:
         """Takes the folder for this job, and gives the changes to it. Call it locked."""
         self.check_is_ours()
         done = max(saved_steps(self.checkpoints), default=0)
-        before = saved.job if (saved := self.newest()) else self._started_job(identity)
+        before = saved.job if (saved := self.newest()) else self._started_job()
         # A job that never finished a step has nothing to lose.
         begun = done or self.model.exists() or self.records()
         changes = differences(before, identity) if before and begun else []
@@ -130,10 +131,10 @@ class RunFolder:
                 return read_manifest(checkpoint_path(self.checkpoints, step))
         return None
 
-    def _started_job(self, like: Identity) -> Identity | None:
+    def _started_job(self) -> Identity | None:
         if not self.job.is_file():
             return None
         before = without_format(read_json(self.job), FORMAT, str(self.job))
-        if before.keys() != like.keys():
+        if not before.keys() >= _ALWAYS:
             raise MeshfitError(f"{self.job} is not meshfit's. Give another --out.")
         return before

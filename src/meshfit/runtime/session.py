@@ -8,6 +8,7 @@ from functools import partial
 from meshfit.errors import HangError, LostError, MeshfitError
 from meshfit.hardware.cluster import Cluster
 from meshfit.hardware.local import Prober
+from meshfit.hardware.source import is_local
 from meshfit.hardware.survey import Seat
 from meshfit.model.source import config_path
 from meshfit.runtime import elastic, probe
@@ -15,6 +16,7 @@ from meshfit.runtime import inputs as run_inputs
 from meshfit.runtime.admission import admit
 from meshfit.runtime.checkpoints.manifest import saved_steps
 from meshfit.runtime.data.corpus import read_summary
+from meshfit.runtime.disk_room import check_room, with_the_disk_at
 from meshfit.runtime.identity import identity, same_order
 from meshfit.runtime.launch import launch
 from meshfit.runtime.layout import Layout, stated_hosts
@@ -24,6 +26,7 @@ from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.world import World, join, started_by_torchrun
 from meshfit.training.plan_file import save_plan
 from meshfit.training.price.prediction import Prediction
+from meshfit.training.recipe import FORWARD_ONLY_LR
 from meshfit.units import ceil_div
 
 Emit = Callable[[Event], None]
@@ -41,12 +44,14 @@ def train(request: Request, emit: Emit) -> Outcome | None:
 def _train_locally(request: Request, emit: Emit) -> Outcome:
     folder, prober = RunFolder(request.out), probe.local_prober()
     layout, inputs = _read(request, emit)
+    request = _with_usual_rate(request, layout)
 
     def plan(prober: Prober, layout: Layout) -> Prediction:
         emit(Status("Timing this machine and planning"))
-        return _choose(layout, inputs, layout.settle_locally(prober), folder, emit)
+        return _choose(request, layout, inputs, layout.settle_locally(prober), emit)
 
     prediction = plan(prober, layout)
+    _check_room(request, prediction)
     inputs = run_inputs.with_weights(request, inputs, emit)
     with folder.locked():
         failures = 0
@@ -73,6 +78,7 @@ def _train_locally(request: Request, emit: Emit) -> Outcome:
 def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | None:
     folder = RunFolder(request.out)
     layout, inputs = world.together(lambda: _read(request, emit))
+    request = _with_usual_rate(request, layout)
     if len(set(world.collect(layout.stated))) > 1:
         source = request.plan or request.cluster
         raise MeshfitError(f"{source} differs between the nodes. Give each the same file.")
@@ -80,7 +86,7 @@ def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | Non
         raise MeshfitError(f"{request.data} differs between the nodes. Give each the same data.")
     seats, agents = probe.take_seats(world), world.collect(elastic.own_agent())
     restarted = world.on_first(lambda: elastic.is_restart(folder, agents))
-    plan = partial(_plan_in_world, world, seats, inputs, folder, emit)
+    plan = partial(_plan_in_world, request, world, seats, inputs, emit)
     prediction = _adapting(plan, layout, emit) if restarted else plan(layout)
     fetched = world.together(lambda: run_inputs.with_weights(request, inputs, emit))
     with contextlib.ExitStack() as stack:
@@ -97,10 +103,10 @@ def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | Non
 
 
 def _plan_in_world(
+    request: Request,
     world: World,
     seats: Sequence[Seat],
     inputs: Inputs,
-    folder: RunFolder,
     emit: Emit,
     layout: Layout,
 ) -> Prediction:
@@ -111,7 +117,9 @@ def _plan_in_world(
     clusters = layout.settle(
         seats, probe.speed_tests(world, seats), lambda: [probe.world_cluster(world, seats, emit)]
     )
-    return world.on_first(lambda: _choose(layout, inputs, clusters, folder, emit))
+    prediction = world.on_first(lambda: _choose(request, layout, inputs, clusters, emit))
+    world.together(lambda: _check_room(request, prediction))
+    return prediction
 
 
 def _adapting(plan: Callable[[Layout], Prediction], layout: Layout, emit: Emit) -> Prediction:
@@ -131,15 +139,31 @@ def _read(request: Request, emit: Emit) -> tuple[Layout, Inputs]:
     run_inputs.check_request(request, config)
     model = admit(config, request.model, request.recipe.aux_loss, emit)
     layout = Layout(request, model)
+    run_inputs.check_method(request, layout.method)
     return layout, run_inputs.tokenise(request, config, model, layout.seq_len, emit)
 
 
+def _with_usual_rate(request: Request, layout: Layout) -> Request:
+    if layout.method.forward_only and "lr" not in request.recipe.model_fields_set:
+        return request.replace(recipe=request.recipe.replace(lr=FORWARD_ONLY_LR))
+    return request
+
+
 def _choose(
-    layout: Layout, inputs: Inputs, clusters: Sequence[Cluster], folder: RunFolder, emit: Emit
+    request: Request, layout: Layout, inputs: Inputs, clusters: Sequence[Cluster], emit: Emit
 ) -> Prediction:
     if not layout.given:
-        clusters = elastic.allowing_for_slow_devices(clusters, folder, emit)
-    return layout.choose(read_summary(inputs.corpus).lengths, clusters)
+        clusters = elastic.allowing_for_slow_devices(clusters, RunFolder(request.out), emit)
+    choose = partial(layout.choose, read_summary(inputs.corpus).lengths)
+    if request.cluster and not is_local(request.cluster):
+        return choose(clusters)
+    return with_the_disk_at(request.scratch or request.out, clusters, choose, lambda best: best)
+
+
+def _check_room(request: Request, prediction: Prediction) -> None:
+    held = len(saved_steps(RunFolder(request.out).checkpoints))
+    more = max(1, request.keep_checkpoints + 1 - held)
+    check_room(prediction, request.scratch or request.out, request.out, more)
 
 
 def _begin(request: Request, inputs: Inputs, prediction: Prediction, emit: Emit) -> Run:

@@ -27,7 +27,8 @@ class Stopwatch:
         self._spans.append((name, start, self._mark()))
 
     @contextlib.contextmanager
-    def blocked(self, axis: str, waits_for: str) -> Iterator[None]:
+    def blocked(self, axis: str, waits_for: str = "") -> Iterator[None]:
+        """`waits_for` names the other ranks, if it is they who hold it up."""
         pulse, start = self._pulse, self._mark()
         pulse.waits_for = waits_for
         yield

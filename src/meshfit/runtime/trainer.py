@@ -17,6 +17,7 @@ from meshfit.runtime.parallel.expert import Tally
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.run import Run, StepRecord
 from meshfit.runtime.stopwatch import Stopwatch
+from meshfit.runtime.tiers.memory import TierMemory
 from meshfit.runtime.weights import initialise_weights, load_weights
 from meshfit.runtime.worker import Worker
 from meshfit.runtime.world import World
@@ -24,6 +25,7 @@ from meshfit.training.job import Sample
 from meshfit.training.price.plan_time import Expected, expected_step
 from meshfit.training.price.prediction import predict
 from meshfit.training.recipe import step_samples
+from meshfit.units import GIB
 
 
 class Trainer:
@@ -32,7 +34,9 @@ class Trainer:
         self._corpus, config = Corpus(run.inputs.corpus), read_config(run.inputs.config)
         self.prediction, self.stopwatch = predict(run.plan), Stopwatch(world.device, world.pulse)
         mesh = Mesh(run.plan, world, stopwatch=self.stopwatch)
-        self._worker = Worker(run.plan, config, mesh, run.request.recipe.aux_loss)
+        scratch, clock = run.request.scratch or run.request.out, self.stopwatch.blocked
+        memory = TierMemory(world.device, scratch, functools.partial(clock, "offload"))
+        self._worker = Worker(run.plan, config, mesh, run.request.recipe, memory)
         self.model, self.store = self._worker.model, self._worker.store
         self.store.make_moments()
         self.position = Position()
@@ -42,15 +46,22 @@ class Trainer:
         self._expect = functools.lru_cache(maxsize=1)(self._price)
         self._step_ended = time.perf_counter()
 
+    def load_base(self) -> None:
+        """The frozen weights, which no checkpoint holds."""
+        if frozen := [state for state in self.store.states if not state.saved]:
+            family = self.model.whole.config.model_type
+            load_weights(self.store, family, self._run.inputs.weights, frozen)
+
     def load_first_weights(self) -> None:
-        run = self._run
-        for state in self.store.states:  # A damaged checkpoint may have been read in part.
-            state.exp_avg.zero_()
-            state.exp_avg_sq.zero_()
-        if run.inputs.weights:
-            load_weights(self.store, self.model.whole.config.model_type, run.inputs.weights)
+        run, store, seed = self._run, self.store, self._run.request.recipe.seed
+        if adapters := self.model.adapters:
+            for state in store.trained:
+                state.load(functools.partial(adapters.first_values, seed), store.memory)
+            store.master_changed()
+        elif run.inputs.weights:
+            load_weights(store, self.model.whole.config.model_type, run.inputs.weights)
         else:
-            initialise_weights(self.store, read_config(run.inputs.config), run.request.recipe.seed)
+            initialise_weights(store, read_config(run.inputs.config), seed)
 
     def start(self, position: Position) -> None:
         self.position = position
@@ -74,7 +85,11 @@ class Trainer:
         labelled = sum(shape.labelled for shape in shapes)
         self.model.experts.tally = Tally()
         with phase("compute", "computing"):
-            loss, aux_loss, grad_norm = self._worker.gradients(batches, labelled)
+            loss, aux_loss, grad_norm = (
+                self._worker.slope(batches, labelled, step)
+                if self._plan.job.forward_only
+                else self._worker.gradients(batches, labelled)
+            )
             routing = self._routing()
         if not math.isfinite(loss + grad_norm):
             raise RunError(
@@ -97,7 +112,7 @@ class Trainer:
             step=step,
             loss=loss,
             aux_loss=aux_loss,
-            grad_norm=grad_norm,
+            grad_norm=abs(grad_norm),
             lr=lr,
             tokens=sum(shape.tokens for shape in shapes),
             labelled_tokens=labelled,
@@ -106,11 +121,12 @@ class Trainer:
             peak_memory_gib=process.peak_memory_gib(self._world.device),
             predicted_peak_memory_gib=self.prediction.peak_memory_gib,
             **routing,
+            **self._offloaded(),
         )
 
     def _times(self) -> list[float]:
         found = self.stopwatch.read()
-        found["compute"] -= sum(found[axis] for axis in BLOCKED)
+        found["compute"] -= sum(found[axis] for axis in (*BLOCKED, "offload"))
         found["expert_rows"] = self.model.experts.tally.computed
         return [max(0.0, found[name]) for name in COLUMNS]
 
@@ -118,6 +134,17 @@ class Trainer:
         """From the step's lengths, and nothing that was measured."""
         counts_routing = bool(self._run.request.recipe.aux_loss)
         return expected_step(self._plan, self.prediction.setting.changed(), shapes, counts_routing)
+
+    def _offloaded(self) -> dict[str, float]:
+        if not self._plan.offloads:
+            return {}
+        memory, predicted = self.store.memory, self.prediction.stage_memory
+        return {
+            "host_gib": memory.host_bytes / GIB,
+            "disk_gib": memory.disk_bytes / GIB,
+            "predicted_host_gib": max(rank.host_bytes for rank in predicted) / GIB,
+            "predicted_disk_gib": max(rank.disk_bytes for rank in predicted) / GIB,
+        }
 
     def _routing(self) -> dict[str, float]:
         if all(stage.ep == 1 for stage in self._plan.stages):

@@ -7,6 +7,7 @@ from meshfit.hardware.cluster import Cluster
 from meshfit.model.architecture import Architecture
 from meshfit.training.job import Job
 from meshfit.training.plan import Plan, Pool, Stage
+from meshfit.training.tiers import Tiers
 from meshfit.units import ceil_div
 
 
@@ -35,6 +36,13 @@ def layers_for(plan: Plan) -> int:
     return 1 + sum(len(stage.chunks) for stage in plan.stages)
 
 
+def _for_all_weights(tiers: Tiers) -> Tiers:
+    """Only frozen ones can leave the device without their gradients."""
+    if tiers.gradients != "device":
+        return tiers
+    return tiers.replace(gradients=tiers.weights, optimizer=tiers.weights)
+
+
 def shrunken(plan: Plan, model: Architecture, cluster: Cluster, job: Job) -> Plan:
     """The same devices, widths, shares and schedule."""
     chunks, count = list(itertools.pairwise([0, *range(2, layers_for(plan) + 1)])), len(plan.stages)
@@ -43,6 +51,7 @@ def shrunken(plan: Plan, model: Architecture, cluster: Cluster, job: Job) -> Pla
             chunks=chunks[index::count],
             recomputed_layers=min(1, stage.recomputed_layers),
             recomputed=None,
+            tiers=_for_all_weights(stage.tiers),
         )
         for index, stage in enumerate(plan.stages)
     ]

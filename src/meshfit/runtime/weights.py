@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from meshfit.errors import MeshfitError
 from meshfit.files import read_json
 from meshfit.runtime.cut import Box
 from meshfit.runtime.disk_names import DiskTensor, published_tensors, spellings
+from meshfit.runtime.states.flat import FlatState
 from meshfit.runtime.store import StateStore
 from meshfit.runtime.ways import build_model
+from meshfit.training.recipe import derived_seed
 from meshfit.units import MIB
 
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16", "I64")  # The last is for tables of indices.
@@ -56,14 +59,16 @@ def fingerprint(files: Sequence[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def load_weights(store: StateStore, family: str, files: Sequence[Path]) -> None:
-    reader = _Reader(files)
-    for state in store.states:
-        sources = {p.name: reader.find(family, p.name, p.cut.whole) for p in state.places}
-        for place, box, values in state.pieces(state.master):
-            reader.fill(values, box, sources[place.name])
+def load_weights(
+    store: StateStore, family: str, files: Sequence[Path], states: Sequence[FlatState] | None = None
+) -> None:
+    """Into those states, or into all."""
+    reader, states = WeightReader(family, files), store.states if states is None else states
+    shapes = {place.name: place.cut.whole for state in states for place in state.places}
+    for state in states:
+        state.load(lambda name, box: reader.read(name, shapes[name], box), store.memory)
     for name, constant in store.constants.items():
-        reader.fill(constant, Box.whole(constant.shape), reader.find(family, name, constant.shape))
+        constant.copy_(reader.read(name, constant.shape, Box.whole(constant.shape), constant.dtype))
     store.master_changed()
 
 
@@ -79,21 +84,25 @@ def initialise_weights(store: StateStore, config: Any, seed: int) -> None:
             continue
         whole = {name: nn.Parameter(torch.zeros(model.shapes[name])) for name in names}
         model.bind(whole)
-        torch.manual_seed(int.from_bytes(hashlib.sha256(b"%d %d" % (seed, unit)).digest()[:4]))
+        torch.manual_seed(derived_seed(seed, unit))
         with torch.no_grad():
             for module in model.units[unit]:
                 if not (module is model.output and model.tied_head):
                     module.apply(model.module._init_weights)
             for state in states:
-                for place, box, values in state.pieces(state.master):
-                    values.copy_(box.of(whole[place.name]))
+                state.load(partial(box_of, whole), store.memory)
         model.bind({name: nn.Parameter(p.to("meta")) for name, p in whole.items()})
     store.master_changed()
 
 
-class _Reader:
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._folder = files[0].parent
+def box_of(tensors: Mapping[str, Tensor], name: str, box: Box) -> Tensor:
+    return box.of(tensors[name])
+
+
+class WeightReader:
+    def __init__(self, family: str, files: Sequence[Path]) -> None:
+        self._family, self._folder = family, files[0].parent
+        self._find = cache(self._search)
         self._tensors: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         for path in files:
             try:
@@ -104,9 +113,9 @@ class _Reader:
             except SafetensorError as error:
                 raise MeshfitError(f"{path} is damaged ({error}). Fetch it again.") from error
 
-    def find(self, family: str, name: str, shape: Sequence[int]) -> list[DiskTensor]:
+    def _search(self, name: str, shape: Sequence[int]) -> list[DiskTensor]:
         """The tensors on disk that make up a parameter, checked against its shape."""
-        published = published_tensors(family, name, shape)
+        published = published_tensors(self._family, name, shape)
         for form in filter(None, (published, [DiskTensor.whole(name, shape)])):
             for names in zip(*(spellings(tensor.name) for tensor in form), strict=True):
                 if all(spelt in self._tensors for spelt in names):
@@ -135,11 +144,15 @@ class _Reader:
             )
         return tensor
 
-    def fill(self, values: Tensor, box: Box, sources: Sequence[DiskTensor]) -> None:
-        """`values` are that box of a parameter. Only the rows that hold them are read."""
-        for source in sources:
+    def read(
+        self, name: str, shape: Sequence[int], box: Box, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """That box of a parameter. Only the rows that hold it are read."""
+        values = torch.empty(box.sizes, dtype=dtype)
+        for source in self._find(name, tuple(shape)):
             wanted, rows = box.overlap(source.box), _READ_VALUES // math.prod(source.box.sizes[1:])
             for part in wanted.slabs(rows) if wanted else ():
                 index = part.within(source.box)[len(box.sizes) - len(source.shape) :]
                 with safe_open(self._tensors[source.name][0], framework="pt") as file:
                     values[part.within(box)] = file.get_slice(source.name)[index]
+        return values

@@ -2,12 +2,15 @@
 
 import functools
 import math
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from meshfit.runtime.adapters import Adapters
 from meshfit.runtime.batch import Array, Batch
 from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.executor import Executor
@@ -18,10 +21,12 @@ from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.rank_model import RankModel
 from meshfit.runtime.step_batches import step_batches
 from meshfit.runtime.store import StateStore
+from meshfit.runtime.tiers.memory import TierMemory
 from meshfit.runtime.ways import build_model
 from meshfit.training import schedule, transfers
 from meshfit.training.job import Sample
 from meshfit.training.plan import Plan
+from meshfit.training.recipe import PERTURBATION, Recipe
 
 
 class Totals(NamedTuple):
@@ -29,18 +34,27 @@ class Totals(NamedTuple):
 
     loss: float
     aux_loss: float | None
-    grad_norm: float
+    grad_norm: float  # After forward passes alone, the slope along the noise, with its sign.
 
 
 class Worker:
     """Every rank must build it, and call each of its methods, at once."""
 
-    def __init__(self, plan: Plan, config: Any, mesh: Mesh, aux_loss: float = 0.0) -> None:
-        self._plan, self.mesh = plan, mesh
+    def __init__(
+        self,
+        plan: Plan,
+        config: Any,
+        mesh: Mesh,
+        recipe: Recipe | None = None,
+        memory: TierMemory | None = None,
+    ) -> None:
+        self._plan, self.mesh, recipe = plan, mesh, recipe or Recipe()
+        memory = memory or TierMemory(mesh.device, Path(tempfile.gettempdir()))
         whole = build_model(config, mesh.device, plan.model)
         dtype = DTYPES[plan.job.precision]
-        self.model = RankModel(whole, self.mesh, dtype, aux_loss, terms_of(plan, mesh))
-        self.store = StateStore(self.model, plan, self.mesh)
+        adapters = Adapters(whole, plan.job.lora, recipe.lora_alpha) if plan.job.lora else None
+        self.model = RankModel(whole, mesh, dtype, recipe.aux_loss, terms_of(plan, mesh), adapters)
+        self.store = StateStore(self.model, plan, mesh, memory, recipe.seed)
         self._executor = Executor(plan, self.mesh, self.model, self.store)
         self._table = functools.lru_cache(maxsize=16)(self._checked_table)
 
@@ -60,7 +74,7 @@ class Worker:
         Gives this rank's terms of that loss and of the gradients' squared norm.
         """
         scale = 1 / max(labelled, 1)
-        loss = self._executor.run(self._table(schedule.table, len(batches)), batches, scale)
+        loss = self._executor.run(self._table(schedule.table, len(batches)), batches, scale).sum()
         return torch.stack([loss * scale, own_squared_norm(self.store, loss.device)])
 
     def gradients(self, batches: Sequence[Batch | None], labelled: int) -> Totals:
@@ -68,15 +82,23 @@ class Worker:
         loss, squared_norm = self.sum_over_ranks(self.backward(batches, labelled))
         return Totals(loss, aux_loss, math.sqrt(squared_norm))
 
+    def slope(self, batches: Sequence[Batch | None], labelled: int, step: int) -> Totals:
+        """From a pass with the step's noise added to the weights, and one with it taken off."""
+        self.store.noise.step, signs = step, [1] * len(batches) + [-1] * len(batches)
+        sums = self._forward([*batches, *batches], signs).double().view(2, -1).sum(1)
+        above, below = self.sum_over_ranks(sums / max(labelled, 1))
+        return Totals((above + below) / 2, None, (above - below) / (2 * PERTURBATION))
+
     def summed_loss(self, batches: Sequence[Batch | None]) -> float:
-        return self.sum_over_ranks(self._forward(batches)[None])[0]
+        return self.sum_over_ranks(self._forward(batches).sum()[None])[0]
 
     def sum_over_ranks(self, values: Tensor) -> list[float]:
         self.mesh.world.all_reduce(values)()
         return values.tolist()
 
-    def _forward(self, batches: Sequence[Batch | None]) -> Tensor:
-        return self._executor.run(self._table(schedule.evaluation_table, len(batches)), batches)
+    def _forward(self, batches: Sequence[Batch | None], signs: Sequence[int] = ()) -> Tensor:
+        table = self._table(schedule.evaluation_table, len(batches))
+        return self._executor.run(table, batches, signs=signs)
 
     def _count_routing(self, batches: Sequence[Batch | None]) -> float | None:
         if not (balance := self.model.balance):

@@ -121,6 +121,15 @@ FEATURES = (
         "tf32", "precision", f"{_PARALLEL} fsdp", lambda _, s: s.job.precision == "tf32", runs=False
     ),
     *(_lacked(*row) for row in LACKED),
+    Feature("adapters", "lora", "", lambda _, s: bool(s.job.lora)),
+    Feature("forward-only tuning", "optimizer", "", lambda _, s: s.job.forward_only),
+    Feature(
+        "forward-only tuning of anything but whole replicas",
+        "optimizer",
+        "",
+        lambda at, s: s.job.forward_only and (at.pp, *at.split[:4], at.zero) != (1, 1, 1, 1, 1, 0),
+        runs=False,
+    ),
     Feature("tensor parallelism", "tp", _PARALLEL, lambda at, _: at.split.tp > 1),
     Feature("heads that do not divide", "tp", "", lambda at, s: _splits_unevenly(at.split.tp, s)),
     Feature(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshfit.errors import MeshfitError
 from meshfit.training.engine import MESHFIT, OTHER
 from meshfit.training.feature_table import FEATURES, FINISHED_FEATURES, Feature
-from meshfit.training.plan import Plan, Stage, Tiers
+from meshfit.training.plan import Plan, Stage
 from meshfit.training.price.setting import Setting
 
 # Stands for `meshfit train`, where an engine's name would. Plans for the engine `meshfit` keep to
@@ -38,7 +38,21 @@ def _differ(stages: Sequence[Stage], *fields: str) -> bool:
 _PLAN_FEATURES = (
     _PlanFeature("devices left out", lambda p: p.world_size < p.cluster.size, runs=True),
     _PlanFeature("devices out of order", lambda p: _ranks(p) != sorted(_ranks(p)), runs=True),
-    _PlanFeature("offloading", lambda p: any(s.tiers != Tiers() for s in p.stages), priced=False),
+    _PlanFeature("offloading", lambda p: p.offloads, runs=True),
+    _PlanFeature(
+        "offloading with the zero-bubble schedule",
+        lambda p: p.offloads and p.schedule == "zero-bubble",
+        priced=False,
+    ),
+    _PlanFeature(
+        "offloaded activations with selective recomputation",
+        lambda p: any(s.selective and s.tiers.activations != "device" for s in p.stages),
+        priced=False,
+    ),
+    _PlanFeature(
+        "offloading or adapters for this model",
+        lambda p: "units" in p.model.lacks and (p.offloads or not p.job.trains_all),
+    ),
     _PlanFeature(
         "stages of different widths",
         lambda p: _differ(p.stages, "dp", "tp", "cp", "ep", "expert_tp", "cp_kind"),

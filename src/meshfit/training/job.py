@@ -7,16 +7,18 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from meshfit.hardware.cluster import Cluster
 from meshfit.training.layout import ContextKind, Layout, Schedule, Split
-from meshfit.values import Count, Index, Positive, Precision, Share, Value
+from meshfit.training.tiers import Offload
+from meshfit.values import Count, Gib, Index, Positive, Precision, Share, Value
 
 MAX_SEQ_LEN = 2**24
 MAX_GLOBAL_BATCH = 2**17
+MAX_LORA_RANK = 4096
 _DRAWN_SAMPLES, _MOST_STEPS = 512, 16
 
 Zero = Annotated[int, Field(ge=0, le=3)]
@@ -70,7 +72,39 @@ class Lengths(Value):
         return Sample(documents, round(tokens * self.labelled_share))
 
 
-class Job(Value):
+class Method(Value):
+    """What is trained and how, and the memory that it may take."""
+
+    lora: Annotated[Count, Field(le=MAX_LORA_RANK)] | None = None  # The adapters' rank.
+    quantize: Literal["nf4"] | None = None  # Of the frozen matrices.
+    optimizer: Literal["adamw", "zeroth-order"] = "adamw"
+    # Of each accelerator. On a CPU, of all the job's processes on a machine.
+    memory_limit: Gib | None = None
+
+    @model_validator(mode="after")
+    def _go_together(self) -> Self:
+        if self.quantize and not self.lora:
+            raise ValueError("--quantize is for a frozen base. Add --lora, such as --lora 16")
+        if self.lora and self.forward_only:
+            raise ValueError("--optimizer zeroth-order trains all the weights. Drop --lora")
+        return self
+
+    @property
+    def forward_only(self) -> bool:
+        return self.optimizer == "zeroth-order"
+
+    @property
+    def trains_all(self) -> bool:
+        """Whether every weight has a gradient and moments."""
+        return not (self.lora or self.forward_only)
+
+    @property
+    def method(self) -> dict[str, object]:
+        """These fields alone, for another value that has them."""
+        return {name: getattr(self, name) for name in Method.model_fields}
+
+
+class Job(Method):
     seq_len: Annotated[Count, Field(le=MAX_SEQ_LEN)]
     global_batch: Annotated[Count, Field(le=MAX_GLOBAL_BATCH)]
     precision: Precision
@@ -174,7 +208,8 @@ class Pins(Value):
     schedule: Schedule | None = None
     virtual_stages: Count | None = None
     layers_per_stage: Annotated[tuple[Count, ...] | None, BeforeValidator(_counts)] = None
-    offload: Literal["none", "optimizer", "host", "disk"] | None = None
+    offload: Offload | None = None
+    offload_activations: Literal["none", "host", "disk"] | None = None
     rank_tokens: Count | None = None
     even: bool | None = None
 
@@ -183,6 +218,10 @@ class Pins(Value):
         """The pins that are set, each as it is typed."""
         given = self.model_dump(exclude_none=True)
         return {name: _typed(name, value) for name, value in given.items()}
+
+    @property
+    def offloads(self) -> bool:
+        return bool({self.offload, self.offload_activations} - {None, "none"})
 
     @property
     def stages(self) -> int | None:

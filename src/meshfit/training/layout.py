@@ -3,6 +3,8 @@
 import math
 from typing import Literal, NamedTuple
 
+from meshfit.training.tiers import Tiers
+
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 ContextKind = Literal["ring", "all-to-all"]
 
@@ -34,6 +36,7 @@ class Layout(NamedTuple):
     shard_width: int | None = None
     selective: bool = False
     leads: tuple[int, ...] = ()  # As `Plan.leads`.
+    tiers: Tiers | None = None  # None where all is on the device.
 
     def depth(self, index: int) -> int:
         """The micro-batches that stage `index` has on their way under 1F1B, with one chunk."""

@@ -6,7 +6,7 @@ with the final norm, comes last.
 
 import math
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
@@ -16,6 +16,7 @@ from meshfit.model.architecture import Architecture
 from meshfit.training.engine import MESHFIT, Option
 from meshfit.training.job import Job, Zero
 from meshfit.training.layout import ContextKind, Layout, Schedule, Split
+from meshfit.training.tiers import Tiers
 from meshfit.units import apportion
 from meshfit.values import Count, Index, NonNegative, Positive, Value
 
@@ -23,14 +24,6 @@ EMBEDDING = 0
 
 Chunk = tuple[int, int]
 Redone = int | tuple[int, ...]  # How many of a stage's layers are recomputed, or which.
-Tier = Literal["device", "host", "disk"]
-
-
-class Tiers(Value):
-    weights: Tier = "device"
-    gradients: Tier = "device"
-    optimizer: Tier = "device"
-    activations: Tier = "device"
 
 
 class SampleTime(Value):
@@ -121,7 +114,7 @@ class Stage(Value):
     @property
     def sharding(self) -> int:
         """The ZeRO level in effect: one replica has nobody to share with."""
-        return self.zero if self.dp * self.cp > 1 else 0
+        return self.tiers.level(self.zero) if self.dp * self.cp > 1 else 0
 
     @property
     def batch_fractions(self) -> tuple[float, ...]:
@@ -142,7 +135,8 @@ class Stage(Value):
     @property
     def in_step(self) -> bool:
         """Whether its replicas share weights or tokens, and so wait for each other, every turn."""
-        return self.sharding >= 2 or bool(self.cp * self.tp % (self.ep * self.expert_tp))
+        trades = bool(self.cp * self.tp % (self.ep * self.expert_tp))
+        return self.sharding >= 2 or self.tiers.streams or trades
 
     def lines_up_with(self, other: "Stage") -> bool:
         """Whether each of its ranks has the same tokens as the other's rank in that place."""
@@ -251,6 +245,26 @@ class Plan(Value):
             )
         return self
 
+    @model_validator(mode="after")
+    def _offloads_what_it_trains(self) -> Self:
+        for tiers in (stage.tiers for stage in self.stages):
+            if self.job.trains_all and tiers.weights != tiers.gradients == "device":
+                raise ValueError("trained weights can leave the device only with their gradients")
+        return self
+
+    def streams(self, stage: Stage) -> bool:
+        """Whether the stage's units pass through a few buffers."""
+        return stage.tiers.streams or self.job.forward_only
+
+    @property
+    def by_layer(self) -> bool:
+        """Whether all micro-batches pass through a unit before the next. Stages would idle so."""
+        return len(self.stages) == 1 and self.streams(self.stages[0])
+
+    @property
+    def offloads(self) -> bool:
+        return any(stage.tiers.used for stage in self.stages)
+
     @property
     def regroups(self) -> bool:
         """Whether the stages cut a micro-batch up in different ways."""
@@ -290,10 +304,11 @@ class Plan(Value):
             micro_batch=self.micro_batch,
             schedule=self.schedule,
             chunks=len(stage.chunks),
-            zero=stage.zero,
+            zero=stage.tiers.level(stage.zero),
             shard_width=stage.shard_width,
             selective=stage.selective,
             leads=self.leads,
+            tiers=stage.tiers if stage.tiers.used else None,
         )
 
     def chunk_units(self, chunk: Chunk) -> range:

@@ -6,10 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from meshfit.values import Index, NonNegative, Value
+from meshfit.values import Index, NonNegative, Positive, Value
 
 BETAS = (0.9, 0.95)
 EPSILON = 1e-8
+# Of forward-only tuning: how far the weights are perturbed, and the rate unless one is given.
+PERTURBATION, FORWARD_ONLY_LR = 1e-3, 1e-6
 _FEISTEL_ROUNDS = 6
 
 
@@ -20,6 +22,7 @@ class Recipe(Value):
     weight_decay: NonNegative = 0.0
     clip: NonNegative = 1.0  # The largest gradient norm; 0 leaves gradients as they are.
     aux_loss: NonNegative = 0.0  # The weight of the routers' balancing loss.
+    lora_alpha: Positive | None = None  # None means twice the rank.
     seed: Annotated[Index, Field(lt=2**63)] = 0
 
     def lr_at(self, step: int, steps: int) -> float:
@@ -34,6 +37,11 @@ class Recipe(Value):
             "cosine": (1.0 + math.cos(math.pi * progress)) / 2,
         }
         return self.lr * decay[self.lr_schedule]
+
+
+def derived_seed(*parts: int | str) -> int:
+    """A seed of its own for each combination, the same everywhere."""
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:4])
 
 
 def step_samples(seed: int, taken: int, global_batch: int, samples: int) -> list[int]:

@@ -5,16 +5,18 @@ A turn is a list of operations on single units.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from meshfit.training.layout import Layout
 from meshfit.training.plan import EMBEDDING, Plan, Stage
+from meshfit.training.tiers import block_slots
 
 
 class Do(Enum):
+    FETCH = "start to bring the rank's slice of the unit's weights from their tier"
     GATHER = "start to fetch the unit's whole weights; its forward or backward waits for them"
     RELEASE = "free the gathered weights"
     FORWARD = "run the unit, and keep what its backward needs"
@@ -121,6 +123,9 @@ def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list
     first, last = (EMBEDDING, plan.head) if turn.do is Do.FORWARD else (plan.head, EMBEDDING)
     if turn.do is Do.WEIGHTS:  # It passes nothing between the stages.
         first, last = units[0], units[-1]
+    if plan.streams(stage):
+        batches = range(micro_batches) if plan.by_layer else [turn.micro_batch]
+        return list(_streamed(plan, stage, turn, units, batches, ends=(first, last)))
     gathered, released = _fetched(plan, stage, turn, units)
     finishes = turn.do is (Do.WEIGHTS if plan.schedule == "zero-bubble" else Do.BACKWARD)
     due = stage.sharding >= 2 or turn.micro_batch == micro_batches - 1
@@ -146,12 +151,49 @@ def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list
     return [Op(do, turn.micro_batch, unit, turn.do is not Do.FORWARD) for do, unit in steps]
 
 
+def slot_of(plan: Plan, stage: Stage, unit: int) -> int:
+    """Which buffer a streamed unit has. The embedding and the head take turns in the last."""
+    count = block_slots(stage.tiers, len(stage.ranks))
+    return count if unit in (EMBEDDING, plan.head) else unit % count
+
+
+def _streamed(
+    plan: Plan,
+    stage: Stage,
+    turn: Turn,
+    units: list[int],
+    batches: Sequence[int],
+    ends: tuple[int, int],
+) -> Iterator[Op]:
+    """A unit sets out as soon as its buffer is free."""
+    backward, (_, released) = turn.do is Do.BACKWARD, _fetched(plan, stage, turn, units)
+    op = partial(Op, micro_batch=turn.micro_batch, backward=backward)
+    slots, fetched = [slot_of(plan, stage, unit) for unit in units], 0
+    if backward and plan.shares_embedding:
+        yield op(Do.GATHER, unit=EMBEDDING)
+    for at, unit in enumerate(units):
+        reach = min(len(units), at + block_slots(stage.tiers, len(stage.ranks)))
+        while fetched < reach and slots[fetched] not in slots[at:fetched]:
+            yield op(Do.FETCH, unit=units[fetched])
+            fetched += 1
+        yield from (op(Do.GATHER, unit=each) for each in units[at : min(at + 2, fetched)])
+        if at == 0 and unit != ends[0]:
+            yield op(Do.RECEIVE, unit=unit)
+        yield from (op(turn.do, micro_batch=number, unit=unit) for number in batches)
+        if unit == units[-1] != ends[1]:
+            yield op(Do.SEND, unit=unit)
+        if unit in released:
+            yield op(Do.RELEASE, unit=unit)
+        if backward:
+            yield op(Do.REDUCE, unit=unit)
+
+
 def _fetched(plan: Plan, stage: Stage, turn: Turn, units: list[int]) -> tuple[set[int], set[int]]:
     """The units whose weights the turn gathers, and those whose weights it releases."""
     if turn.do is Do.WEIGHTS:  # A weight's gradient does not depend on the weight.
         return set(), set()
     forward = turn.do is Do.FORWARD
-    if stage.sharding < 3:
+    if stage.sharding < 3 and not plan.streams(stage):
         # Levels 1 and 2 keep whole weights, but each replica has updated only its own slice.
         stale = stage.sharding > 0 and forward and turn.micro_batch == 0
         return set(units) if stale else set(), set()
@@ -163,9 +205,15 @@ def _fetched(plan: Plan, stage: Stage, turn: Turn, units: list[int]) -> tuple[se
 def table(plan: Plan, index: int, micro_batches: int) -> list[Op]:
     """Everything that stage `index` does in one step, in order."""
     stage = plan.stages[index]
-    every_turn = turns(plan.layout(stage), index, micro_batches)
+    every_turn = _turns_of(plan, index, micro_batches)
     passes = [op for turn in every_turn for op in operations(plan, stage, turn, micro_batches)]
     return [*_gathering_once(passes), Op(Do.UPDATE)]
+
+
+def _turns_of(plan: Plan, index: int, micro_batches: int) -> list[Turn]:
+    if plan.by_layer:  # Each stands for all the micro-batches.
+        return [Turn(do, micro_batches - 1) for do in (Do.FORWARD, Do.BACKWARD)]
+    return turns(plan.layout(plan.stages[index]), index, micro_batches)
 
 
 def _gathering_once(ops: list[Op]) -> Iterator[Op]:
@@ -182,11 +230,11 @@ def _gathering_once(ops: list[Op]) -> Iterator[Op]:
 def evaluation_table(plan: Plan, index: int, micro_batches: int) -> list[Op]:
     """Forward passes alone. Nothing stays gathered, since no backward follows."""
     stage, ops = plan.stages[index], []
-    for turn in turns(plan.layout(stage), index, micro_batches):
+    for turn in _turns_of(plan, index, micro_batches):
         if turn.do is not Do.FORWARD:
             continue
         ops += operations(plan, stage, turn, micro_batches)
-        if stage.sharding == 3:
+        if stage.sharding == 3 or plan.streams(stage):
             units = list(plan.chunk_units(stage.chunks[turn.chunk]))
             gathered, released = _fetched(plan, stage, turn, units)
             ops += [Op(Do.RELEASE, turn.micro_batch, unit) for unit in sorted(gathered - released)]

@@ -3,7 +3,6 @@
 Filling the cache takes the cores several times as long, and pushes the training data out of it.
 """
 
-import contextlib
 import errno
 import io
 import mmap
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from meshfit.files import bypass_cache
 from meshfit.units import MIB
 
 _BUFFER_BYTES, _BLOCK_BYTES = 16 * MIB, 4096
@@ -24,7 +24,7 @@ class DirectFile:
         self._file, self._buffer = io.FileIO(path, "w"), mmap.mmap(-1, _BUFFER_BYTES)
         self._bytes = np.frombuffer(self._buffer, np.uint8)  # Copying through it frees the GIL.
         self.size = self._held = 0
-        self._direct = self._bypass_cache(True)
+        self._direct = bypass_cache(self._file.fileno(), True)
 
     def write(self, content: memoryview) -> None:
         left = np.frombuffer(content, np.uint8)
@@ -53,13 +53,7 @@ class DirectFile:
             except OSError as error:
                 if not (self._direct and error.errno == errno.EINVAL):
                     raise
-                self._direct = self._bypass_cache(False)  # It wants another alignment.
+                self._direct = bypass_cache(
+                    self._file.fileno(), False
+                )  # It wants another alignment.
         self._held = 0
-
-    def _bypass_cache(self, wanted: bool) -> bool:
-        with contextlib.suppress(ImportError, AttributeError, OSError):
-            import fcntl
-
-            fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT * wanted)
-            return wanted
-        return False

@@ -89,7 +89,10 @@ class Keeper:
 
     def _spare_bytes(self) -> float:
         """This rank's share of its host's free memory."""
-        cluster, own = self._prediction.plan.cluster, psutil.Process().memory_info().rss
+        plan = self._prediction.plan
+        if plan.job.memory_limit or any("disk" in stage.tiers.used for stage in plan.stages):
+            return 0.0  # Memory is what it is short of.
+        cluster, own = plan.cluster, psutil.Process().memory_info().rss
         slot = cluster.slots[self._rank]
         neighbours = len(slot.group.devices)
         free = min(psutil.virtual_memory().available, cgroup_memory_bytes() - neighbours * own)

@@ -19,9 +19,10 @@ from meshfit.runtime.checkpoints.manifest import (
     saved_steps,
     set_aside,
 )
-from meshfit.runtime.checkpoints.planners import WEIGHTS, LoadPlanner, Shards
+from meshfit.runtime.checkpoints.planners import LoadPlanner, Shards
 from meshfit.runtime.checkpoints.storage import Reader, first_cause
 from meshfit.runtime.cut import Box
+from meshfit.runtime.states.flat import WEIGHTS
 from meshfit.runtime.store import StateStore
 from meshfit.runtime.world import World
 
@@ -29,7 +30,7 @@ from meshfit.runtime.world import World
 def load_newest(
     world: World, store: StateStore, root: Path, keep: int, tell: Callable[[str], None]
 ) -> Manifest | None:
-    """None if the run must start from its first weights. The store then holds anything."""
+    """None if the run must start from its first weights. Its moments are then zero."""
     steps, damaged = world.on_first(lambda: saved_steps(root)), dict[Path, str]()
     manifest = None
     for folder in (checkpoint_path(root, step) for step in reversed(steps)):
@@ -45,6 +46,8 @@ def load_newest(
             f"No checkpoint is whole. {' '.join(damaged.values())} Restore one from a backup, or "
             f"move {root} away to start again."
         )
+    if manifest is None and damaged:  # One may have been read in part.
+        store.make_moments()
     instead = f"step {manifest.step:,}" if manifest else "the first weights"
 
     def put_away() -> None:
@@ -66,7 +69,7 @@ def load(world: World, store: StateStore, folder: Path) -> Manifest:
     reader = world.together(lambda: Reader(folder, manifest))
     shards = Shards.of(store, saving=False)
     try:
-        dcp.load({}, storage_reader=reader, planner=LoadPlanner(shards))
+        dcp.load({}, storage_reader=reader, planner=LoadPlanner(shards, store.memory.write))
     except CheckpointException as error:
         raise first_cause(error) from None
     wanted = set[str]().union(*world.collect(set(shards.shapes)))

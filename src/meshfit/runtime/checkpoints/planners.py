@@ -6,7 +6,7 @@ flat slices cover. So a checkpoint does not depend on the layout that wrote it.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import (
     LoadPlan,
+    ReadItem,
     SavePlan,
     TensorWriteData,
     WriteItem,
@@ -29,10 +30,10 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from meshfit.errors import MeshfitError
 from meshfit.runtime.checkpoints.manifest import DamagedError
 from meshfit.runtime.cut import Box, boxes
+from meshfit.runtime.states.flat import WEIGHTS
 from meshfit.runtime.store import StateStore
 from meshfit.units import MIB
 
-WEIGHTS = "weights/"
 # A piece is checked whole, so this bounds the memory that reading any part of one takes.
 PIECE_VALUES = 4 * MIB
 
@@ -48,12 +49,7 @@ class Shards:
     def of(cls, store: StateStore, saving: bool) -> "Shards":
         shards = cls()
         for state in store.states:
-            kinds = {
-                WEIGHTS: state.master,
-                "exp_avg/": state.exp_avg,
-                "exp_avg_sq/": state.exp_avg_sq,
-            }
-            for kind, held in kinds.items():
+            for kind, held in state.saved.items():
                 for place, box, values in state.pieces(
                     held, state.answered_for if saving else None
                 ):
@@ -99,9 +95,12 @@ class SavePlanner(dcp.DefaultSavePlanner):
 
 
 class LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, shards: Shards) -> None:
+    def __init__(
+        self, shards: Shards, write: Callable[[Tensor, Tensor], object] = Tensor.copy_
+    ) -> None:
+        """`write` gives a view its values, on whichever tier it is."""
         super().__init__(flatten_state_dict=False)
-        self._shards = shards
+        self._shards, self._write = shards, write
 
     def create_local_plan(self) -> LoadPlan:
         assert self.metadata is not None
@@ -123,3 +122,6 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         return self._shards.views[index]
+
+    def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
+        self._write(self.resolve_tensor(read_item).detach(), tensor)

@@ -47,6 +47,7 @@ class Saver:
 
     def __init__(self, world: World, store: StateStore, shelf: Shelf) -> None:
         self._world, self._shelf, self._shards = world, shelf, Shards.of(store, saving=True)
+        self._store = store
         # The steps' collectives go on meanwhile, so it needs a group of its own.
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT)
         self._snapshot = Snapshot[MetadataIndex]({}, 0)
@@ -62,7 +63,9 @@ class Saver:
         assert self._saving is None
         self._stall_s = 0.0
         with self._stalling():
-            self._snapshot, self._saving = Snapshot(self._shards.views, room_bytes), Future()
+            self._store.settle()
+            self._snapshot = Snapshot(self._shards.views, room_bytes, self._store.memory.read)
+            self._saving = Future()
             threading.Thread(target=self._run, args=(manifest, self._saving), daemon=True).start()
             if self._world.device.type != "cpu":  # There, copying costs the passes nothing.
                 threading.Thread(target=self._snapshot.copy, daemon=True).start()

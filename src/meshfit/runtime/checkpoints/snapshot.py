@@ -8,7 +8,7 @@ other end, as far as there is room. The update waits for the rest.
 import contextlib
 import functools
 import threading
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 import torch
@@ -18,8 +18,14 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Snapshot(Generic[Key]):
-    def __init__(self, views: Mapping[Key, Tensor], room_bytes: float) -> None:
-        self._live, self._room_bytes = dict(views), room_bytes
+    def __init__(
+        self,
+        views: Mapping[Key, Tensor],
+        room_bytes: float,
+        read: Callable[[Tensor], Tensor] = lambda view: view,
+    ) -> None:
+        """`read` gives the values of a view on any tier."""
+        self._live, self._room_bytes, self._read = dict(views), room_bytes, read
         self._wanted: Collection[Key] = views
         self._copies: dict[Key, Tensor] = {}
         self._in_hand = 0  # Live views that a thread is reading.
@@ -37,6 +43,7 @@ class Snapshot(Generic[Key]):
             yield copy
             return
         try:
+            view = self._read(view)
             yield view if view.is_cpu and view.is_contiguous() else to_host(view)
         finally:
             self._hand_back()
@@ -65,7 +72,7 @@ class Snapshot(Generic[Key]):
             self._room_bytes -= view.nbytes
             self._in_hand += 1
         try:
-            copy = to_host(view)
+            copy = to_host(self._read(view))
         except (RuntimeError, MemoryError):  # The host had less room than it seemed to.
             with self._changed:
                 self._live |= {key: view} if key in self._wanted else {}

@@ -159,7 +159,7 @@ class Reader(dcp.StorageReader):
             values = self._read(index.fqn, self._pieces[index])
             for item in readers:
                 part = Box(tuple(item.storage_offsets), tuple(item.lengths)).of(values)
-                planner.resolve_tensor(item).detach().copy_(part)
+                planner.commit_tensor(item, part)
         return _finished(None)
 
     def _read(self, key: str, piece: _Piece) -> Tensor:

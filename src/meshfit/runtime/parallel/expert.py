@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from meshfit.runtime.cut import Cut
-from meshfit.runtime.matmuls import Matmuls
+from meshfit.runtime.matmuls import Matmuls, adapters_of
 from meshfit.runtime.model import UnitModel
 from meshfit.runtime.parallel.exchange import Exchange, dealing, gathering, reordering
 from meshfit.runtime.parallel.lending import Loans
@@ -164,6 +164,10 @@ def _run_experts(module: Any, rows: Tensor, route: _Route, matmuls: Matmuls) -> 
 
     def project(inputs: Tensor, name: str) -> Tensor:
         product = grouped(inputs, getattr(module, name), ends, module.is_transposed)
+        down, up = adapters_of(module, name)
+        if down is not None and up is not None:
+            change = grouped(grouped(inputs, down, ends, False), up, ends, False)
+            product = torch.add(product, change, alpha=matmuls.adapter_scale)
         if not module.has_bias:
             return product
         biases: Tensor = getattr(module, f"{name}_bias")

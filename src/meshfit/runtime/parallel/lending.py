@@ -119,7 +119,8 @@ class _Shared(Function):
         gradient, (rows, ends) = gradients[0].contiguous(), ctx.saved_tensors
         weights, transposed, matmuls, loans = ctx.rest
         left, right = (rows.detach(), gradient) if transposed else (gradient, rows.detach())
-        matmuls.sink(weights, partial(_add, left=left, right=right, ends=ends, loans=loans))
+        if weights.requires_grad:
+            matmuls.sink(weights, partial(_add, left=left, right=right, ends=ends, loans=loans))
         return _product(gradient, weights, ends, transposed, loans), None, None, None, None, None
 
 

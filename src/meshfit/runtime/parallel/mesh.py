@@ -60,7 +60,8 @@ class Mesh:
         shares = self.stage.shard_fractions(dense.size)
         self.dense_replicas = Replicas(dense, shares, self.group("dense copies"), self.tensor)
         shares = self._expert_shares(experts)
-        self.expert_replicas = Replicas(experts, shares, self.group("expert copies"), Group())
+        copies = self.group("expert copies")
+        self.expert_replicas = Replicas(experts, shares, copies, self.expert_tensor)
 
     @property
     def is_left_out(self) -> bool:

@@ -35,10 +35,13 @@ class TensorAxis:
         self.key_heads: dict[nn.Module, tuple[int, ...]] = {}
 
     def cuts(self) -> dict[str, Cut]:
-        by_rank = [self._cuts_of(rank) for rank in range(self.group.size)]
+        by_rank = self.cuts_by_rank()
         return {
             name: among([cuts[name] for cuts in by_rank], self.group.index) for name in by_rank[0]
         }
+
+    def cuts_by_rank(self) -> list[dict[str, Cut]]:
+        return [self._cuts_of(rank) for rank in range(self.group.size)]
 
     def _cuts_of(self, rank: int) -> dict[str, Cut]:
         cuts = {name: Cut.of(shape) for name, shape in self._model.shapes.items()}

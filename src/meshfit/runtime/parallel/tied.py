@@ -7,24 +7,23 @@ import math
 
 import torch
 
-from meshfit.runtime.flat_state import FlatState, slice_edges
 from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.states.flat import slice_edges
 from meshfit.training.plan import Plan, Stage
 from meshfit.units import even_runs
 
 _VALUES_AT_ONCE = 2**22
 
 
-def sum_tied(plan: Plan, mesh: Mesh, state: FlatState) -> None:
+def sum_tied(plan: Plan, mesh: Mesh, shape: tuple[int, ...], gradient: torch.Tensor) -> None:
     """Every rank of the two stages must call this. Both ends come to the same bits."""
     first, last, group = plan.stages[0], plan.stages[-1], mesh.group("tied")
     if first.shards_like(last):
-        group.all_reduce(state.gradient)()
+        group.all_reduce(gradient)()
         return
-    (place,) = state.places
     own, other, offset = (last, first, 0) if mesh.index else (first, last, len(first.ranks))
-    mine, own_copy, own_copies = _held(plan, own, mesh.place, place.cut.whole)
-    theirs = [_held(plan, other, at, place.cut.whole) for at in range(len(other.ranks))]
+    mine, own_copy, own_copies = _held(plan, own, mesh.place, shape)
+    theirs = [_held(plan, other, at, shape) for at in range(len(other.ranks))]
     for start in range(mine.start - mine.start % _VALUES_AT_ONCE, mine.stop, _VALUES_AT_ONCE):
         sends, parts = {}, {}
         for at, (run, copy, copies) in enumerate(theirs):
@@ -32,9 +31,9 @@ def sum_tied(plan: Plan, mesh: Mesh, state: FlatState) -> None:
             high = min(start + _VALUES_AT_ONCE, mine.stop, run.stop) - mine.start
             # Each copy of the state takes its term from one copy at the other end.
             if low < high and copy % own_copies == own_copy:
-                sends[offset + at] = state.gradient[low:high]
+                sends[offset + at] = gradient[low:high]
             if low < high and own_copy % copies == copy:
-                parts[offset + at] = state.gradient[low:high]
+                parts[offset + at] = gradient[low:high]
         terms = {peer: torch.empty_like(part) for peer, part in parts.items()}
         group.exchange(sends, terms)()
         for peer, part in parts.items():

@@ -11,7 +11,10 @@ from meshfit.cost.profile import shipped_profile
 from meshfit.hardware.device import Timing
 from meshfit.runtime.adamw import AdamState, adamw_step
 from meshfit.runtime.probing.clock import Test, samples_of, shortest_test_s, time_s
+from meshfit.runtime.tiers.porter import Porter
 from meshfit.runtime.world import World
+from meshfit.training.price.tier_time import UPDATE_PASSES
+from meshfit.training.tiers import Staging
 from meshfit.units import GB, MIB, TFLOP
 
 # Tests take turns, so that a passing disturbance spoils one sample of each and not all of one.
@@ -23,7 +26,7 @@ _THIN_ROWS = 16
 _STAGGER = 1040
 # A weight's side, a thick matmul's rows, and the buffers' bytes: more than any cache holds.
 _CPU_SIZES, _ACCELERATOR_SIZES = (1024, 256, 512 * MIB), (4096, 4096, 1024 * MIB)
-_COPIED_BYTES = 128 * MIB
+_COPIED_BYTES = _UPDATED_BYTES = 128 * MIB
 
 
 def time_devices(world: World, rounds: int = ROUNDS) -> tuple[Timing, ...]:
@@ -45,7 +48,8 @@ def time_devices(world: World, rounds: int = ROUNDS) -> tuple[Timing, ...]:
         "launch": lambda: [tiny + tiny for _ in range(_LAUNCHES)],
     }
     copies = {} if on_cpu else _copies(world.device)
-    took_s = _median_times(world, tests | copies, samples_of(rounds, least_s), least_s)
+    on_host = {} if on_cpu else {"host": _host_updates()}
+    took_s = _median_times(world, tests | copies | on_host, samples_of(rounds, least_s), least_s)
 
     # Two equations, for two unknowns: time = arithmetic / rate + the weight's bytes / bandwidth.
     byte_s = took_s["update"] / (shipped_profile("cpu").shared["update_passes"] * size)
@@ -58,6 +62,9 @@ def time_devices(world: World, rounds: int = ROUNDS) -> tuple[Timing, ...]:
         matmul_gb_per_s=4 * side**2 / weight_s / GB,
         memory_gb_per_s=1 / byte_s / GB,
         launch_s=took_s["launch"] / _LAUNCHES,
+        host_update_gb_per_s=UPDATE_PASSES * _UPDATED_BYTES / took_s["host"] / GB
+        if on_host
+        else None,
         **{name: _COPIED_BYTES / took_s[name] / GB for name in copies},
     )
     return tuple(world.collect(timing))
@@ -95,6 +102,18 @@ def _copies(device: torch.device) -> dict[str, Test]:
         "to_device_gb_per_s": partial(own.copy_, host, non_blocking=True),
         "to_host_gb_per_s": partial(host.copy_, own, non_blocking=True),
     }
+
+
+def _host_updates() -> Test:
+    """As offloading makes them: a chunk on each of its threads."""
+    threads = Staging.of(on_cpu=False).up_threads
+    porter = Porter(torch.device("cpu"), torch.zeros(threads, 0))
+    chunks = torch.full((threads, 4, _UPDATED_BYTES // 4 // threads + _STAGGER), 1e-3)
+
+    def update(chunk: torch.Tensor, _: torch.Tensor) -> None:
+        adamw_step([AdamState(*chunk[:, :-_STAGGER])], 1, lr=1e-6, weight_decay=0.0, shrink=2.0)
+
+    return lambda: [job.result() for job in porter.start(partial(update, c) for c in chunks)]
 
 
 def _bf16_tflops(device: torch.device, side: int, least_s: float) -> float | None:

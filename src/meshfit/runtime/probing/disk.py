@@ -1,34 +1,37 @@
-"""Times the disk, on a file that has no name and so cannot be left behind."""
+"""Times the disk as offloading uses it: past the page cache, with a few chunks on their way."""
 
+import contextlib
+import mmap
 import os
-import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from meshfit.errors import RunError
+from meshfit.runtime.tiers.scratch import Scratch
 from meshfit.units import GB, MIB
 
-_BLOCK_BYTES, _MOST_BYTES = 8 * MIB, 512 * MIB
+_CHUNK_BYTES, _THREADS, _ROUND_BYTES, _MOST_BYTES = 4 * MIB, 3, 96 * MIB, 1536 * MIB
 _ENOUGH_S = 0.5
 
 
 def time_disk(folder: Path, least_s: float) -> tuple[float | None, float | None]:
-    """The GB/s of writing and of reading. None where the folder or the system does not allow it."""
-    block = os.urandom(_BLOCK_BYTES)  # Some file systems compress.
-    try:
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            start, written, step = time.perf_counter(), 0, 1
-            while written < _MOST_BYTES and time.perf_counter() < start + max(_ENOUGH_S, least_s):
-                written += sum(file.write(block) for _ in range(step))
-                os.fsync(file.fileno())
-                step = written // _BLOCK_BYTES or 1
-            write_gb_per_s = written / (time.perf_counter() - start) / GB
-            if not hasattr(os, "posix_fadvise"):
-                return write_gb_per_s, None
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # Empties the cache.
-            file.seek(0)
-            start, into = time.perf_counter(), bytearray(_BLOCK_BYTES)
-            while file.readinto(into):
-                pass
-            return write_gb_per_s, written / (time.perf_counter() - start) / GB
-    except OSError:
-        return None, None
+    """The GB/s of writing and of reading. None where the folder does not allow it."""
+    with contextlib.suppress(RunError), contextlib.ExitStack() as stack:
+        file = stack.enter_context(contextlib.closing(Scratch(folder)))
+        threads = stack.enter_context(ThreadPoolExecutor(_THREADS))
+        chunk = mmap.mmap(-1, _CHUNK_BYTES)
+        chunk.write(os.urandom(_CHUNK_BYTES))  # Some file systems compress.
+
+        def time_s(move: Callable[[int, memoryview], None], first: int) -> float:
+            start_s, offsets = time.perf_counter(), range(first, file.size, _CHUNK_BYTES)
+            list(threads.map(lambda offset: move(offset, memoryview(chunk)), offsets))
+            return time.perf_counter() - start_s
+
+        # The first writing also allocates, which only a run's first step does.
+        first_s = 0.0
+        while file.size < _MOST_BYTES and first_s < max(_ENOUGH_S, least_s):
+            first_s += time_s(file.write, file.extend(_ROUND_BYTES))
+        return file.size / time_s(file.write, 0) / GB, file.size / time_s(file.read, 0) / GB
+    return None, None

@@ -1,6 +1,7 @@
 """Works out the memory of one of a stage's ranks at its peak."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,9 +11,22 @@ from meshfit.training.price.memory import Memory, RankMemory, Room
 from meshfit.training.price.own_peak import OwnPeak
 from meshfit.training.price.peak import Peak
 from meshfit.training.price.plan_time import replica_kinds
-from meshfit.training.price.setting import Setting
+from meshfit.training.price.setting import Content, Setting
+from meshfit.training.price.streamed_peak import StreamedPeak
+from meshfit.training.price.tier_bytes import (
+    counts_of,
+    even_shares,
+    frozen_bytes,
+    kept_of,
+    slot_bytes,
+    staging_bytes,
+    visiting_bytes,
+)
 from meshfit.training.price.work import EMBEDDING_KIND, FP32_BYTES, HEAD_KIND
 from meshfit.units import GIB, apportion, ceil_div
+
+# What the command itself holds beside a CPU's ranks, and the process that they are forked from.
+LAUNCHER_GIB = 0.35
 
 
 class Holding(NamedTuple):
@@ -43,8 +57,12 @@ class Footprint:
         )
         self._usable_gib = self._device.memory_gib * self._constants.usable_share
         self._allowed_gib = self._usable_gib * (1 - setting.memory_margin)
-        self._works = setting.works(split)
-        self._shares = (1 / layout.shards, 1 / layout.expert_shards)
+        if limit_gib := job.memory_limit:
+            if setting.cluster.on_cpu:
+                ranks = max(len(group.devices) for group in setting.cluster.groups)
+                limit_gib = max(0.0, limit_gib - LAUNCHER_GIB) / ranks
+            self._allowed_gib = min(self._allowed_gib, limit_gib * (1 - setting.memory_margin))
+        self._works, self._shares = setting.works(split), even_shares(layout)
         if state_share is not None and self._level:
             self._shares = (state_share, state_share)
         rows = ceil_div(job.global_batch, layout.dp)
@@ -54,6 +72,7 @@ class Footprint:
         # gloo receives each other rank's term whole, and a replica that drifts starts on them all.
         self._terms = (layout.shards - 1) * (holding.drifts and setting.cluster.on_cpu)
         kind = OwnPeak if setting.engine.own_runtime else Peak
+        kind = StreamedPeak if layout.tiers or job.forward_only else kind
         self._peak = kind(setting, layout, device_id, max(1, holding.rows), holding.micro_batches)
         self._stream_bytes = self._constants.stream_slack * self._peak.hidden_bytes
         self._states: dict[object, tuple[float, float, float, float]] = {}
@@ -61,14 +80,13 @@ class Footprint:
     def at(self, index: int, chunks: tuple[Chunk, ...], recomputed: Redone) -> RankMemory:
         """Stage `index`, with those layers."""
         contents = self._setting.contents(chunks, recomputed)
-        counts: dict[int, int] = {}
-        for content in contents:
-            for kind, count, _ in content:
-                counts[kind] = counts.get(kind, 0) + count
+        counts = counts_of(contents)
         key = tuple(counts.items())
         if key not in self._states:
-            self._states[key] = self._state(counts)
+            self._states[key] = self._with_slots(counts)
         *state, update_bytes = self._states[key]
+        host_bytes, disk_bytes = self._offloaded(index, contents)
+        state[2] += host_bytes * self._setting.cluster.on_cpu
         activations, logits, buffers = self._peak.at(index, contents, tuple(counts))
         # The update's temporaries take the activations' room.
         buffers = max(buffers, update_bytes - activations - logits)
@@ -80,7 +98,32 @@ class Footprint:
         needed_gib, over = (sum(memory) - loose) / GIB, sum(memory) - self._usable_gib * GIB
         if over > 0:
             memory = memory._replace(slack=slack - min(over, loose))
-        return RankMemory(memory, self._device, self._usable_gib, needed_gib, self._allowed_gib)
+        limits = self._usable_gib, needed_gib, self._allowed_gib
+        return RankMemory(memory, self._device, *limits, host_bytes, disk_bytes)
+
+    def _with_slots(self, counts: dict[int, int]) -> tuple[float, float, float, float]:
+        """As `_state`, of what is on the device."""
+        setting, layout, tiers = self._setting, self._layout, self._layout.tiers
+        weights, gradients, optimizer, update = self._state(counts)
+        if setting.job.trains_all and not tiers:
+            return weights, gradients, optimizer, update
+        if tiers and tiers.weights != "device":
+            weights -= frozen_bytes(setting, layout, counts, self._shares)
+        if tiers and tiers.gradients != "device":
+            kept = kept_of(setting, layout, counts, self._shares if self._level == 3 else (1, 1))
+            weights = (kept.frozen + kept.weights) * (tiers.weights == "device")
+            gradients, optimizer, update = 0.0, visiting_bytes(setting, tiers), 0.0
+        for_weights, for_gradients = slot_bytes(setting, layout, counts)
+        return weights + for_weights, gradients + for_gradients, optimizer, update
+
+    def _offloaded(self, index: int, contents: Sequence[Content]) -> tuple[float, float]:
+        """To the host, and to the disk."""
+        if not ((tiers := self._layout.tiers) and isinstance(self._peak, StreamedPeak)):
+            return 0.0, 0.0
+        kept = kept_of(self._setting, self._layout, counts_of(contents), self._shares)
+        sizes = kept.by_tier(tiers)
+        sizes[tiers.activations] += round(self._peak.stashed(index, contents))
+        return sizes["host"] + staging_bytes(self._setting, tiers), sizes["disk"]
 
     @cached_property
     def room(self) -> Room:
@@ -134,13 +177,16 @@ class Footprint:
         experts = sum(count * self._works[kind].expert_parameters for kind, count in counts.items())
         whole, owned = dense + experts, dense * self._shares[0] + experts * self._shares[1]
         wide = size if "pure-bf16" in setting.options else FP32_BYTES
+        frozen = 0.0
+        if not setting.job.trains_all:
+            frozen = frozen_bytes(setting, self._layout, counts, self._shares)
         if level == 3:
-            return owned * wide, owned * wide, owned * 2 * wide, 0.0
+            return frozen + owned * wide, owned * wide, owned * 2 * wide, 0.0
         gradient_bytes = setting.gradient_bytes
         if setting.engine.keeps_narrow_gradients and gradient_bytes > size:
             gradient_bytes += size
         return (
-            whole * size,
+            frozen + whole * size,
             (owned if level == 2 else whole) * gradient_bytes,
             owned * wide * (2 + (wide > size)),
             owned * wide * max(wide > setting.gradient_bytes, self._terms),

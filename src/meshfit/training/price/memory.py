@@ -38,6 +38,8 @@ class RankMemory(NamedTuple):
     # What it needs once the allocator has given back all that it can, and what a plan may need.
     needed_gib: float
     allowed_gib: float
+    host_bytes: float = 0.0  # That it offloads, with its staging buffers.
+    disk_bytes: float = 0.0
 
     @property
     def shortfall(self) -> str:

@@ -7,7 +7,9 @@ from typing import Annotated, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from meshfit.errors import NoFitError
+from meshfit.training.layout import Split
 from meshfit.training.price.prediction import Prediction
+from meshfit.training.price.work import FP32_BYTES
 from meshfit.units import GB, SECONDS_PER_HOUR
 from meshfit.values import NonNegative, Positive, Value
 
@@ -50,6 +52,14 @@ class Outlook(NamedTuple):
     goodput: float  # The share of the time that goes into steps which are kept.
 
 
+def checkpoint_bytes(prediction: Prediction) -> float:
+    model, job = prediction.plan.model, prediction.plan.job
+    if job.lora:
+        blocks = [prediction.setting.works(Split())[kind] for kind in model.pattern]
+        return _CHECKPOINT_BYTES * sum(w.parameters + w.expert_parameters for w in blocks)
+    return model.parameters * (FP32_BYTES if job.forward_only else _CHECKPOINT_BYTES)
+
+
 def outlook(prediction: Prediction, budget: Budget) -> Outlook:
     plan, step_s = prediction.plan, prediction.step_s
     cluster = plan.cluster
@@ -62,9 +72,7 @@ def outlook(prediction: Prediction, budget: Budget) -> Outlook:
             for _ in range(g.count)
         ]
         nodes = [rates[node] for node in prediction.setting.topology.nodes(ranks)]
-        save_s = (
-            plan.model.parameters * _CHECKPOINT_BYTES / (min(sum(nodes), _STORAGE_GB_PER_S) * GB)
-        )
+        save_s = checkpoint_bytes(prediction) / (min(sum(nodes), _STORAGE_GB_PER_S) * GB)
     between_s = budget.mtbf_hours * SECONDS_PER_HOUR / cluster.size
 
     def wall_s(every: int) -> float:

@@ -18,7 +18,7 @@ from meshfit.training.schedule import in_flight
 from meshfit.training.transfers import SENDS_IN_FLIGHT
 
 
-class _Transit(NamedTuple):
+class Transit(NamedTuple):
     """The bytes of a unit's state that exist only around its backward pass."""
 
     weights: float = 0.0
@@ -26,7 +26,7 @@ class _Transit(NamedTuple):
     arriving: float = 0.0  # gloo receives each other rank's term before it adds it.
 
 
-_NONE = _Transit()
+_NONE = Transit()
 
 
 class OwnPeak(Peak):
@@ -75,7 +75,10 @@ class OwnPeak(Peak):
 
     def logits(self, head: Work) -> float:
         (matmul,) = head.matmuls
-        return super().logits(head) + self._widened_bytes(matmul.inputs * matmul.outputs)
+        values, size = matmul.inputs * matmul.outputs, self._setting.value_bytes
+        if not self._setting.job.trains_all:  # The weight has no gradient.
+            return super().logits(head) - values * size * (size != FP32_BYTES)
+        return super().logits(head) + self._widened_bytes(values)
 
     def _parcels(self, index: int) -> float:
         """Between stages: what was sent and is not yet waited for, and what is expected."""
@@ -98,7 +101,8 @@ class OwnPeak(Peak):
         tied = (TIED_HEAD_KIND in kinds) * (table.weights + table.gradient)
         leaving = max(block.gradient + block.arriving, head.gradient + head.arriving)
         in_block = tied + 2 * block.weights + block.gradient + leaving
-        if (size := self._setting.value_bytes) != FP32_BYTES:  # Or it would be added in place.
+        size = self._setting.value_bytes
+        if size != FP32_BYTES and self._setting.job.trains_all:  # Or it would be added in place.
             values = max(self.layers[kind].largest_weight for kind in kinds)
             in_block += values * size + self._widened_bytes(values)
         at_loss = tied + head.weights + head.gradient + block.weights
@@ -109,7 +113,7 @@ class OwnPeak(Peak):
         below = table.weights + block.gradient + block.arriving
         return in_block, at_loss, table.gradient + max(below, table.arriving), leaving
 
-    def _transit(self, work: Work) -> _Transit:
+    def _transit(self, work: Work) -> Transit:
         """State that one rank has to itself keeps its gradient, and is gathered only to be cast."""
         setting, layout, level = self._setting, self._layout, self._level
         weights = gradient = arriving = 0.0
@@ -121,7 +125,7 @@ class OwnPeak(Peak):
                 weights += parameters * setting.value_bytes
             gradient += parameters * FP32_BYTES * (level >= 2 and shards > 1)
             arriving += parameters * FP32_BYTES * (1 - 1 / shards) * setting.cluster.on_cpu
-        return _Transit(weights, gradient, arriving)
+        return Transit(weights, gradient, arriving)
 
     def _widened_bytes(self, values: int) -> float:
         """A CPU casts a narrow gradient to fp32 before it adds it."""

@@ -2,11 +2,13 @@
 
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from meshfit.cost.profile import generation
+from meshfit.hardware.cluster import NodeGroup
 from meshfit.training.layout import Split
 from meshfit.training.plan import Plan
 from meshfit.training.price.footprint import stage_memory
@@ -20,6 +22,9 @@ from meshfit.training.price.step_time import Step
 from meshfit.training.price.unit_time import useful_flops
 from meshfit.training.price.work import EMBEDDING_KIND, HEAD_KIND
 from meshfit.units import GIB, SECONDS_PER_HOUR
+
+# Of an accelerator's host: a rank's process with its libraries, and the share that jobs can have.
+PROCESS_GIB, _HOST_SHARE = 3.0, 0.9
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,45 @@ class Prediction:
     def peak_memory_gib(self) -> float:
         return self.fullest.memory.total_gib
 
+    @cached_property
+    def _nodes_gib(self) -> list[tuple[NodeGroup, float, float]]:
+        """For each node that offloads, its ranks' host memory and their disk."""
+        cluster, host, disk = self.plan.cluster, Counter[int](), Counter[int]()
+        process_bytes, groups = PROCESS_GIB * GIB * (not cluster.on_cpu), {}
+        for stage, memory in zip(self.plan.stages, self.stage_memory, strict=True):
+            for slot in (cluster.slots[rank] for rank in stage.ranks) if stage.tiers.used else ():
+                groups[slot.node] = slot.group
+                host[slot.node] += round(memory.host_bytes + process_bytes)
+                disk[slot.node] += round(memory.disk_bytes)
+        return [(group, host[node] / GIB, disk[node] / GIB) for node, group in groups.items()]
+
+    @property
+    def node_gib(self) -> dict[str, float]:
+        """What offloading takes on the fullest node."""
+        _, host, disk = zip((None, 0.0, 0.0), *self._nodes_gib, strict=True)
+        return {"host": max(host), "disk": max(disk)}
+
+    @property
+    def host_needs_gib(self) -> tuple[float, float]:
+        """The host memory that a node must have, the system's included, and its free disk."""
+        return self.node_gib["host"] / _HOST_SHARE, self.node_gib["disk"]
+
+    @property
+    def host_shortfalls(self) -> list[str]:
+        """A size that the cluster does not state counts as enough."""
+        found = []
+        for group, host_gib, disk_gib in self._nodes_gib:
+            has_gib = math.inf if self.plan.cluster.on_cpu else group.host_memory_gib or math.inf
+            if (needs_gib := host_gib / _HOST_SHARE) > has_gib:
+                found.append(f"{needs_gib:,.1f} GiB of host memory, and has {has_gib:,.1f}")
+            if group.disk and disk_gib > group.disk.gib:
+                found.append(f"{disk_gib:,.2f} GiB of disk, and has {group.disk.gib:,.2f}")
+        return list(dict.fromkeys(found))[:2]
+
+    @property
+    def fits(self) -> bool:
+        return self.tightest.excess_gib <= 0 and not self.host_shortfalls
+
     @property
     def tokens_per_s(self) -> float:
         job = self.plan.job
@@ -154,6 +198,7 @@ class Prediction:
             "data": f"exchanging gradients and weights over {data_link}",
             "pipeline": "the pipeline's stages waiting for each other",
             "update": "the optimizer's update",
+            "offload": f"waiting for the {'disk' if self.node_gib['disk'] else 'host'}",
             "stragglers": "waiting for the slowest of the devices",
         }[cause]
 
@@ -169,6 +214,8 @@ class Prediction:
             "memory_gib": {
                 kind: size / GIB for kind, size in self.fullest.memory._asdict().items()
             },
+            "host_gib": self.node_gib["host"],
+            "disk_gib": self.node_gib["disk"],
             "sent_gib": {axis: size / GIB for axis, size in busiest._asdict().items()},
             "usd_per_hour": plan.cluster.usd_per_hour,
             "usd_per_billion_tokens": self.usd_per_billion_tokens,

@@ -26,6 +26,7 @@ class Times(NamedTuple):
     data: float = 0.0
     pipeline: float = 0.0  # Waiting for another stage.
     update: float = 0.0
+    offload: float = 0.0  # Waiting for the host or the disk.
     stragglers: float = 0.0  # Waiting for the slowest of many devices.
 
     @property

@@ -96,7 +96,9 @@ def _forward(
 
 def _of_state(setting: Setting, stage: Placed, micro_batches: int) -> list[Sent]:
     layout, level, parts = stage.layout, setting.level(stage.layout), []
-    works, reductions = setting.works(layout.split), micro_batches if level >= 2 else 1
+    streams = bool(layout.tiers and layout.tiers.streams)
+    micro_batches = 1 if streams and layout.pp == 1 else micro_batches
+    works, reductions = setting.works(layout.split), micro_batches if level >= 2 or streams else 1
 
     def sharing(parameters: int, shards: int, copies: int, gathers: int) -> float:
         own = parameters * (stage.state_share if stage.state_share and shards > 1 else 1 / shards)
@@ -112,6 +114,9 @@ def _of_state(setting: Setting, stage: Placed, micro_batches: int) -> list[Sent]
             data = sharing(work.parameters, layout.shards, layout.copies, gathers)
             if experts := work.expert_parameters:
                 data += sharing(experts, layout.expert_shards, layout.expert_copies, gathers)
+            if level == 3:
+                data += gathers * _gathered(work.frozen_bytes, layout.shards)
+                data += gathers * _gathered(work.frozen_expert_bytes, layout.expert_shards)
             summed = 2 * _gathered(work.common_parameters, layout.split.tp)
             summed = setting.engine.own_runtime * (summed + work.swapped_parameters) * FP32_BYTES
             parts.append(Sent(tensor=count * reductions * summed, data=count * data))

@@ -73,7 +73,7 @@ class Setting:
         )
 
     def changed(self, **changes: Any) -> "Setting":
-        """With another `own_profile`, `model`, or `job` of the same precision."""
+        """With another `own_profile`, `model`, or `job` of the same precision and method."""
         other = Setting.__new__(Setting)
         names = (
             "model",
@@ -179,6 +179,9 @@ class Setting:
                 fp8=self.job.precision == "fp8",
                 vocab_multiple=self.engine.vocab_multiple,
                 own_runtime=self.engine.own_runtime,
+                lora=self.job.lora or 0,
+                packed=bool(self.job.quantize),
+                forward_only=self.job.forward_only,
             )
             self._shapes[key] = unit_works(self.model, key, style)
         works: list[Work] = self._shapes[key]

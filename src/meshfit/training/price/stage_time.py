@@ -11,6 +11,7 @@ from meshfit.training.price.pipeline import Pace, StageClock
 from meshfit.training.price.replica_time import Replica, Times, Turns
 from meshfit.training.price.setting import Content, Setting
 from meshfit.training.price.state_time import Skew, State
+from meshfit.training.price.tier_time import TieredState
 from meshfit.training.price.volumes import hidden_bytes
 
 # What each of some replicas, which wait for each other in every turn, has in one micro-batch.
@@ -42,6 +43,8 @@ def state_of(
     skew: Skew | None = None,
     own: tuple[str, ...] = (),
 ) -> State:
+    if layout.tiers or setting.job.forward_only:
+        return setting.kept(TieredState, layout, as_range(tuple(ranks)), skew, own)
     layout = Layout(*layout[:3], zero=layout.zero, shard_width=layout.shard_width)
     return setting.kept(State, layout, setting.topology.first_like(ranks), skew, own)
 
@@ -179,7 +182,8 @@ class StageTime:
                 times = times.plus(replica.causes(content, load, self._layout.selective), count)
         between = Times(launch=2 * turn_s, pipeline=max(0.0, sum(self._sends.blocked) - 2 * turn_s))
         times = times.plus(between, self._counts.total() * len(self._contents))
-        return times._replace(data=max(0.0, self.pace.busy - sum(times)))
+        rest_s = max(0.0, self.pace.busy - sum(times))
+        return times._replace(**{"offload" if self._layout.tiers else "data": rest_s})
 
 
 def _total_s(chunks: Sequence[Turns]) -> float:

@@ -30,6 +30,7 @@ class Ends(NamedTuple):
     reduce_s: float
     update_s: float
     after_s: float
+    offload_s: float = 0.0
 
 
 class Skew(NamedTuple):
@@ -177,6 +178,11 @@ class State:
             if work.expert_parameters:
                 experts = self._sharing(work.expert_parameters, *self._experts)
                 wire = Wire._make(map(sum, zip(wire, experts, strict=True)))
+            if self._level == 3 and work.frozen_bytes:
+                frozen_s = self._gather_s(self.dense[0], work.frozen_bytes)
+                if work.frozen_expert_bytes:
+                    frozen_s += self._gather_s(self._experts[0], work.frozen_expert_bytes)
+                wire = wire._replace(gather=wire.gather + frozen_s)
             if self._setting.engine.own_runtime and self._tensor.size > 1:
                 wire = wire._replace(local=wire.local + self._common_s(work))
             self._wires[kind] = wire
@@ -199,6 +205,8 @@ class State:
         return shards.size * shards.gather_s(size / (shards.size - 1))
 
     def _sharing(self, parameters: int, shards: Group, copies: Group) -> Wire:
+        if not parameters and not self._setting.job.trains_all:
+            return Wire()
         setting = self._setting
         size, ranks = parameters * setting.gradient_bytes, shards.size * copies.size
         # NCCL adds as it transfers. Levels 2 and 3 also clear a buffer, and add to their slice.

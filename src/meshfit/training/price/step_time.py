@@ -77,7 +77,7 @@ def once_s(setting: Setting, layout: Layout, first: Sequence[int], last: Sequenc
 def updated_s(turns_end_s: Sequence[float], ends: Sequence[Ends]) -> float:
     """Clipping needs every stage's gradients, so no update starts before the last has them."""
     reduced_s = max(end_s + each.reduce_s for end_s, each in zip(turns_end_s, ends, strict=True))
-    return reduced_s + max(each.update_s + each.after_s for each in ends)
+    return reduced_s + max(each.update_s + each.after_s + each.offload_s for each in ends)
 
 
 class _Crew:
@@ -178,8 +178,9 @@ class Step:
     def times(self) -> Times:
         """Where the busiest stage's step goes. The parts add up to the step's time."""
         stage, constants = self._stages[self.busiest], self._setting.constants
-        before_s, reduce_s, update_s, after_s = stage.ends
-        ends = Times(launch=constants.step_s, update=update_s, data=before_s + reduce_s + after_s)
+        before_s, reduce_s, update_s, after_s, offload_s = stage.ends
+        data_s = before_s + reduce_s + after_s
+        ends = Times(launch=constants.step_s, update=update_s, offload=offload_s, data=data_s)
         times, level_s = (
             stage.causes(constants.turn_s).plus(ends),
             self.total_s / straggling(self._setting),

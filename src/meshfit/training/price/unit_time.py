@@ -16,6 +16,7 @@ from meshfit.training.price.work import (
     Heads,
     Matmul,
     Work,
+    adapted,
     attended_pairs,
 )
 from meshfit.units import MIB, ceil_div
@@ -38,6 +39,8 @@ _FUSED_LOGIT_PASSES = 3
 _EXCHANGE_OPERATORS = 2
 # At a stop of meshfit's ring, a document is two or three tiles, each with its views and its merge.
 _STOP_OPERATORS = 60
+# Expanding a 4-bit value: its code is widened and looked up, and the result is then scaled.
+_LOOKUP_BYTES, _EXPANDING_PASSES = 4.5, 3
 
 
 class Pass(NamedTuple):
@@ -67,7 +70,9 @@ def price_unit(
         return Unit(Pass(), Pass(), Pass())
     if kind in (HEAD_KIND, TIED_HEAD_KIND):
         return _head(setting, kernels, work, load.labelled / split.cp)
-    return _block(setting, kernels, work, split, load, crowding, kind == EMBEDDING_KIND)
+    unit = _block(setting, kernels, work, split, load, crowding, kind == EMBEDDING_KIND)
+    # The pass with the other sign stands in for the backward one.
+    return Unit(*[unit.forward] * 3) if setting.job.forward_only else unit
 
 
 def loss_chunk_tokens(setting: Setting, vocab: int) -> int:
@@ -83,7 +88,8 @@ def useful_flops(work: Work, load: Load, tokens: int) -> float:
         for a in work.attentions
         for length, count in load.documents
     )
-    return 3 * (matmuls + attention + tokens * work.scan_flops)
+    passes = 2 if work.frozen_bytes else 3  # A frozen weight has no gradient to compute.
+    return passes * matmuls + 3 * (attention + tokens * work.scan_flops)
 
 
 def _block(
@@ -98,6 +104,16 @@ def _block(
     tokens = load.tokens / split.cp
     linears = [_linear_s(kernels, m, tokens * (crowding if m.routed else 1)) for m in work.matmuls]
     forward_s, inputs_s, weights_s = map(sum, zip(Linear(0, 0, 0), *linears, strict=True))
+    if rank := setting.job.lora:
+        rows = [(m, tokens * (crowding if m.routed else 1)) for m in adapted(work)]
+        thin = [_linear_s(kernels, m._replace(outputs=rank), n) for m, n in rows]
+        again_s = sum(each.forward for each in thin)  # The backward pass makes A x anew.
+        thin += [_linear_s(kernels, m._replace(inputs=rank), n) for m, n in rows]
+        there_s, back_s, weights_s = map(sum, zip(Linear(0, 0, 0), *thin, strict=True))
+        expanding_bytes = _LOOKUP_BYTES + _EXPANDING_PASSES * setting.value_bytes
+        expanding_s = kernels.memory_s(work.expanded * expanding_bytes)
+        forward_s += there_s + expanding_s
+        inputs_s += back_s + again_s + expanding_s
     attention_s = kernels.attention_s(
         tokens * work.scan_flops / 2 / _ATTENTION_TILE, _ATTENTION_TILE
     )
@@ -152,6 +168,8 @@ def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Un
     )
     linear = kernels.linear_s(labelled / chunks, matmul.inputs, matmul.outputs)
     forward_s, inputs_s, weights_s = (chunks * each_s for each_s in linear)
+    if not setting.job.trains_all:  # Forward alone, the second pass is as long as the inputs' one.
+        weights_s = 0.0
     logit_bytes = setting.constants.logit_passes * FP32_BYTES
     if "fused-loss" in setting.options:
         logit_bytes = min(logit_bytes, 2 * _FUSED_LOGIT_PASSES * size)
@@ -159,7 +177,7 @@ def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Un
     traffic_s, operators = kernels.memory_s(labelled * moved_bytes), 3 * work.operators
     operators += chunks * _LOSS_OPERATORS
     # In fp32, a chunk's matmul adds its own result in place.
-    adds = chunks * (not chunked or size != FP32_BYTES)
+    adds = chunks * (not chunked or size != FP32_BYTES) * setting.job.trains_all
     adding_s = adds * _adding_s(setting, kernels, matmul.inputs * matmul.outputs)
     issued = partial(_with_host, kernels, operators)
     if chunked:  # The loss and its gradients are computed together, in the backward operation.

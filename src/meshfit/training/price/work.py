@@ -29,6 +29,7 @@ _SCAN_TOKENS = 128
 _LENDING_OPERATORS = 2
 # Rows are read and written to be sorted where their experts are, and again to go home.
 _AT_EXPERT_PASSES = 4
+_PACKED_BYTES, _VALUES_A_SCALE, _ADAPTER_OPERATORS = 0.5, 64, 2
 
 
 class Style(NamedTuple):
@@ -44,6 +45,9 @@ class Style(NamedTuple):
     fp8: bool = False
     vocab_multiple: int = 1
     own_runtime: bool = False
+    lora: int = 0  # The adapters' rank.
+    packed: bool = False  # Their base's matrices are in 4 bits.
+    forward_only: bool = False
 
 
 class Matmul(NamedTuple):
@@ -82,7 +86,7 @@ class Heads(NamedTuple):
 class Work(NamedTuple):
     """A forward pass. Bytes and operations are for one of the rank's tokens."""
 
-    parameters: int = 0
+    parameters: int = 0  # That have gradients.
     expert_parameters: int = 0
     matmuls: tuple[Matmul, ...] = ()
     attentions: tuple[Heads, ...] = ()
@@ -99,6 +103,10 @@ class Work(NamedTuple):
     working_bytes: float = 0.0  # A feed-forward's gradients, while it still has all it saved.
     common_parameters: int = 0  # Every tensor rank has these.
     swapped_parameters: int = 0  # The copies that other tensor ranks have of its key heads.
+    # The other weights as they are kept, and the values of those that are remade for each use.
+    frozen_bytes: float = 0.0
+    frozen_expert_bytes: float = 0.0
+    expanded: int = 0
 
 
 def _sum(*works: Work) -> Work:
@@ -111,7 +119,37 @@ def unit_works(model: Architecture, split: Split, style: Style) -> list[Work]:
     """The work of each kind of unit."""
     rank = _Rank(model, split, style)
     blocks = (_sum(*map(rank.sublayer, block.sublayers)) for block in model.kinds)
-    return [*blocks, rank.embedding(), rank.head(tied=False), rank.head(tied=True)]
+    ends = [rank.embedding(), rank.head(tied=False), rank.head(tied=True)]
+    if not (style.lora or style.forward_only):
+        return [*blocks, *ends]
+    frozen = [_frozen(work, style, adapted(work) * bool(style.lora)) for work in blocks]
+    return [*frozen, *(_frozen(work, style, []) for work in ends)]
+
+
+def adapted(block: Work) -> list[Matmul]:
+    return [matmul for matmul in block.matmuls if matmul.role != "router"]
+
+
+def _frozen(work: Work, style: Style, targets: list[Matmul]) -> Work:
+    """With no gradients but those of its targets' adapters."""
+    size = FP32_BYTES if style.forward_only else style.value_bytes
+    saved = style.packed * (size - _PACKED_BYTES - size / _VALUES_A_SCALE)
+    values, adapters = [0, 0], [0, 0]  # Dense, and of experts.
+    for matmul in targets:
+        values[matmul.routed] += matmul.copies * matmul.inputs * matmul.outputs
+        adapters[matmul.routed] += matmul.copies * style.lora * (matmul.inputs + matmul.outputs)
+    whole_sides = (m.outputs if m.role == "summed" else m.inputs for m in targets if not m.routed)
+    everything = work.parameters + work.expert_parameters
+    return work._replace(
+        parameters=adapters[0],
+        expert_parameters=adapters[1],
+        common_parameters=style.lora * sum(whole_sides),
+        swapped_parameters=0,
+        operators=work.operators + _ADAPTER_OPERATORS * len(targets),
+        frozen_bytes=work.parameters * size - values[0] * saved,
+        frozen_expert_bytes=work.expert_parameters * size - values[1] * saved,
+        expanded=everything if style.forward_only else style.packed * sum(values),
+    )
 
 
 def residual_bytes(model: Architecture, split: Split, value_bytes: int) -> float:

@@ -12,8 +12,10 @@ from meshfit.hardware.device import Device
 from meshfit.hardware.shorthand import parse_shorthand
 from meshfit.training.job import MAX_GLOBAL_BATCH
 from meshfit.training.search.leanest import fits, leanest
+from meshfit.training.search.offloading import leanest_offloaded, offloaded
 from meshfit.training.search.pin_checks import check_pins
 from meshfit.training.search.space import Space
+from meshfit.training.tiers import Offload
 from meshfit.units import GIB, ceil_div, plural
 
 _SHORTEST_USEFUL = 16
@@ -24,17 +26,21 @@ Change = Callable[[Space], Space]
 
 
 def explain_no_fit(spaces: Sequence[Space]) -> NoFitError:
+    if spaces[0].must_stream:
+        return _explain_offloaded(spaces)
     nearest = ((space.setting, found.tightest) for space in spaces if (found := leanest(space)))
     setting, rank = min(nearest, key=lambda pair: pair[1].excess_gib)
     model, cluster = setting.model, setting.cluster
     memory = rank.memory
     state_gib = (memory.weights + memory.gradients + memory.optimizer) / GIB
-    changes = [*_without_pins(spaces), *_shorter(spaces)]
+    changes = [*_without_pins(spaces), *_shorter(spaces), *_offloading(spaces[0])]
     if setting.memory_margin and _fits(
         spaces, lambda s: replace(s, setting=s.setting.changed(memory_margin=0.0))
     ):
         changes.append("use --memory-margin 0, at some risk")
-    if cluster.on_cpu:
+    if setting.job.memory_limit and rank.needed_gib < rank.usable_gib:
+        changes.append("raise --memory-limit")
+    elif cluster.on_cpu:
         host_gib = rank.device.memory_gib * cluster.size * memory.total_gib / rank.usable_gib
         changes.append(f"use a machine with {math.ceil(host_gib):,} GiB of memory")
     else:
@@ -44,6 +50,39 @@ def explain_no_fit(spaces: Sequence[Space]) -> NoFitError:
         f"{model.name} does not fit {cluster.name}. The leanest layout needs "
         f"{rank.shortfall}. Weights, gradients and optimizer state take {state_gib:,.2f} GiB. {fix}"
     )
+
+
+def _explain_offloaded(spaces: Sequence[Space]) -> NoFitError:
+    space, setting = spaces[0], spaces[0].setting
+    start = f"{setting.model.name} does not fit {setting.cluster.name}."
+    if roomy := offloaded(space, any_host=True):
+        free = replace(space, pins=space.pins.replace(offload=None, offload_activations=None))
+        fixes = ["drop --offload"] * bool(offloaded(free)) or list(_offloading(free))
+        lacks = " and ".join(roomy[0].host_shortfalls)
+        return NoFitError(f"{start} A node needs {lacks}. To fit, {'; or '.join(fixes)}.")
+    if (lean := leanest_offloaded(space)) is None:
+        return NoFitError(f"{start} No layout that offloads meets the pins. Drop one.")
+    fixes = ["use a shorter --seq-len", *["raise --memory-limit"] * bool(setting.job.memory_limit)]
+    fixes += ["use --offload disk"] * (space.pins.offload != "disk")
+    fixes += ["use --lora"] * setting.job.trains_all
+    needs = f"The leanest layout needs {lean.tightest.shortfall}."
+    return NoFitError(f"{start} {needs} To fit, {'; or '.join(fixes)}.")
+
+
+def _offloading(space: Space) -> Iterator[str]:
+    """How much host memory or disk would do, with all the state on that tier."""
+    if space.pins.offload:
+        return
+    tiers: list[Offload] = ["disk"] if space.setting.cluster.on_cpu else ["host", "disk"]
+    for tier in tiers:
+        pins = space.pins.replace(offload=tier)
+        if space.pins.recompute is None:
+            pins = pins.replace(recompute="full")
+        if found := offloaded(replace(space, pins=pins), any_host=True):
+            host, disk = (math.ceil(gib) for gib in found[0].host_needs_gib)
+            needs = [f"{host:,} GiB of host memory"] * (not space.setting.cluster.on_cpu)
+            needs += [f"{disk:,} GiB of disk"] * bool(disk)
+            yield f"offload to the {tier}, with {' and '.join(needs)} a node"
 
 
 def _fits(spaces: Sequence[Space], change: Change) -> bool:
@@ -88,7 +127,8 @@ def _shorter(spaces: Sequence[Space]) -> Iterator[str]:
 def _other_counts(space: Space, device: Device) -> Iterator[str]:
     """The fewest in their usual servers, among round numbers. It may be fewer than there are."""
     setting, job = space.setting, space.setting.job
-    least = _LEAST_STATE_BYTES * setting.model.parameters / (device.memory_gib * GIB)
+    state_bytes = _LEAST_STATE_BYTES * setting.model.parameters * job.trains_all
+    least = state_bytes / (device.memory_gib * GIB)
     counts = sorted(n * 2**k for n in (1, 24, 40, 56) for k in range(MAX_DEVICES.bit_length()))
     tried = [count for count in counts if least <= count <= MAX_DEVICES][:_MOST_COUNTS]
     for batched in (False, True):

@@ -8,6 +8,7 @@ from meshfit.training.plan import Plan
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.search.advice import explain_no_fit
 from meshfit.training.search.fastest import Found
+from meshfit.training.search.offloading import offloaded
 from meshfit.training.search.pin_checks import check_layouts, check_pins_agree
 from meshfit.training.search.space import Space
 from meshfit.training.search.uneven.devices import (
@@ -27,6 +28,8 @@ from meshfit.training.search.uneven.subsets import able_part
 from meshfit.units import ceil_div
 
 _WORTH_IT = 0.98  # The most of a plain plan's time that a pool may take.
+# Offloading that is not needed is weighed on so many devices at most, and must gain so much.
+_OFFLOADING_DEVICES, _WORTH_OFFLOADING = 8, 0.9
 _PATIENCE = 2  # Smaller pools that are tried after one that was no better.
 
 
@@ -54,6 +57,17 @@ def find_best(spaces: Sequence[Space], top: int = 5, effort: Effort = USUAL) -> 
 
 def best_of(spaces: Sequence[Space], top: int, effort: Effort) -> Best:
     """Where nothing fits, there are no plans."""
+    cluster = spaces[0].setting.cluster
+    best = Best([], True) if spaces[0].must_stream else _on_the_devices(spaces, top, effort)
+    if best.ranked and (cluster.on_cpu or cluster.size > _OFFLOADING_DEVICES):
+        return best
+    below_s = fastest_s(best.ranked) * _WORTH_OFFLOADING
+    able = (space for space in spaces if all(map(space.setting.can_use, cluster.device_types)))
+    found = [prediction for space in able for prediction in offloaded(space, below_s)]
+    return Best(distinct([*found, *best.ranked])[:top], best.proven) if found else best
+
+
+def _on_the_devices(spaces: Sequence[Space], top: int, effort: Effort) -> Best:
     first, ragged = spaces[0], spaces[0].setting.job.is_ragged
     found, proven = list[Prediction](), True
     if not first.pins.rank_tokens:

@@ -136,9 +136,9 @@ class Bounds:
     @cached_property
     def _expert_flops(self) -> float:
         model = self._setting.model
-        subs = model.sublayer_counts.items()
+        subs, passes = model.sublayer_counts.items(), 6 if self._setting.job.trains_all else 4
         return sum(
-            6 * n * s.active * (2 + s.gated) * s.width * (s.latent or model.hidden)
+            passes * n * s.active * (2 + s.gated) * s.width * (s.latent or model.hidden)
             for s, n in subs
             if isinstance(s, Experts)
         )

@@ -6,7 +6,7 @@ from meshfit.errors import MeshfitError
 from meshfit.model.architecture import Architecture, Experts
 from meshfit.training.engine import OTHER
 from meshfit.training.feature_table import LACKED
-from meshfit.training.job import Pins
+from meshfit.training.job import Method, Pins
 from meshfit.training.search.space import Space
 from meshfit.units import ceil_div, plural
 
@@ -69,10 +69,8 @@ def check_layouts(space: Space) -> None:
 
 def check_pins_suit(pins: Pins, model: Architecture, for_runtime: bool = True) -> None:
     """What can be said before the hardware and the job are known."""
-    if pins.offload not in (None, "none"):
-        raise MeshfitError(
-            f"{pins.flags['offload']}: meshfit can neither price nor run offloading. Drop the pin."
-        )
+    if pins.offloads:
+        _check_offloads(pins, model, for_runtime)
     for name in () if model.fewest_experts else ("ep", "expert_tp"):
         if (getattr(pins, name) or 1) > 1:
             raise MeshfitError(f"{pins.flags[name]}: {model.name} has no experts. Drop the pin.")
@@ -100,6 +98,42 @@ def check_pins_suit(pins: Pins, model: Architecture, for_runtime: bool = True) -
             f"{' '.join(pins.flags.values())}: all-to-all needs a head for each of the tp x cp "
             f"ranks, and there are {model.fewest_heads}. Use --cp-kind ring."
         )
+
+
+def check_method(method: Method, pins: Pins, model: Architecture, for_runtime: bool = True) -> None:
+    if method.trains_all:
+        return
+    flag = f"--lora {method.lora}" if method.lora else "--optimizer zeroth-order"
+    if not for_runtime:
+        raise MeshfitError(f"{flag} is planned for meshfit's own runtime only. Drop --engine.")
+    if "units" in model.lacks:
+        raise MeshfitError(f"{flag}: meshfit cannot take {model.name} apart by layer. Drop it.")
+    if not method.forward_only:
+        return
+    allowed = {"dp", "micro_batch", "even", *("offload",) * (pins.offload != "optimizer")}
+    plain = Pins(tp=1, pp=1, cp=1, ep=1, zero=0, recompute="none", offload_activations="none")
+    for name, typed in pins.flags.items():
+        if name not in allowed and typed != plain.flags.get(name):
+            raise MeshfitError(
+                f"{typed} contradicts {flag}, whose ranks are whole replicas that keep only "
+                "weights. Drop the pin."
+            )
+
+
+def _check_offloads(pins: Pins, model: Architecture, for_runtime: bool) -> None:
+    flag = pins.flags["offload_activations" if pins.offload in (None, "none") else "offload"]
+    if not for_runtime:
+        raise MeshfitError(f"{flag}: meshfit plans offloading for its own runtime only. Drop it.")
+    if "units" in model.lacks:
+        raise MeshfitError(f"{flag}: meshfit cannot take {model.name} apart by layer. Drop it.")
+    stashes = pins.offload_activations not in (None, "none")
+    for name, clashes in (
+        ("rank_tokens", pins.rank_tokens),
+        ("schedule", pins.schedule == "zero-bubble"),
+        ("recompute", stashes and pins.recompute == "selective"),
+    ):
+        if clashes:
+            raise MeshfitError(f"{flag} contradicts {pins.flags[name]}. Drop one of the two.")
 
 
 def check_hot_share(share: float | None, model: Architecture) -> None:
@@ -136,6 +170,7 @@ def _check_not_lacked(pins: Pins, model: Architecture) -> None:
 def _check_sizes(space: Space) -> None:
     pins, model, job = space.pins, space.setting.model, space.setting.job
     check_pins_suit(pins, model, space.for_runtime)
+    check_method(job, pins, model, space.for_runtime)
     check_hot_share(job.hot_expert_share, model)
     if (pins.cp or 1) > job.seq_len:
         raise MeshfitError(f"{pins.flags['cp']} exceeds the {job.seq_len} tokens. Lower it.")

@@ -63,6 +63,14 @@ class Space:
     def may_pool(self) -> bool:
         return self.may_differ and self.pins.micro_batch is None and self.pins.cp in (None, 1)
 
+    @property
+    def may_stream(self) -> bool:
+        return not self.pins.rank_tokens and self.pins.schedule != "zero-bubble"
+
+    @property
+    def must_stream(self) -> bool:
+        return self.pins.offloads or self.setting.job.forward_only
+
     @cached_property
     def forbidden(self) -> list[Feature]:
         """What a layout may not use, even while it is half made."""

@@ -23,6 +23,7 @@ _CAUSES = {
     "context": ("context transfers", _TRANSFERRING),
     "expert": ("expert transfers", _TRANSFERRING),
     "data": ("gradients, weights", _TRANSFERRING),
+    "offload": ("host and disk", _TRANSFERRING),
     "launch": ("waiting for the host", _WAITING),
     "pipeline": ("pipeline waits", _WAITING),
     "stragglers": ("slowest device", _WAITING),

@@ -166,4 +166,4 @@ def _widths(plan: Plan) -> Hashable:
     """A few devices have so few widths that their plans may differ in the ZeRO level alone."""
     stages = frozenset((s.dp, s.tp, s.cp, s.ep) for s in plan.stages)
     zero = plan.stages[0].zero * (plan.cluster.size <= 4)
-    return stages, len(plan.stages), plan.world_size, plan.pool is None, zero
+    return stages, len(plan.stages), plan.world_size, plan.pool is None, plan.offloads, zero

@@ -1,0 +1,90 @@
+"""Sentences on a plan's tiers and adapters, and on why it offloads."""
+
+from collections.abc import Sequence
+
+from meshfit.report.text import figure
+from meshfit.training.plan import Plan
+from meshfit.training.price import tier_time
+from meshfit.training.price.prediction import Prediction, predict
+from meshfit.training.tiers import TIERS, Tier, Tiers
+
+_KINDS = ("weights", "gradients", "optimizer", "activations")
+
+
+def _places(plan: Plan) -> dict[Tier, list[str]]:
+    found = {
+        tier: [kind for kind in _KINDS if any(getattr(s.tiers, kind) == tier for s in plan.stages)]
+        for tier in TIERS[1:]
+    }
+    return {tier: kinds for tier, kinds in found.items() if kinds}
+
+
+def cell(plan: Plan) -> str:
+    return "+".join(_places(plan)) or "-"
+
+
+def short(plan: Plan) -> list[str]:
+    return [f"offloaded to the {' and the '.join(_places(plan))}"] * plan.offloads
+
+
+def sentences(plan: Plan) -> list[str]:
+    job, tiers, notes = plan.job, plan.stages[0].tiers, []
+    if job.lora:
+        base = "4-bit base" if job.quantize else "base"
+        notes.append(f"It trains adapters of rank {job.lora} over a frozen {base}.")
+    if job.forward_only:
+        notes.append("It tunes with two forward passes a step, and no gradients.")
+    notes += [f"The {tier} holds the {_listed(kinds)}." for tier, kinds in _places(plan).items()]
+    if tiers.device_update_share:
+        notes.append(f"{tiers.device_update_share:.0%} of the update is done on the device.")
+    return notes
+
+
+def reasons(ranked: Sequence[Prediction]) -> list[str]:
+    """What the best plan takes of a node, and what keeps it from a nearer tier."""
+    best, plan = ranked[0], ranked[0].plan
+    if not plan.offloads:
+        return []
+    host, disk = best.node_gib.values()
+    sizes = [f"{figure(host)} GiB of host memory"] * (not plan.cluster.on_cpu or not disk)
+    sizes += [f"{figure(disk)} GiB of disk"] * bool(disk)
+    notes = [f"A node gives it {' and '.join(sizes)}."]
+    if resident := next((each for each in ranked if not each.plan.offloads), None):
+        return [*notes, f"Without offloading, a step would take {figure(resident.step_s)} s."]
+    if (rank := _moved(best, dict.fromkeys(TIERS, "device")).tightest).excess_gib > 0:
+        notes.append(f"Without offloading, this layout would need {rank.shortfall}.")
+    if disk and not plan.cluster.on_cpu:
+        nearer = _moved(best, {"disk": "host"})
+        notes.append(
+            f"With {figure(nearer.host_needs_gib[0])} GiB of host memory it would need no disk, "
+            f"and take {figure(nearer.step_s)} s a step."
+        )
+    return notes
+
+
+def assumptions(prediction: Prediction) -> list[str]:
+    plan, notes = prediction.plan, []
+    groups, places = plan.cluster.groups, _places(plan)
+    if "disk" in places and not all(group.disk and group.disk.gb_per_s for group in groups):
+        notes.append(
+            f"A node's disk writes {tier_time.DISK_WRITE_GB_PER_S:g} GB/s and reads "
+            f"{tier_time.DISK_READ_GB_PER_S:g}."
+        )
+    if places and not plan.cluster.on_cpu:
+        if not all(group.host_memory_gib for group in groups):
+            notes.append("The host has enough memory. --host-memory says how much.")
+        notes.append("No offloading run on an accelerator was measured.")
+    return notes
+
+
+def _moved(prediction: Prediction, moves: dict[Tier, Tier]) -> Prediction:
+    def moved(tiers: Tiers) -> Tiers:
+        now = {kind: getattr(tiers, kind) for kind in _KINDS}
+        return tiers.replace(**{kind: moves.get(tier, tier) for kind, tier in now.items()})
+
+    stages = [stage.replace(tiers=moved(stage.tiers)) for stage in prediction.plan.stages]
+    return predict(prediction.plan.replace(stages=stages), prediction.setting)
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -1,0 +1,61 @@
+"""The disk that a run offloads to: its rates, and whether it has the room."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from meshfit.errors import NoFitError
+from meshfit.hardware.cluster import Cluster, Disk
+from meshfit.runtime.probing.disk import time_disk
+from meshfit.training.price.outlook import checkpoint_bytes
+from meshfit.training.price.prediction import Prediction
+from meshfit.units import GIB
+
+T = TypeVar("T")
+
+
+def nearest_folder(path: Path) -> Path:
+    """Itself, or where it would be made."""
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.is_dir())
+
+
+def with_the_disk_at(
+    path: Path,
+    clusters: Sequence[Cluster],
+    search: Callable[[Sequence[Cluster]], T],
+    best: Callable[[T], Prediction],
+) -> T:
+    """Searches with that disk's room, and if the best plan uses it, again with its rates."""
+
+    def with_disk(disk: Disk) -> list[Cluster]:
+        return [c.replace(groups=[g.replace(disk=disk) for g in c.groups]) for c in clusters]
+
+    folder = nearest_folder(path)
+    disk = Disk(gib=max(shutil.disk_usage(folder).free, 1) / GIB)
+    if not best(found := search(with_disk(disk))).node_gib["disk"]:
+        return found
+    write, read = time_disk(folder, 0.0)
+    return search(with_disk(disk.replace(gb_per_s=write, read_gb_per_s=read)))
+
+
+def check_room(prediction: Prediction, scratch: Path, out: Path, checkpoints: int) -> None:
+    """For this machine's offloaded state, and for so many more checkpoints and the result."""
+    plan, state_bytes = prediction.plan, prediction.node_gib["disk"] * GIB
+    if not state_bytes:
+        return
+    result_bytes = plan.model.parameters * prediction.setting.value_bytes * (not plan.job.lora)
+    saved_bytes = checkpoints * checkpoint_bytes(prediction) + result_bytes
+    needs: dict[int, tuple[Path, dict[str, float]]] = {}
+    for path, name, size in (
+        (scratch, "offloaded state", state_bytes),
+        (out, "checkpoints and the result", saved_bytes),
+    ):
+        needs.setdefault(nearest_folder(path).stat().st_dev, (path, {}))[1][name] = size
+    for path, parts in needs.values():
+        if (free := shutil.disk_usage(nearest_folder(path)).free) < sum(parts.values()):
+            each = " and ".join(f"{size / GIB:,.2f} GiB for {name}" for name, size in parts.items())
+            raise NoFitError(
+                f"The disk of {path} has {free / GIB:,.2f} GiB free, and the run needs {each}. "
+                "Free some, name other disks with --scratch or --out, or lower --keep-checkpoints."
+            )

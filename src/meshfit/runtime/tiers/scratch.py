@@ -1,0 +1,62 @@
+"""A file with no name, so that not even a crash leaves it behind, read and written directly."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from meshfit.errors import RunError
+from meshfit.files import bypass_cache
+
+
+class Scratch:
+    """Offsets, sizes and buffers must be of whole pages. Any thread may read and write."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.size = folder, 0
+        try:
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise self._failure("write", error) from error
+        bypass_cache(self._file.fileno(), True)
+
+    def extend(self, size_bytes: int) -> int:
+        """Gives the offset of so many more zeros, for which the disk has set room aside."""
+        offset, descriptor = self.size, self._file.fileno()
+        try:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, offset, size_bytes)
+            else:
+                os.ftruncate(descriptor, offset + size_bytes)
+        except OSError as error:
+            raise self._failure("write", error) from error
+        self.size += size_bytes
+        return offset
+
+    def read(self, offset: int, into: memoryview) -> None:
+        self._move("read", os.preadv, offset, into)
+
+    def write(self, offset: int, content: memoryview) -> None:
+        self._move("write", os.pwritev, offset, content)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _move(self, verb: str, call: Callable[..., int], offset: int, buffer: memoryview) -> None:
+        descriptor, done, direct = self._file.fileno(), 0, True
+        while done < len(buffer):
+            try:
+                if not (moved := call(descriptor, [buffer[done:]], offset + done)):
+                    raise OSError(errno.EIO, os.strerror(errno.EIO))
+                done += moved
+            except OSError as error:
+                if not (direct and error.errno == errno.EINVAL):
+                    raise self._failure(verb, error) from error
+                direct = bypass_cache(descriptor, False)  # It wants another alignment.
+
+    def _failure(self, verb: str, error: OSError) -> RunError:
+        return RunError(
+            f"Could not {verb} offloaded state in {self._folder}: {error.strerror}. Checkpoints "
+            "are whole, and the same command resumes from the last. --scratch names another disk."
+        )

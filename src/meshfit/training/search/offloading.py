@@ -1,0 +1,191 @@
+"""Plans that keep state or activations on the host or the disk, or that only run forward.
+
+They are few, and mostly on few devices, so they are priced one by one, by rising arithmetic.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator
+
+from meshfit.training.assignment import even_counts
+from meshfit.training.layout import Layout
+from meshfit.training.plan import Plan, Stage
+from meshfit.training.price.plan_time import replica_kinds
+from meshfit.training.price.prediction import Prediction, predict
+from meshfit.training.price.stage_time import replica_of
+from meshfit.training.search.lines import places
+from meshfit.training.search.placement import chunks_of, plan_of, stage_of
+from meshfit.training.search.space import Space
+from meshfit.training.tiers import TIERS, Tier, Tiers
+from meshfit.units import even_runs
+
+_MOST_PRICED, _MOST_TRIED = 40, 400  # Layouts, once one fits and in all.
+_UPDATE_SHARES = [n / 16 for n in range(1, 13)]
+# A further tier must gain this much, as must a larger share of the update.
+_WORTH_IT = 0.995
+
+
+def offloaded(space: Space, below_s: float = math.inf, any_host: bool = False) -> list[Prediction]:
+    """The fastest under `below_s` for each widths. With `any_host`, the tiers have no limit."""
+    found: dict[object, Prediction] = {}
+    choices = tier_choices(space, any_host)
+    layouts = sorted((_least_s(space, at), at) for at in _layouts(space)) if choices else []
+    for number, (least_s, layout) in enumerate(layouts[:_MOST_TRIED]):
+        if least_s >= below_s or (found and number >= _MOST_PRICED):
+            break
+        key = layout.dp, layout.pp, layout.split
+        if key in found and least_s >= found[key].step_s * _WORTH_IT:
+            continue
+        for tiers in choices:
+            for prediction in _priced(space, layout, tiers, any_host):
+                if prediction.step_s < (found[key].step_s * _WORTH_IT if key in found else below_s):
+                    found[key] = prediction
+    tuned = map(_with_update_share, found.values())
+    tuned = map(_by_speed, tuned) if space.may_differ else tuned
+    return sorted(tuned, key=lambda each: each.step_s)
+
+
+def leanest_offloaded(space: Space) -> Prediction | None:
+    """On the device, with all recomputed that may be."""
+    plans = (
+        _plan(space, layout, tiers, space.setting.model.layers)
+        for layout in itertools.islice(_layouts(space, smallest=True), _MOST_TRIED)
+        for tiers in tier_choices(space, any_host=True)[-1:]
+    )
+    each = (predict(plan, space.setting) for plan in plans)
+    return min(each, key=lambda found: found.tightest.excess_gib, default=None)
+
+
+def tier_choices(space: Space, any_host: bool) -> list[Tiers]:
+    """The nearest first. Unless it is pinned, a tier must be known to exist."""
+    pins, setting, groups = space.pins, space.setting, space.setting.cluster.groups
+    if not space.for_runtime or "units" in setting.model.lacks or not space.may_stream:
+        return []
+    known: list[Tier] = ["device"]
+    if not setting.cluster.on_cpu and (any_host or all(g.host_memory_gib for g in groups)):
+        known.append("host")
+    if any_host or all(group.disk for group in groups):
+        known.append("disk")
+    triples = list(itertools.combinations_with_replacement(known, 3))
+    if setting.job.lora:  # The adapters are small, and may stay where their base cannot.
+        triples += [(tier, "device", "device") for tier in known[1:]]
+    if pins.offload == "optimizer":
+        triples = [("device", "host", "host")]
+    elif pins.offload:
+        tier = "device" if pins.offload == "none" else pins.offload
+        triples = [(tier, tier, tier), *[(tier, "device", "device")] * bool(setting.job.lora)]
+    stashes = [*known, *(t for t in TIERS[1:] if t == pins.offload and t not in known)]
+    if pins.offload_activations:
+        stashes = ["device" if pins.offload_activations == "none" else pins.offload_activations]
+    elif pins.offload == "none" or pins.recompute == "selective":
+        stashes = ["device"]
+    if setting.job.forward_only:
+        triples, stashes = [(weights, "device", "device") for weights, *_ in triples], ["device"]
+    found = {
+        Tiers(weights=weights, gradients=gradients, optimizer=optimizer, activations=activations)
+        for (weights, gradients, optimizer), activations in itertools.product(triples, stashes)
+        if (gradients == "device") == (optimizer == "device")
+    }
+    return sorted((t for t in found if t.used or setting.job.forward_only), key=_depth)
+
+
+def _depth(tiers: Tiers) -> list[int]:
+    kinds = tiers.weights, tiers.optimizer, tiers.gradients, tiers.activations
+    return list(map(TIERS.index, kinds))
+
+
+def _layouts(space: Space, smallest: bool = False) -> Iterator[Layout]:
+    """Micro-batches double in size, and pipelines keep to the plain schedule unless pinned."""
+    for widths in space.widths:
+        for split in space.with_experts(widths):
+            sizes = list(space.with_micro_batch(split))
+            doubling = {at.micro_batch.bit_length(): at for at in reversed(sizes)}
+            for sized in sizes[:1] if smallest else doubling.values():
+                each = [at for at in space.with_schedule(sized) if at.schedule != "zero-bubble"]
+                yield from [at for at in each if at.schedule == "1f1b"] or each[:1]
+
+
+def _least_s(space: Space, layout: Layout) -> float:
+    """Its arithmetic and its replicas' own transfers, shared evenly among the stages."""
+    setting, load = space.setting, space.setting.job.typical_load
+    (content,) = setting.contents(((0, setting.model.layers),))
+    replica = replica_of(setting, layout, range(layout.stage_size))
+    counts = even_counts(setting.job, layout.dp, layout.micro_batch)
+    whole_s = sum(n * sum(replica.turns(content, load.times(rows), False)) for rows, n in counts)
+    return whole_s / layout.pp * (1 + (layout.pp - 1) / sum(n for _, n in counts) / layout.chunks)
+
+
+def _priced(space: Space, layout: Layout, tiers: Tiers, any_host: bool) -> Iterator[Prediction]:
+    """With the least recomputation that fits, and with all of it where that spares a tier."""
+    setting, pins, layers = space.setting, space.pins, space.setting.model.layers
+    most = math.ceil(layers / layout.pp)
+    for zero in _levels(space, layout, tiers):
+        sharded = layout._replace(zero=zero, shard_width=pins.shard_width)
+
+        def priced(redone: int, at: Layout = sharded) -> Prediction:
+            return predict(_plan(space, at, tiers, redone), setting)
+
+        def fits(redone: int) -> bool:
+            found = priced(redone)
+            return found.tightest.excess_gib <= 0 if any_host else found.fits
+
+        if not fits(most):
+            continue
+        counts = [most]
+        if pins.recompute is None and not setting.job.forward_only:
+            least = bisect.bisect_left(range(most), True, key=fits)
+            between = [(least + most) // 2, most] * (tiers.activations != "device")
+            counts = list(dict.fromkeys([least, *between]))
+        yield from map(priced, counts)
+
+
+def _levels(space: Space, layout: Layout, tiers: Tiers) -> list[int]:
+    if space.pins.zero is not None:
+        return [space.pins.zero]
+    if layout.copies == 1 or space.setting.job.forward_only:
+        return [0]
+    return sorted({tiers.level(zero) for zero in range(bool(space.pins.shard_width), 4)})
+
+
+def _plan(space: Space, layout: Layout, tiers: Tiers, redone: int) -> Plan:
+    setting, pins = space.setting, space.pins
+    runs = even_runs(setting.model.layers, layout.pp)
+    counts = pins.layers_per_stage or tuple(map(len, runs))
+    layout = layout._replace(selective=pins.recompute == "selective")
+
+    def stage(ranks: range, chunks: tuple[tuple[int, int], ...], layers: int) -> Stage:
+        pinned = 0 if setting.job.forward_only else space.pinned_redone(layers)
+        count = min(redone, layers) if pinned is None else pinned
+        return stage_of(layout, ranks, chunks, recomputed_layers=count, tiers=tiers)
+
+    ranks = setting.kept(places, layout.pp, layout.stage_size).ranks
+    stages = list(map(stage, ranks, chunks_of(layout, counts), counts))
+    return plan_of(space, layout, layout.micro_batch, stages)
+
+
+def _with_update_share(prediction: Prediction) -> Prediction:
+    """Deep Optimizer States' balance of the host's cores against its link, by trying each."""
+    plan, best = prediction.plan, prediction
+    if plan.stages[0].tiers.optimizer == "device" or plan.cluster.on_cpu:
+        return prediction
+    for share in _UPDATE_SHARES:
+        stages = [s.replace(tiers=s.tiers.replace(device_update_share=share)) for s in plan.stages]
+        best = _better(best, plan.replace(stages=stages))
+    return best
+
+
+def _by_speed(prediction: Prediction) -> Prediction:
+    """Unlike replicas get shares of the batch by their devices' arithmetic."""
+    plan, setting, stage = prediction.plan, prediction.setting, prediction.plan.stages[0]
+    kinds = setting.kept(replica_kinds, stage.ranks, stage.cp * stage.tp)
+    if len(plan.stages) > 1 or len(set(kinds)) == 1:
+        return prediction
+    shares = [min(setting.kernels(name).flops_per_s for name in kind) for kind in kinds]
+    shared = stage.replace(batch_shares=[round(share / max(shares), 3) for share in shares])
+    return _better(prediction, plan.replace(stages=[shared]))
+
+
+def _better(best: Prediction, plan: Plan) -> Prediction:
+    other = predict(plan, best.setting)
+    return other if other.step_s < best.step_s * _WORTH_IT and other.fits else best

@@ -1,0 +1,103 @@
+"""Ranks whose tiers are slow or fail, and references for adapters and forward-only tuning."""
+
+import errno
+import hashlib
+import os
+import random
+import time
+
+import torch
+
+from meshfit.runtime.loop import train_rank
+from meshfit.runtime.tiers.memory import TierMemory
+from meshfit.runtime.tiers.porter import Porter
+from meshfit.runtime.trainer import Trainer
+from meshfit.training.tiers import PAGE_BYTES, Staging
+from support import reference
+
+TIER_SETS = [
+    {"gradients": "host", "optimizer": "host"},
+    {"gradients": "host", "optimizer": "disk"},
+    {"weights": "host", "gradients": "host", "optimizer": "host"},
+    {"weights": "host", "gradients": "disk", "optimizer": "disk"},
+    {"weights": "disk", "gradients": "disk", "optimizer": "disk"},
+    {},
+]
+
+
+def with_random_tiers(rng, fields, choices=TIER_SETS):
+    """Changes what `uneven.random_plan` gave."""
+    if fields.get("schedule") == "zero-bubble":
+        fields["schedule"] = "interleaved" if len(fields["stages"][0]["chunks"]) > 1 else "1f1b"
+    for stage in fields["stages"]:
+        activations = rng.choice(["device", "host", "disk"])
+        share = rng.choice([0, 0.3, 1])
+        stage["tiers"] = rng.choice(choices) | {
+            "activations": activations,
+            "device_update_share": share,
+        }
+        stage["selective"] &= activations == "device"
+    return fields
+
+
+def train_with_late_transfers(run, world, emit):
+    """In chunks so small that a tiny unit has many, each of which starts after a random delay."""
+    Staging.of = lambda on_cpu: Staging(2 * PAGE_BYTES, 3, 2)
+    start, rng = Porter._run, random.Random(world.rank)
+
+    def late(*arguments):
+        time.sleep(rng.choice([0, 0, 0, 0.001, 0.01]))
+        return start(*arguments)
+
+    Porter._run = late
+    return train_rank(run, world, emit)
+
+
+def train_without_waiting(run, world, emit):
+    """What the delays are there to catch."""
+    TierMemory.wait = lambda memory, jobs: jobs.clear()
+    return train_with_late_transfers(run, world, emit)
+
+
+def train_until_the_disk_fails(last_good_step, run, world, emit):
+    step, write = Trainer.step, os.pwritev
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def stepping(trainer, before_update):
+        if trainer.position.step == last_good_step:
+            before_update()
+            time.sleep(0.5)  # For the save in the background.
+        os.pwritev = full if trainer.position.step >= last_good_step else write
+        return step(trainer, before_update)
+
+    Trainer.step = stepping
+    return train_rank(run, world, emit)
+
+
+def noise(seed, step, name, shape):
+    """As docs/offloading.md defines it, for a parameter of one run of values."""
+    digest = hashlib.sha256(f"{seed} {step} {name} 0".encode()).digest()
+    generator = torch.Generator().manual_seed(int.from_bytes(digest[:4]))
+    return torch.randn(shape.numel(), generator=generator).view(shape)
+
+
+@torch.no_grad()
+def tune_forward_only(folder, batches, lr, weight_decay, seed):
+    """MeZO on a whole model in memory. Gives it, and each step's loss and slope."""
+    model, history = reference.load(folder), []
+    parameters = dict(model.named_parameters())
+    for step, rows in enumerate(batches, start=1):
+        before = {name: each.clone() for name, each in parameters.items()}
+        drawn = {name: noise(seed, step, name, each.shape) for name, each in before.items()}
+        losses = []
+        for sign in (1, -1):
+            for name, each in parameters.items():
+                each.copy_(before[name] + sign * 1e-3 * drawn[name])
+            losses.append(reference.mean_loss(model, rows).item())
+        slope = (losses[0] - losses[1]) / 2e-3
+        for name, each in parameters.items():
+            each.copy_(before[name] - lr * (slope * drawn[name] + weight_decay * before[name]))
+        history.append((sum(losses) / 2, abs(slope)))
+    return model, history

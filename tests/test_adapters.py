@@ -1,0 +1,130 @@
+"""LoRA against peft: from the same first adapters, the same losses and the same result."""
+
+import random
+from functools import partial
+
+import peft
+import pytest
+import torch
+from support import cli, parity, reference, tiers, tiny, uneven
+from support.layouts import EXPERT_FAMILIES, pinned
+
+from meshfit.runtime import session
+
+ROWS, RANK, STEPS = parity.ROWS, 4, 3
+RECIPE = {"lr": 3e-3, "clip": 0.1}
+matrix = pytest.mark.matrix
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+
+
+def in_four_bits(model):
+    """torchao's own round trip, of each matrix that has adapters."""
+    from torchao.quantization import to_nf4
+
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            weight = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
+            for matrix in weight.data.view(-1, *weight.shape[-2:]):
+                block = torch.tensor(matrix.numel()).gcd(torch.tensor(64)).item()
+                scales = torch.tensor(matrix.numel() // block).gcd(torch.tensor(256)).item()
+                matrix.copy_(to_nf4(matrix, block, scales).get_original_weight())
+
+
+def assert_as_peft(model, data, out, **flags):
+    """While B is zero, A has no gradient. So after one step it is still the first."""
+    run = partial(parity.run, model, data, out, **RECIPE, **flags)
+    first = run(steps=1)
+    adapted = peft.PeftModel.from_pretrained(reference.load(model), first.model, is_trainable=True)
+    if first.plan.job.quantize:
+        in_four_bits(adapted)
+    own = {name: each for name, each in adapted.named_parameters() if each.requires_grad}
+    for name, each in own.items():
+        assert each.any()
+        each.data *= "lora_A" in name
+    _, history = reference.train(adapted.eval(), [ROWS] * STEPS, **RECIPE)
+    outcome = run(steps=STEPS)
+    found = [value for record in outcome.records for value in (record.loss, record.grad_norm)]
+    assert found == pytest.approx([value for pair in history for value in pair], rel=5e-5)
+    result = dict(
+        peft.PeftModel.from_pretrained(reference.load(model), outcome.model).named_parameters()
+    )
+    parity.assert_close({name: result[name] for name in own}, own, 2e-3)
+    saved = parity.read_checkpoint(out)
+    assert sum(t.numel() for key, t in saved.items() if key.startswith("exp_avg/")) == sum(
+        each.numel() for each in own.values()
+    )
+    return outcome, own
+
+
+@pytest.mark.parametrize(
+    ("family", "pins"),
+    [
+        ("llama", {"tp": 3, "quantize": "nf4"}),
+        ("deepseek_v3", {"dp": 2, "ep": 2, "zero": 3, "offload": "disk", "recompute": 1}),
+        ("gpt2", {"pp": 2, "schedule": "zero-bubble", "lora_alpha": 3}),
+        pytest.param("mixtral", {"dp": 2, "expert_tp": 2, "quantize": "nf4"}, marks=matrix),
+        *(pytest.param(family, {}, marks=matrix) for family in tiny.FAMILIES),
+    ],
+)
+def test_adapters_train_as_pefts_do(tiny_model, data, tmp_path, family, pins):
+    flags = {"lora": RANK, "global_batch": len(ROWS), **pinned(**pins)}
+    _, own = assert_as_peft(tiny_model(family), data, tmp_path / "out", **flags)
+    assert any(".experts." in name for name in own) == (family in EXPERT_FAMILIES)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=matrix) for n in range(30)])
+def test_adapters_under_random_layouts(tiny_model, data, tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(session, "train_rank", tiers.train_with_late_transfers)
+    rng = random.Random(f"adapters {seed}")
+    family, changes, fields = uneven.random_plan(rng, rng.randint(2, 4))
+    if seed % 2:
+        fields = tiers.with_random_tiers(rng, fields, [*tiers.TIER_SETS, {"weights": "disk"}])
+    method, model = (
+        {"lora": RANK, "quantize": rng.choice([None, "nf4"])},
+        tiny_model(family, **changes),
+    )
+    plan = uneven.write_plan(tmp_path / "plan.json", model, ROWS, method=method, **fields)
+    assert_as_peft(model, data, tmp_path / "out", plan=plan)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gpt2", marks=matrix)])
+def test_the_result_loads_exports_and_merges(tiny_model, data, tmp_path, family):
+    model, out = tiny_model(family), tmp_path / "out"
+    flags = ("--data", data, "--out", out, "--steps", 2, "--lr", 0.01, "--nproc", 1)
+    with parity.untimed():
+        train = partial(cli.meshfit, "train", model, *flags)
+        assert train("--lora", RANK).status == 0
+        assert cli.meshfit("export", out, "--to", "hf", "-o", tmp_path / "hf").status == 0
+        by_transformers = reference.mean_loss(reference.load(out / "model"), ROWS).item()
+        train("--lora", 8).assert_refused("--lora was 4, not 8")
+        assert train("--lora", RANK, "--merge").status == 0
+    merged = peft.PeftModel.from_pretrained(
+        reference.load(model), tmp_path / "hf"
+    ).merge_and_unload()
+    assert not list(out.glob("model/adapter*"))
+    parity.assert_close(reference.load(out / "model").state_dict(), merged.state_dict(), 1e-6)
+    assert by_transformers == pytest.approx(reference.mean_loss(merged, ROWS).item(), rel=1e-5)
+    assert by_transformers < reference.mean_loss(reference.load(model), ROWS).item() - 0.01
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--merge"], "--merge is for adapters"),
+        (["--quantize", "nf4"], "Add --lora"),
+        (["--lora", 4, "--quantize", "int8"], "--quantize"),
+        (["--lora", 0], "--lora"),
+        (["--lora", 4, "--from-scratch"], "--from-scratch"),
+        (["--lora", 4, "--optimizer", "zeroth-order"], "Drop --lora"),
+        (["--optimizer", "zeroth-order", "--tp", 2], "--tp 2 contradicts"),
+        (["--memory-limit", "plenty"], "such as 24GiB"),
+        (["--scratch", "nowhere"], "--scratch nowhere"),
+    ],
+)
+def test_mistakes_are_refused(tiny_model, data, tmp_path, flags, words):
+    result = cli.meshfit("train", tiny_model(), "--data", data, "--out", tmp_path / "out", *flags)
+    result.assert_refused(words)
