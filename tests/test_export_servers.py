@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import socket
 import subprocess
 import threading
 import time
@@ -19,6 +18,7 @@ from support.deployments import (
     QWEN_MOE,
     deployed,
     environment,
+    free_port,
     legal_plans,
     running,
     split_plan,
@@ -211,16 +211,6 @@ def test_llama_server_parses_the_command(llama_server, case):
     assert llama_server(argv)
     assert not llama_server([*argv, "--no-such-flag"])
     assert not llama_server([*argv, "--cache-type-k", "fp8"])
-
-
-def free_port():
-    """The first of a few, outside the range that connections take theirs from."""
-    for port in range(20000, 30000, 200):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            for each in range(port, port + 6):
-                stack.enter_context(socket.socket()).bind(("127.0.0.1", each))
-            return port
-    raise AssertionError("no free ports")
 
 
 def ask(port, path, body=None):

@@ -126,8 +126,8 @@ def study_training(
         scales_loss = runner.name not in (MESHFIT, OTHER) and computes_in(runner.name, "fp16")
         job = job.replace(precision=default_precision(clusters[0], scales_loss, leaves_out))
     tags, fitted = _options(options, runner), load_profile(profile) if profile else None
-    if fitted and clusters[0].on_cpu:
-        raise MeshfitError("--profile is for accelerators: a CPU is timed instead. Drop it.")
+    if fitted:
+        fitted.check_suits(clusters[0].on_cpu)
     margin = usual_margin(clusters[0]) if memory_margin is None else memory_margin
 
     def search(clusters: Sequence[Cluster]) -> tuple[list[Space], Best]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from meshfit.cost.serving_profile import load_serving_profile
 from meshfit.errors import MeshfitError, NoFitError
-from meshfit.files import write_text
+from meshfit.files import check_outputs, write_text
 from meshfit.hardware.detect import nvidia_gpus
 from meshfit.hardware.local import ANY_RANKS
 from meshfit.hardware.source import check_network, is_local, load_clusters
@@ -72,7 +72,7 @@ def study_serving(
     target = Target.from_flags(ttft_ms=ttft_ms, tpot_ms=tpot_ms, percentile=percentile)
     names = inspect.signature(load_traffic).parameters
     traffic = {name: flags.pop(name) for name in names if name in flags}
-    _protect(traffic.get("trace"), output, report)
+    check_outputs({"--trace": traffic.get("trace")}, {"-o": output, "--report": report})
     pins, engine = Pins.from_flags(**flags), find_engine(engine).name
     architecture, trace = load_model(model, find_reader()), load_traffic(**traffic)
     if pins.pp and pins.pp > architecture.layers:
@@ -103,18 +103,6 @@ def study_serving(
         tell("Writing the report", 0, 1)
         write_text(Path(report), serving_html(study))
     return study
-
-
-def _protect(
-    trace: str | Path | None, output: str | Path | None, report: str | Path | None
-) -> None:
-    paths = {"--trace": trace, "-o": output, "--report": report}
-    seen: dict[Path, str] = {}
-    for flag, path in paths.items():
-        if path is not None and (other := seen.setdefault(Path(path).resolve(), flag)) != flag:
-            raise MeshfitError(
-                f"{flag} {path} would overwrite {other}'s file. Choose another path."
-            )
 
 
 def _context(model: Architecture, trace: Trace, pinned: int | None) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import socket
 import subprocess
 import time
 
@@ -154,6 +155,16 @@ def running(script, *arguments, **options):
             yield process
         finally:
             process.terminate()
+
+
+def free_port():
+    """The first of a few, outside the range that connections take theirs from."""
+    for port in random.SystemRandom().sample(range(20000, 30000, 200), 50):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            for each in range(port, port + 6):
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", each))
+            return port
+    raise AssertionError("no free ports")
 
 
 def wait_until(done, seconds=20):

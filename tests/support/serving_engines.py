@@ -7,8 +7,8 @@ import os
 import sys
 from unittest import mock
 
+import gguf
 import numpy as np
-import pytest
 
 from meshfit.model.source import catalogue
 from support.deployments import environment, words
@@ -126,7 +126,6 @@ def sglang_reader(folder):
 
 def write_tiny_model(folder):
     """A Llama with random weights and a vocabulary of bytes: `config.json` and `model.gguf`."""
-    gguf = pytest.importorskip("gguf", reason="needs gguf: run `make test-export`")
     hidden, layers, heads = 64, 2, 2
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     config = {

@@ -76,8 +76,10 @@ def calibrate(
         unknown = {method.engine_column: "other"}
         for profile, held in left_out("sources", sources):
             checks["source"] += under(profile, held)[0]
-            untold = (run._replace(settings=run.settings.replace(**unknown)) for run in held)
+            tabled = (run for run in held if not run.logged)
+            untold = (run._replace(settings=run.settings.replace(**unknown)) for run in tabled)
             checks["engine"] += under(profile, untold)[0]
+        checks = {name: forecasts for name, forecasts in checks.items() if forecasts}
     errors = _errors(checks, start.errors, len(set(sources)))
     profile = fit.profile.replace(errors=errors, measured=_measured(start, before))
     return Calibration(profile, bad, checks)

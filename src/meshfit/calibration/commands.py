@@ -5,6 +5,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from meshfit.calibration.logs.given import Given
+from meshfit.calibration.logs.reading import read_log
 from meshfit.calibration.rows import BadRow, Run, forecast_all, read_runs
 from meshfit.calibration.serving import forecast as serving
 from meshfit.calibration.serving import runs as serving_runs
@@ -14,6 +16,7 @@ from meshfit.calibration.training.resolve import Resolver
 from meshfit.cost.profile import Profile, load_profile, save_profile, shipped_profile
 from meshfit.cost.serving_profile import ServingProfile, load_serving_profile
 from meshfit.errors import MeshfitError
+from meshfit.files import check_outputs
 from meshfit.model.architecture import Architecture
 from meshfit.model.source import load_model
 from meshfit.runtime import find_reader
@@ -25,10 +28,12 @@ AnyForecast = training.Forecast | serving.Forecast
 Rows = list[Run[Any, Any] | BadRow]
 
 
-def predict_runs(paths: Sequence[Path], profile: Path | None) -> list[AnyForecast | BadRow]:
-    rows, load = _read(paths), _loader()
+def predict_runs(
+    paths: Sequence[Path], profile: Path | None, given: Given | None = None
+) -> list[AnyForecast | BadRow]:
+    rows, load = _read(paths, given or Given.of()), _loader()
     served = _kinds(rows)
-    own = load_profile(profile) if profile and False in served else None
+    own = _training_profile(profile, rows) if profile and False in served else None
     fitted, resolver = load_serving_profile(profile if True in served else None), Resolver(load)
 
     def forecast(run: Run[Any, Any]) -> AnyForecast:
@@ -41,6 +46,7 @@ def predict_runs(paths: Sequence[Path], profile: Path | None) -> list[AnyForecas
 
 def calibrate_profile(
     paths: Sequence[Path],
+    given: Given,
     output: Path | None,
     profile: Path | None,
     from_priors: bool,
@@ -55,7 +61,10 @@ def calibrate_profile(
         raise MeshfitError("--profile contradicts --from-priors. Drop one of the two.")
     if output and output.resolve() in (path.resolve() for path in paths):
         raise MeshfitError(f"-o {output} would overwrite the runs. Choose another path.")
-    rows = _read(paths)
+    check_outputs({"--plan": given.plan}, {"-o": output})
+    rows = _read(paths, given)
+    if from_priors and any(isinstance(row, Run) and row.logged for row in rows):
+        raise MeshfitError("Logs only correct a profile, which --from-priors discards. Drop it.")
     if len(served := _kinds(rows)) > 1:
         raise MeshfitError("A profile is for training or for serving. Fit the two kinds apart.")
     found: Calibration[Any]
@@ -64,7 +73,7 @@ def calibrate_profile(
         first = physical if from_priors else load_serving_profile(profile)
         found = calibrate(rows, to_serve.method(_loader()), first, tell)
     else:
-        start = load_profile(profile) if profile else shipped_profile("accelerator")
+        start = _training_profile(profile, rows)
         start = physical_profile(Profile, to_train.priors()) if from_priors else start
         found = calibrate(rows, to_train.method(Resolver(_loader())), start, tell)
     if output:
@@ -72,8 +81,29 @@ def calibrate_profile(
     return found
 
 
-def _read(paths: Sequence[Path]) -> Rows:
-    return read_runs(paths, (training_runs.COLUMNS, serving_runs.COLUMNS))
+def _read(paths: Sequence[Path], given: Given) -> Rows:
+    logs = [read_log(path, given) for path in paths]
+    if (given.plan or given.cells) and not any(logs):
+        raise MeshfitError(
+            "--plan, --model, --device and --set are for logs. A table of runs has columns for "
+            "those."
+        )
+    kinds, rows = (training_runs.COLUMNS, serving_runs.COLUMNS), Rows()
+    for path, runs in zip(paths, logs, strict=True):
+        rows += runs or read_runs(path, kinds)
+    return rows
+
+
+def _training_profile(path: Path | None, rows: Rows) -> Profile:
+    """The one at `path`, or else meshfit's own for the runs' kind of device."""
+    plans = (row.logged and row.logged.plan for row in rows if isinstance(row, Run))
+    on_cpu = {bool(plan and plan.cluster.on_cpu) for plan in plans} or {False}
+    if len(on_cpu) > 1:
+        raise MeshfitError("A profile is for CPUs or for accelerators. Give the two kinds apart.")
+    if path is None:
+        return shipped_profile("cpu" if True in on_cpu else "accelerator")
+    (profile := load_profile(path)).check_suits(True in on_cpu)
+    return profile
 
 
 def _kinds(rows: Rows) -> set[bool]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from meshfit.calibration.forecast import F, Traits
-from meshfit.cost.profile import BaseProfile, Errors, P, is_share
+from meshfit.cost.profile import BaseProfile, Errors, P, is_capped, own_key
 
 Array = NDArray[np.float64]
 Priors = dict[str, dict[str, Any]]  # By aim, and then by constant.
@@ -32,7 +32,7 @@ def physical_profile(kind: type[P], priors: Priors) -> P:
 
 
 class _Knob(NamedTuple):
-    """A constant, or its factor for an age, an engine or a generation."""
+    """A constant, or its factor for an age, an engine, a generation, or the one on the other."""
 
     name: str
     table: str
@@ -48,6 +48,8 @@ class Target(NamedTuple, Generic[F]):
     figure: str = ""  # Where a run has several.
     # Errors below this count by their square, and larger ones by their size, as a median does.
     noise: float = 0.03
+    # Those of one source share their quirks, so together they weigh at most as this many.
+    independent: int = 8
 
 
 class Aim(NamedTuple, Generic[F]):
@@ -56,8 +58,6 @@ class Aim(NamedTuple, Generic[F]):
     priors: dict[str, Any]
     targets: Callable[[Sequence[F]], list[Target[F]]]
     nudge: float = 1e-4  # Of a constant's logarithm, to find a derivative.
-    # Runs of one source share their quirks, so together they weigh at most as this many.
-    independent_runs: int = 8
 
 
 class _Part(Generic[F]):
@@ -65,16 +65,22 @@ class _Part(Generic[F]):
 
     def __init__(self, aim: Aim[F], targets: list[Target[F]], start: BaseProfile) -> None:
         self.targets, self._start, self._nudge = targets, start, aim.nudge
-        self._independent = aim.independent_runs
         traits = [target.forecast.traits for target in targets]
         self._lenders = {each.engine: each.lender for each in traits}
         groups = list(map(self._groups, traits))
+        # A log tells of its engine on its hardware, and too little of any other.
+        moved = {
+            (table, group)
+            for target, each in zip(targets, groups, strict=True)
+            for table, (group, reach) in each.items()
+            if reach and (table == "own") == bool(target.forecast.run.logged)
+        }
         self._knobs = [
             _Knob(name, table, group, keys[key])
             for name, keys in aim.priors.items()
             for key, table in _TABLES.items()
             if key in keys
-            for group in sorted({each[table][0] for each in groups if each[table][1]})
+            for group in sorted(group for other, group in moved if other == table)
         ]
         # How far each target's constant moves for a unit of each knob.
         self._reach = np.array(
@@ -93,6 +99,7 @@ class _Part(Generic[F]):
             "per_year_of_age": ("", self._start.age(traits.year)),
             "engines": (traits.engine, traits.known_engine),
             "generations": (traits.generation, 1),
+            "own": (own_key(traits.engine, traits.generation), 1),
         }
 
     def _limits(self, priors: dict[str, Any]) -> tuple[Array, Array]:
@@ -104,7 +111,8 @@ class _Part(Generic[F]):
         distinct = {target.forecast.traits: row for row, target in enumerate(self.targets)}
         for traits, row in distinct.items():
             values = self._start.uncapped(traits.engine, traits.year, traits.generation)
-            for name in (name for name, keys in priors.items() if "most" in keys):
+            capped = (name for name, keys in priors.items() if "most" in keys)
+            for name in (name for name in capped if is_capped(name, traits.generation)):
                 rows.append(self._reach[row] * [knob.name == name for knob in self._knobs])
                 room.append(max(0.0, math.log(priors[name]["most"] / values[name])))
         return np.reshape(rows, (len(rows), len(self._knobs))), np.array(room)
@@ -126,7 +134,7 @@ class _Part(Generic[F]):
         """Gauss-Newton steps from the last fit. Without `slopes`, its derivatives are reused."""
         rows = [index for index, target in enumerate(self.targets) if uses(target.forecast)]
         targets, moves = [self.targets[row] for row in rows], self.fitted
-        if not rows:
+        if not (rows and self._knobs):
             return np.zeros_like(moves)
         for _ in range(rounds):
             profile = self.apply(self._start, moves)
@@ -150,7 +158,8 @@ class _Part(Generic[F]):
     def _step(self, targets: list[Target[F]], errors: Array, slopes: Array, moves: Array) -> Array:
         kinds = [(t.forecast.run.measured.source, t.figure, t.side) for t in targets]
         counts, sides = Counter(kinds), np.array([target.side for target in targets])
-        weights = np.array([min(1, self._independent / counts[kind]) ** 0.5 for kind in kinds])
+        shares = (t.independent / counts[kind] for t, kind in zip(targets, kinds, strict=True))
+        weights = np.sqrt([min(1, share) for share in shares])
         noises = np.array([target.noise for target in targets])
         spreads = np.array([knob.spread for knob in self._knobs])
 
@@ -172,7 +181,7 @@ class _Part(Generic[F]):
 
         room = [
             -math.log(self._start.shared[k.name] or 1)
-            if k.table == "shared" and is_share(k.name)
+            if k.table == "shared" and is_capped(k.name)
             else np.inf
             for k in self._knobs
         ]
@@ -188,6 +197,7 @@ _TABLES = {
     "age": "per_year_of_age",
     "engine": "engines",
     "generation": "generations",
+    "own": "own",
 }
 
 

@@ -6,7 +6,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from meshfit.errors import MeshfitError, nearest
 from meshfit.files import exists
+from meshfit.model.architecture import Architecture
+from meshfit.serving.plan import ServingPlan
+from meshfit.serving.replay.record import Replay
 from meshfit.table import Row, has_decimal_commas, plain_decimal, plain_whole, read_table
+from meshfit.training.plan import Plan
 from meshfit.values import Value
 
 S = TypeVar("S", bound=Value)
@@ -18,6 +22,14 @@ _TEXT = ("id", "source", "sweep", "model", "trace", "note", "layers_per_stage", 
 _BLANKS = ("-", "n/a", "na", "nan", "null", "#n/a")
 
 
+class Logged(NamedTuple):
+    """What a log knows of its run, beyond the columns."""
+
+    plan: Plan | ServingPlan | None = None
+    model: Architecture | None = None
+    replay: Replay | None = None
+
+
 class Run(NamedTuple, Generic[S, M]):
     id: str
     where: str
@@ -25,6 +37,7 @@ class Run(NamedTuple, Generic[S, M]):
     settings: S  # The columns that a prediction may depend on.
     measured: M  # Those that only checks and fits read.
     warnings: tuple[str, ...] = ()
+    logged: Logged | None = None  # None for a row of a table.
 
     def model_source(self, name: str) -> str:
         """A file beside the runs, or else a hub id."""
@@ -47,14 +60,11 @@ class Columns(NamedTuple):
     whole: tuple[str, ...]
     other_names: Mapping[str, Mapping[str, str]]  # By column.
     warn: Callable[[Any], Iterable[str]]  # About the settings.
+    beside_a_plan: tuple[str, ...] = ()  # The settings that a whole plan leaves open.
 
     @property
     def names(self) -> set[str]:
         return {*self.settings.model_fields, *self.measured.model_fields}
-
-
-def read_runs(paths: Sequence[Path], kinds: Sequence[Columns]) -> list[Run[Any, Any] | BadRow]:
-    return [run for path in paths for run in _read_file(path, kinds)]
 
 
 def forecast_all(
@@ -71,7 +81,7 @@ def forecast_all(
     return [run if isinstance(run, BadRow) else attempt(run) for run in runs]
 
 
-def _read_file(path: Path, kinds: Sequence[Columns]) -> list[Run[Any, Any] | BadRow]:
+def read_runs(path: Path, kinds: Sequence[Columns]) -> list[Run[Any, Any] | BadRow]:
     columns, rows, delimiter = read_table(path, _ALWAYS)
     kinds = _kinds_in(path, columns, kinds)
     known = {name for kind in kinds for name in kind.names} | set(_TEXT)
@@ -114,7 +124,7 @@ def _run(name: str, row: Row, path: Path, kind: Columns, decimal_comma: bool) ->
 
     def among(value: type[Value]) -> dict[str, str]:
         wanted = (key for key in filled if key in value.model_fields)
-        return {key: _plain(key, filled[key], kind, decimal_comma) for key in wanted}
+        return {key: plain_cell(key, filled[key], kind, decimal_comma) for key in wanted}
 
     settings = kind.settings.parse(among(kind.settings), where)
     measured, warnings = kind.measured.parse({"source": path.stem}), []
@@ -128,7 +138,7 @@ def _run(name: str, row: Row, path: Path, kind: Columns, decimal_comma: bool) ->
     return Run(name, where, path.parent, settings, measured, (*warnings, *kind.warn(settings)))
 
 
-def _plain(column: str, cell: str, kind: Columns, decimal_comma: bool) -> str:
+def plain_cell(column: str, cell: str, kind: Columns, decimal_comma: bool) -> str:
     """The cell without a spreadsheet's letter case, digit groups and decimal comma."""
     if column in _TEXT:
         return cell

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from meshfit.cli import options
 from meshfit.cli.options import Debug, Json, Runs, print_json
 
 
@@ -17,16 +18,22 @@ def calibrate(
     from_priors: Annotated[
         bool, typer.Option("--from-priors", help="Start from physics alone, with no earlier fit.")
     ] = False,
+    plan: options.RunPlan = None,
+    model: options.RunModel = None,
+    device: options.RunDevice = None,
+    settings: options.RunSettings = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Fit a profile to measured runs, and check it on runs that are left out."""
     from meshfit.calibration.commands import calibrate_profile
+    from meshfit.calibration.logs.given import Given
     from meshfit.report.forecasts import calibration_json, show_calibration
     from meshfit.report.text import make_console, say
 
+    given = Given.of(plan, model, device, settings or ())
     with make_console(stderr=True).status("Reading the runs") as status:
-        calibration = calibrate_profile(runs, output, profile, from_priors, status.update)
+        calibration = calibrate_profile(runs, given, output, profile, from_priors, status.update)
     if as_json:
         print_json(calibration_json(calibration))
         return

@@ -24,6 +24,8 @@ from meshfit.cli.plan_serve import plan_serve
 from meshfit.cli.plan_train import plan_train
 from meshfit.cli.predict import predict
 from meshfit.cli.probe import probe
+from meshfit.cli.replay import replay
+from meshfit.cli.serve import serve
 from meshfit.cli.simulate import simulate
 from meshfit.cli.train import train
 from meshfit.errors import MeshfitError
@@ -44,6 +46,8 @@ app.command()(probe)
 app.add_typer(plan, name="plan")
 app.command()(simulate)
 app.command()(export)
+app.command()(serve)
+app.command()(replay)
 app.command()(train)
 app.command()(check)
 app.command()(diagnose)

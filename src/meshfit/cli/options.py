@@ -27,7 +27,28 @@ HotExpertShare = Annotated[
     float | None,
     typer.Option(metavar="SHARE", help="Of a layer's routed tokens, what its busiest expert gets."),
 ]
-Runs = Annotated[list[Path], typer.Argument(metavar="RUNS.csv...", help="One run a row.")]
+Runs = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="RUNS...",
+        help="CSV files with one run a row; replays; `vllm bench serve` results; Megatron logs; or "
+        "folders from `meshfit train`.",
+    ),
+]
+_LOGS = "What a log does not say"
+RunPlan = Annotated[
+    Path | None, typer.Option("--plan", help="The plan that was run.", rich_help_panel=_LOGS)
+]
+RunModel = Annotated[
+    str | None, typer.Option("--model", help="A hub id or a folder.", rich_help_panel=_LOGS)
+]
+RunDevice = Annotated[
+    str | None, typer.Option("--device", help="Such as h100-sxm.", rich_help_panel=_LOGS)
+]
+RunSettings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="COLUMN=VALUE", help="Such as tp=8.", rich_help_panel=_LOGS),
+]
 Profile = Annotated[Path | None, typer.Option(help="A file from `meshfit calibrate -o`.")]
 
 Dp = Annotated[int | None, pin("Data-parallel replicas.")]

@@ -42,6 +42,7 @@ def train(
     eval_every: Annotated[int | None, _flag(_DATA, "Also score it every so many steps.")] = None,
     plan: Annotated[Path | None, _flag(_LAYOUT, "A file from `meshfit plan train -o`.")] = None,
     cluster: Annotated[str | None, _flag(_LAYOUT, "Must match.", show_default="local")] = None,
+    profile: Annotated[Path | None, _flag(_LAYOUT, "A file from `meshfit calibrate -o`.")] = None,
     nproc: Annotated[int | None, _flag(_LAYOUT, "Exactly this many local ranks.")] = None,
     precision: Annotated[
         str | None, _flag(_LAYOUT, "By default bf16; fp32 on a CPU.", metavar="fp32|bf16")

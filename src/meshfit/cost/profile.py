@@ -106,8 +106,13 @@ class Constants(NamedTuple):
     loss_chunk_mib: float
 
 
-def is_share(name: str) -> bool:
-    return name.endswith(("efficiency", "share"))
+def is_capped(name: str, generation: str = "") -> bool:
+    """At 1. A CPU has no data sheet, and an engine may beat the kernels that timed it."""
+    return name.endswith("share") or (name.endswith("efficiency") and generation != "cpu")
+
+
+def own_key(engine: str, generation: str) -> str:
+    return f"{engine} on {generation}"
 
 
 Factors = dict[str, Positive]
@@ -134,11 +139,13 @@ class BaseProfile(Value):
     per_year_of_age: Factors = Field(default_factory=dict)
     engines: dict[str, Factors] = Field(default_factory=dict)
     generations: dict[str, Factors] = Field(default_factory=dict)
+    # By `own_key`: what a user's logs showed of one engine on one generation.
+    own: dict[str, Factors] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _names_constants(self) -> Self:
-        tables = (self.per_year_of_age, *self.engines.values(), *self.generations.values())
-        for name in (name for table in (self.shared, *tables) for name in table):
+        tables = (*self.engines.values(), *self.generations.values(), *self.own.values())
+        for name in (n for table in (self.shared, self.per_year_of_age, *tables) for n in table):
             if name not in self.names:
                 hint = did_you_mean(nearest(name, self.names)[:1])
                 raise ValueError(f"{name} is not a constant.{hint}".rstrip(".?"))
@@ -152,21 +159,29 @@ class BaseProfile(Value):
     def age(self, year: int | None) -> int:
         return min(max(0, self.year - year), _OLDEST_YEARS) if year else 0
 
-    def uncapped(self, engine: str, year: int | None, generation: str) -> dict[str, float]:
+    def uncapped(
+        self, engine: str, year: int | None, generation: str, lender: str | None = None
+    ) -> dict[str, float]:
+        """A `lender`'s factors stand in for the engine's."""
         values = dict(self.shared)
         for factors, power in (
             (self.per_year_of_age, self.age(year)),
-            (self.engines.get(engine, {}), 1),
+            (self.engines.get(lender or engine, {}), 1),
             (self.generations.get(generation, {}), 1),
+            (self.own.get(own_key(engine, generation), {}), 1),
         ):
             for name, factor in factors.items():
                 values[name] *= factor**power
         return values
 
-    def values(self, engine: str, year: int | None, device: Device) -> dict[str, float]:
-        values = self.uncapped(engine, year, generation(device))
+    def values(
+        self, engine: str, year: int | None, device: Device, lender: str | None = None
+    ) -> dict[str, float]:
+        values = self.uncapped(engine, year, kind := generation(device), lender)
         # Those are against the best measured matmul, and the kernels cap them at the data sheet.
-        capped = (name for name in values if is_share(name) and name not in _AGAINST_THE_BEST)
+        capped = (
+            name for name in values if is_capped(name, kind) and name not in _AGAINST_THE_BEST
+        )
         return values | {name: min(values[name], 1.0) for name in capped}
 
 
@@ -174,8 +189,19 @@ class Profile(BaseProfile):
     kind = "training"
     names = Constants._fields
 
-    def constants(self, engine: str, year: int | None, device: Device) -> Constants:
-        return Constants(**self.values(engine, year, device))
+    def constants(
+        self, engine: str, year: int | None, device: Device, lender: str | None = None
+    ) -> Constants:
+        return Constants(**self.values(engine, year, device, lender))
+
+    def check_suits(self, on_cpu: bool) -> None:
+        """The constants of CPUs and of accelerators have nothing in common."""
+        if on_cpu != any("cpu" in kinds for kinds in self.measured.values()):
+            kinds = ["CPUs", "accelerators"]
+            raise MeshfitError(
+                f"--profile is for {kinds[on_cpu]}, and these are {kinds[not on_cpu]}. Drop it, or "
+                "calibrate on a run of theirs."
+            )
 
 
 P = TypeVar("P", bound=BaseProfile)

@@ -49,7 +49,7 @@ def show_simulation(console: Console, plan: ServingPlan, trace: Trace, outcome: 
         _show_figures(console, outcome)
         if plan.target:
             met = outcome.meets(plan.target)
-            say(console, _verdict(plan.target, outcome), "green" if met else "red")
+            say(console, verdict(plan.target, outcome), "green" if met else "red")
     for warning in warnings(plan, trace, outcome):
         say(console, warning, "yellow")
 
@@ -86,7 +86,7 @@ def _show_figures(console: Console, outcome: Outcome) -> None:
         say(console, f"Cached prefixes saved {found['cached_share']:.1%} of the prompts' tokens.")
 
 
-def _verdict(target: Target, outcome: Outcome) -> str:
+def verdict(target: Target, outcome: Outcome) -> str:
     ttft_ms, tpot_ms = outcome.at_percentile_ms(target.percentile)
     parts = [
         f"{figure(found)} ms {what} ({'within' if found <= limit else 'over'} {limit:,g})"

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from meshfit.cost.profile import load_profile
 from meshfit.errors import MeshfitError, NoFitError
 from meshfit.hardware import matching
 from meshfit.hardware.cluster import Cluster
@@ -48,6 +49,7 @@ class Layout:
             raise MeshfitError(
                 f"--precision {request.precision}: meshfit trains in fp32 and bf16 only. Use bf16."
             )
+        self._profile = load_profile(request.profile) if request.profile else None
         self.given = self._read_plan() if request.plan else None
         self._wanted = self.given.cluster if self.given else None
         if request.cluster and not is_local(request.cluster):
@@ -67,7 +69,9 @@ class Layout:
         request, job = self._request, self.given.job if self.given else None
         kept = {"seq_len", "global_batch", "precision", "hot_expert_share", *Method.model_fields}
         fields = (job or request).model_dump(include=kept)
-        return Layout(LayoutRequest(model=request.model, **fields), self._model)
+        return Layout(
+            LayoutRequest(model=request.model, profile=request.profile, **fields), self._model
+        )
 
     @property
     def stated(self) -> str | None:
@@ -140,13 +144,16 @@ class Layout:
         return [self._wanted]
 
     def choose(self, lengths: Lengths | None, clusters: Sequence[Cluster]) -> Prediction:
-        request = self._request
+        request, profile = self._request, self._profile
+        if profile:
+            profile.check_suits(clusters[0].on_cpu)
         if self.given:
             job = self.given.job.replace(
                 lengths=lengths or self.given.job.lengths,
                 memory_limit=request.memory_limit or self.given.job.memory_limit,
             )
             here = {"job": job, "model": self._model, "cluster": clusters[0], "engine": MESHFIT}
+            here["profile"] = profile or self.given.profile
             return _fitting(Plan.parse(dict(self.given) | here, str(request.plan)))
         job = Job(
             seq_len=self.seq_len,
@@ -157,7 +164,10 @@ class Layout:
             hot_expert_share=request.hot_expert_share,
             **request.method,
         )
-        settings = (Setting(self._model, c, job, memory_margin=usual_margin(c)) for c in clusters)
+        settings = (
+            Setting(self._model, c, job, profile=profile, memory_margin=usual_margin(c))
+            for c in clusters
+        )
         return find_best(
             [Space(each, request.pins, features.RUNTIME) for each in settings], top=1
         ).ranked[0]

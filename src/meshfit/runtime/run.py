@@ -17,6 +17,7 @@ class LayoutRequest(Method):
 
     model: str
     plan: Path | None = None
+    profile: Path | None = None
     cluster: str | None = None
     nproc: Count | None = None
     pins: Pins = Pins()

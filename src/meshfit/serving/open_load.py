@@ -4,10 +4,8 @@ import dataclasses
 import math
 import statistics
 
-from meshfit.cost.serving_profile import ServingProfile
 from meshfit.serving.loads import Figures, Load
-from meshfit.serving.plan import ServingPlan
-from meshfit.serving.simulator.run import simulate
+from meshfit.serving.outcome import Outcome
 from meshfit.serving.trace import Trace
 from meshfit.serving.traffic.synthetic import synthetic
 
@@ -29,8 +27,7 @@ def poisson_trace(load: Load) -> Trace:
     return dataclasses.replace(arrivals, input_tokens=inputs, output_tokens=outputs)
 
 
-def simulated(plan: ServingPlan, trace: Trace, profile: ServingProfile) -> Figures:
-    found = simulate(plan, trace, profile)
+def means(found: Outcome) -> Figures:
     return Figures(
         statistics.fmean(found.ttft_s),
         statistics.fmean([each for each in found.tpot_s if each] or [0.0]),

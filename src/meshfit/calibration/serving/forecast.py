@@ -12,7 +12,9 @@ from meshfit.cost.serving_profile import ServingProfile
 from meshfit.model.architecture import Architecture
 from meshfit.serving.engine import OTHER
 from meshfit.serving.loads import under_load
-from meshfit.serving.open_load import simulated
+from meshfit.serving.open_load import means
+from meshfit.serving.outcome import Outcome
+from meshfit.serving.simulator.run import simulate
 
 ERRORS = dict(
     zip(FIGURES, ("ttft_error", "tpot_error", "throughput_error", "energy_error"), strict=True)
@@ -23,6 +25,7 @@ class Forecast(NamedTuple):
     run: ServingRun
     bench: Bench
     figures: dict[str, float | None]  # By the columns' names.
+    outcome: Outcome | None  # If it was simulated.
 
     @property
     def traits(self) -> Traits:
@@ -68,17 +71,16 @@ def forecast_run(
 
 
 def forecast(run: ServingRun, bench: Bench, profile: ServingProfile) -> Forecast:
-    if bench.trace and bench.replica.fits:
-        found = simulated(bench.plan, bench.trace, profile)
-    else:
-        found = under_load(bench.replica.under(profile), bench.load)
+    runs = bench.trace if bench.replica.fits else None
+    outcome = simulate(bench.plan, runs, profile) if runs else None
+    found = means(outcome) if outcome else under_load(bench.replica.under(profile), bench.load)
     figures = (
         1e3 * found.ttft_s,
         1e3 * found.tpot_s,
         found.output_tokens_per_s * bench.replicas,
         found.joules_a_token,
     )
-    return Forecast(run, bench, dict(zip(FIGURES, figures, strict=True)))
+    return Forecast(run, bench, dict(zip(FIGURES, figures, strict=True)), outcome)
 
 
 def scores(forecasts: Sequence[Forecast]) -> Scores:

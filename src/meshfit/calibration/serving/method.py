@@ -10,6 +10,7 @@ from meshfit.calibration.serving.forecast import Forecast, forecast_run
 from meshfit.cost.serving_profile import ServingProfile
 from meshfit.files import read_packaged
 from meshfit.model.architecture import Architecture
+from meshfit.serving.outcome import Outcome
 
 # How far two measurements of one setting lie apart. The first token also waits in queues.
 _TIME_NOISE = {"tpot_ms": 0.03, "output_tokens_per_s": 0.03, "ttft_ms": 0.08}
@@ -18,6 +19,9 @@ _ENERGY_NOISE = {"joules_per_output_token": 0.03}
 _NUDGE = 0.02
 # For each of a source's figures, of which it has up to three.
 _INDEPENDENT_RUNS = 3
+# The requests of a replay share its steps, and its machine's mood.
+_INDEPENDENT_REQUESTS = 30
+_REQUEST_NOISE = {"ttft_s": 0.1, "tpot_s": 0.1}
 # Up to so many sequences, a step reads far more of the weights than of chat prompts' cache.
 _LIGHT_BATCH = 64
 
@@ -29,8 +33,8 @@ def priors() -> Priors:
 def method(load_model: Callable[[str], Architecture]) -> Method[Forecast, ServingProfile]:
     return Method(
         aims=[
-            Aim(priors()["time"], partial(_targets, _TIME_NOISE), _NUDGE, _INDEPENDENT_RUNS),
-            Aim(priors()["energy"], partial(_targets, _ENERGY_NOISE), _NUDGE, _INDEPENDENT_RUNS),
+            Aim(priors()["time"], partial(_targets, _TIME_NOISE), _NUDGE),
+            Aim(priors()["energy"], partial(_targets, _ENERGY_NOISE), _NUDGE),
         ],
         forecast=partial(forecast_run, load_model),
         engine_column="engine",
@@ -49,11 +53,30 @@ def _targets(noises: Mapping[str, float], forecasts: Sequence[Forecast]) -> list
     def log_error(figure: str, found: Forecast) -> float:
         return math.log1p(found.error(figure) or 0)
 
+    targets = []
+    for found in forecasts:
+        if found.outcome and found.run.logged and (replay := found.run.logged.replay):
+            targets += _request_targets(found, replay.outcome) if noises is _TIME_NOISE else []
+            continue
+        targets += [
+            Target(found, partial(log_error, figure), 0, figure, noise, _INDEPENDENT_RUNS)
+            for figure, noise in noises.items()
+            if found.error(figure) is not None and not _rests_on_a_guess(found, figure)
+        ]
+    return targets
+
+
+def _request_targets(found: Forecast, measured: Outcome) -> list[Target[Forecast]]:
+    """Requests differ in length and in company, which tells the constants apart as means cannot."""
+
+    def log_error(figure: str, index: int, other: Forecast) -> float:
+        return math.log(getattr(other.outcome, figure)[index] / getattr(measured, figure)[index])
+
     return [
-        Target(found, partial(log_error, figure), figure=figure, noise=noise)
-        for found in forecasts
-        for figure, noise in noises.items()
-        if found.error(figure) is not None and not _rests_on_a_guess(found, figure)
+        Target(found, partial(log_error, figure, index), 0, figure, noise, _INDEPENDENT_REQUESTS)
+        for figure, noise in _REQUEST_NOISE.items()
+        for index, seconds in enumerate(getattr(measured, figure))
+        if seconds
     ]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from meshfit.calibration.rows import Logged
 from meshfit.calibration.serving.runs import ServingRun, Settings
 from meshfit.errors import MeshfitError
 from meshfit.hardware import catalogue
@@ -15,8 +16,9 @@ from meshfit.serving.engine import OTHER, engine_name, find_engine, release_year
 from meshfit.serving.formats import CACHE_BITS, WEIGHTS, format_name, stored_weights
 from meshfit.serving.loads import Load
 from meshfit.serving.open_load import poisson_trace
-from meshfit.serving.plan import Pool, Service, ServingPlan, Setup
+from meshfit.serving.plan import Pool, Service, ServingPlan, Setup, Speculation
 from meshfit.serving.price.replica import Replica, pool_replicas
+from meshfit.serving.replay.record import Replay
 from meshfit.serving.trace import Trace
 from meshfit.serving.traffic.source import load_traffic
 from meshfit.units import even_runs
@@ -30,7 +32,7 @@ _MOST_MEMORY_SHARE, _LEAN_BATCH, _LEAN_BATCH_TOKENS = 0.98, 256, 2048
 
 
 class Bench(NamedTuple):
-    plan: ServingPlan  # Of one replica.
+    plan: ServingPlan  # Of one replica, but a replay's is whole.
     replica: Replica
     load: Load  # That replica's.
     replicas: int
@@ -38,6 +40,56 @@ class Bench(NamedTuple):
 
 
 def resolve(run: ServingRun, load_model: Callable[[str], Architecture]) -> Bench:
+    plan, _, replay = run.logged or Logged()
+    if not isinstance(plan, ServingPlan):
+        bench = _from_columns(run, load_model)
+        if replay is None:
+            return bench
+        plan = _copied(bench.plan, bench.replicas)
+    return _replayed(run, plan, replay) if replay else _from_plan(run, plan)
+
+
+def _replayed(run: ServingRun, plan: ServingPlan, replay: Replay) -> Bench:
+    plan = replay.holding(plan)
+    if plan.service.context < _longest_request(load := _load(run.settings, 1), replay.served):
+        raise MeshfitError(
+            "the server took requests that its plan has no room for. Give the --plan that was run."
+        )
+    return Bench(plan, pool_replicas(plan)[0][0], load, 1, replay.served)
+
+
+def _from_plan(run: ServingRun, plan: ServingPlan) -> Bench:
+    if len(plan.pools) > 1:
+        raise MeshfitError("its means cannot be shared out among a plan's pools. Use a replay.")
+    [pool] = plan.pools
+    load = _load(run.settings, replicas := _busy(run.settings, len(pool.replicas)))
+    trace = _trace(run, load, replicas)
+    service = plan.service.replace(
+        context=max(plan.service.context, _longest_request(load, trace)),
+        speculation=plan.service.speculation or _speculation(run.settings),
+    )
+    one = plan.replace(service=service, pools=(pool.replace(replicas=pool.replicas[:1]),))
+    return Bench(one, pool_replicas(one)[0][0], load, replicas, trace)
+
+
+def _copied(plan: ServingPlan, replicas: int) -> ServingPlan:
+    size, [pool] = plan.devices, plan.pools
+    ranks = [tuple(range(first, first + size)) for first in range(0, size * replicas, size)]
+    cluster = _cluster(plan.cluster.device_types[0].id, size * replicas)
+    return plan.replace(cluster=cluster, pools=(pool.replace(replicas=ranks),))
+
+
+def _busy(row: Settings, replicas: int) -> int:
+    return min(replicas, math.ceil(row.concurrency or replicas), row.requests or replicas)
+
+
+def _speculation(row: Settings) -> Speculation | None:
+    if row.draft_tokens is None or row.acceptance is None:
+        return None
+    return Speculation(tokens=row.draft_tokens, acceptance=row.acceptance)
+
+
+def _from_columns(run: ServingRun, load_model: Callable[[str], Architecture]) -> Bench:
     row = run.settings
     model = load_model(run.model_source(row.model))
     tp = row.tp or max(1, (row.devices or 1) // (row.pp * row.attention_dp))
@@ -48,8 +100,7 @@ def resolve(run: ServingRun, load_model: Callable[[str], Architecture]) -> Bench
         )
     if row.pp > model.layers:
         raise MeshfitError(f"pp is {row.pp}, but the model has only {model.layers} layers.")
-    replicas = (row.devices or size) // size
-    replicas = min(replicas, math.ceil(row.concurrency or replicas), row.requests or replicas)
+    replicas = _busy(row, (row.devices or size) // size)
     load = _load(row, replicas)
     cluster = _cluster(catalogue.find_device(row.device).id, size)
     trace = _trace(run, load, replicas)
@@ -122,6 +173,7 @@ def _service(row: Settings, model: Architecture, context: int) -> Service:
         weights=weights,
         kv_cache=format_name(row.kv_cache or "bf16", CACHE_BITS, "kv_cache"),
         context=context,
+        speculation=_speculation(row),
     )
 
 

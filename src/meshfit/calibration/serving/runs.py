@@ -14,7 +14,7 @@ FIGURES = ("ttft_ms", "tpot_ms", "output_tokens_per_s", "joules_per_output_token
 _DECIMALS = (*FIGURES, "concurrency", "request_rate", "input_tokens", "output_tokens")
 _WHOLE = (
     *("year", "devices", "tp", "pp", "ep", "attention_dp"),
-    *("requests", "max_batch", "batch_tokens"),
+    *("requests", "max_batch", "batch_tokens", "draft_tokens"),
 )
 _Length = Annotated[float, Field(ge=1, le=1e8)]
 _Width = Annotated[Count, Field(le=MAX_DEVICES)]
@@ -44,9 +44,13 @@ class Settings(Value):
     max_batch: Count | None = None
     batch_tokens: Count | None = None
     memory_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    draft_tokens: Annotated[Count, Field(le=32)] | None = None
+    acceptance: Annotated[float, Field(ge=0, lt=1)] | None = None
 
     @model_validator(mode="after")
     def _has_its_load(self) -> Self:
+        if (self.draft_tokens is None) != (self.acceptance is None):
+            raise ValueError("speculation needs both draft_tokens and acceptance")
         if self.trace:
             return self
         if self.load == "open" and not self.request_rate:
@@ -76,8 +80,9 @@ COLUMNS = Columns(
     Settings,
     Measured,
     ("output_tokens",),
-    (*_DECIMALS, "memory_share"),
+    (*_DECIMALS, "memory_share", "acceptance"),
     _WHOLE,
     {"load": {"poisson": "open", "batch": "static"}},
     _warnings,
+    ("load", "concurrency", "request_rate", "requests", "lengths", "trace"),
 )

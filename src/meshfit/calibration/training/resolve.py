@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
+from meshfit.calibration.rows import Logged
 from meshfit.calibration.training.runs import Settings, TrainingRun
 from meshfit.cost.profile import Profile
 from meshfit.errors import MeshfitError
@@ -14,6 +15,7 @@ from meshfit.hardware.description import NodeSpec, build_cluster
 from meshfit.model.architecture import Architecture
 from meshfit.training.engine import OTHER, Engine, Option, find_engine
 from meshfit.training.job import Job, Pins, default_precision
+from meshfit.training.plan import Plan
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.price.setting import Setting
 from meshfit.training.search.fastest import fastest
@@ -32,13 +34,15 @@ class Resolver:
 
     def predict(self, run: TrainingRun, profile: Profile | None = None) -> Prediction:
         """With the fastest choices that fit, or if none does, with the leanest."""
-        row = run.settings
+        row, (plan, model, _) = run.settings, run.logged or Logged()
+        if isinstance(plan, Plan):
+            return predict(plan.replace(profile=profile))
         if row.zero is None and find_engine(row.framework).name == OTHER:
             # Which usual engine stands in for an unknown one depends on the level.
             runs = (run._replace(settings=row.replace(zero=zero)) for zero in (0, 1, 3))
             each = (self.predict(other, profile) for other in runs)
             return min(each, key=lambda found: (max(0, found.tightest.excess_gib), found.step_s))
-        model = self._load_model(run.model_source(row.model))
+        model = model or self._load_model(run.model_source(row.model))
         cluster = _cluster(row)
         engine = find_engine(row.framework, row.year, sharded=(row.zero or 0) >= 2)
         precision = row.precision or default_precision(cluster, scales_loss=True)

@@ -38,6 +38,7 @@ class Process(NamedTuple):
     port: int | None  # None on a replica's further nodes, which take no requests.
     is_router: bool = False
     health: str = "/health"  # Answers 200 once the process serves.
+    cores: int = 0  # If its devices are a CPU's.
 
 
 class Deployment(NamedTuple):

@@ -61,7 +61,8 @@ class Seat(NamedTuple):
             visible["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Or else the fastest card is the first.
         given = {name: value for name, value in environment.items() if value is not None}
         port = None if self.node_rank else self.port
-        return Process(self.name, self.node, tuple(argv), {**visible, **given}, self.host, port)
+        process = Process(self.name, self.node, tuple(argv), {**visible, **given}, self.host, port)
+        return process._replace(cores=sum(d.cores or 0 for d in self.devices) * (kind == "cpu"))
 
 
 class Seating(NamedTuple):

@@ -1,5 +1,6 @@
 """The rates that an engine sustains on one device."""
 
+import math
 from typing import NamedTuple
 
 from meshfit.cost.kernels import best_share
@@ -25,6 +26,7 @@ class Peaks(NamedTuple):
     unpacks: bool
     fp4_cores: bool  # Whether those multiply the weights.
     vector_operations: float
+    most_efficiency: float  # A CPU's rates are torch's, which an engine may beat.
     memory_bytes: float
     host_link_bytes: float
 
@@ -46,6 +48,7 @@ def peaks(device: Device, weights: str) -> Peaks:
         unpacks=stored.bits < 16 and (stored.gguf or not rate),
         fp4_cores=bool(rate) and weights in ("nvfp4", "mxfp4"),
         vector_operations=(device.fp32_tflops or min(wide, _USUAL_VECTOR_TFLOPS)) * TFLOP / 2,
+        most_efficiency=math.inf if device.kind == "cpu" else 1.0,
         memory_bytes=device.memory_gb_per_s * GB,
         host_link_bytes=(device.host_gb_per_s or _PCIE_GB_PER_S) * GB * _HOST_LINK_EFFICIENCY,
     )
@@ -68,7 +71,7 @@ def constants_of(
 
 def matmul_rates(peak: Peaks, constants: ServingConstants) -> tuple[float, float]:
     """FLOPs a second on wide weights, and on those in the plan's format."""
-    wide = packed = peak.flops * min(1.0, constants.matmul_efficiency)
+    wide = packed = peak.flops * min(peak.most_efficiency, constants.matmul_efficiency)
     if peak.narrow_flops:
         factor = constants.fp4_factor if peak.math == "fp4" else constants.narrow_factor
         packed = peak.narrow_flops * min(1.0, constants.matmul_efficiency * factor)

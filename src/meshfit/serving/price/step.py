@@ -52,6 +52,8 @@ class Stage:
         self._shard, self._peak, self._links, self._setup = shard, peak, links, setup
         self._constants, self._engine = constants, engine
         self._wide_flops, self._packed_flops = matmul_rates(peak, constants)
+        efficiency = min(peak.most_efficiency, constants.attention_efficiency)
+        self._attention_flops = peak.flops * efficiency
         self._weight_rate = peak.memory_bytes * constants.weight_efficiency
         self._host_bytes = shard.host_bytes(setup)
         casts = shard.packed_matmuls * constants.casting_kernels * bool(peak.narrow_flops)
@@ -85,7 +87,7 @@ class Stage:
             self._dense_s(work)
             + self._experts_s(work)
             + self._transfers_s(work)
-            + flops / (self._peak.flops * min(1.0, constants.attention_efficiency))
+            + flops / self._attention_flops
             + moved / self._weight_rate
             + kernels * constants.kernel_gap_s
         )

@@ -210,7 +210,8 @@ def _kernels(setting: Setting, name: str) -> Kernels:
     device, precision = setting.device(name), setting.job.precision
     if precision == "fp32" and setting.engine.uses_tf32 and device.tf32_tflops:
         precision = "tf32"
-    constants = setting.profile.constants(setting.fitted_engine, setting.year, device)
+    engine, lender = setting.engine.name, setting.fitted_engine
+    constants = setting.profile.constants(engine, setting.year, device, lender)
     return Kernels.of(device, precision, constants)
 
 

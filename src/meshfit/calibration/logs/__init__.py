@@ -1,0 +1,1 @@
+"""Runs as tools record them: replays, benchmarks' results, training logs and output folders."""

@@ -1,0 +1,55 @@
+"""Tells a log's kind by its content, and reads it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from meshfit.calibration.logs import megatron, replays, train_folder, vllm_bench
+from meshfit.calibration.logs.given import Given
+from meshfit.calibration.rows import Run
+from meshfit.errors import MeshfitError
+from meshfit.files import open_text
+from meshfit.serving.replay.record import KIND
+
+_MOST_CHARS = 2**30
+_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
+_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
+
+
+def read_log(path: Path, given: Given) -> list[Run[Any, Any]] | None:
+    """None if it is no log, and so perhaps a table of runs."""
+    if path.is_dir() or path.name == train_folder.METRICS:
+        return [train_folder.read(path if path.is_dir() else path.parent, given)]
+    with open_text(path, errors="replace") as file:
+        text = _COLOURS.sub("", file.read(_MOST_CHARS + 1))
+    if len(text) > _MOST_CHARS:
+        raise MeshfitError(f"{path} is over 1 GiB. Give only its start.")
+    if vllm_bench.TITLE in text:
+        return vllm_bench.read_text(text, path, given)
+    if megatron.ELAPSED in text or megatron.ARGUMENTS.search(text):
+        return megatron.read(text, path, given)
+    if not _JSON_START.match(text):
+        return None
+    objects = _objects(text, path)
+    if len(objects) == 1 and objects[0].get("kind") == KIND:
+        return [replays.read(objects[0], path, given)]
+    if all(map(vllm_bench.is_result, objects)):
+        return vllm_bench.read_json(objects, path, given)
+    raise MeshfitError(
+        f"{path} is JSON, but is from neither `meshfit replay -o` nor `vllm bench serve "
+        "--save-result`. A plan goes after --plan."
+    )
+
+
+def _objects(text: str, path: Path) -> list[dict[str, Any]]:
+    """One object, a list of them, or one after another."""
+    found, decoder, place = [], json.JSONDecoder(), 0
+    while (gap := _BETWEEN_OBJECTS.match(text, place)) and gap.end() < len(text):
+        try:
+            content, place = decoder.raw_decode(text, gap.end())
+        except (ValueError, RecursionError) as error:
+            raise MeshfitError(f"{path} is not whole JSON ({error}). Copy it again.") from error
+        found.append(content if isinstance(content, dict) else {})
+    return found

@@ -1,0 +1,63 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from meshfit.cli import options, traffic
+
+
+def replay(
+    url: Annotated[
+        str, typer.Option(help="An OpenAI-compatible server. Its key comes from OPENAI_API_KEY.")
+    ],
+    trace: traffic.Trace = None,
+    rate: traffic.Rate = None,
+    input_tokens: traffic.InputTokens = None,
+    output_tokens: traffic.OutputTokens = None,
+    burstiness: traffic.Burstiness = None,
+    requests: traffic.Requests = None,
+    seed: traffic.Seed = 0,
+    time_unit: traffic.TimeUnit = None,
+    date_order: traffic.DateOrder = None,
+    columns: traffic.Columns = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The server's own unless given.")
+    ] = None,
+    plan: Annotated[Path | None, typer.Option(help="Show this plan's prediction too.")] = None,
+    profile: options.Profile = None,
+    timeout: Annotated[float, typer.Option(metavar="S", help="For a whole request.")] = 600,
+    ignore_eos: Annotated[
+        bool, typer.Option(help="Ask for answers of exactly the trace's lengths.")
+    ] = True,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Keep it, for `meshfit calibrate`.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML page.")] = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Send traffic to a real server at its recorded times, and measure the latencies."""
+    flags = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
+
+    from meshfit.errors import RunError
+    from meshfit.replay_api import Replayer
+    from meshfit.report.replay import replay_json, show_replay
+    from meshfit.report.text import figure, make_console
+
+    replayer = Replayer(**flags)
+    whole = f"{len(replayer.trace):,} over {figure(replayer.trace.arrival_s[-1])} s"
+    with make_console(stderr=True).status("Sending", refresh_per_second=2) as status:
+        found = replayer.run(
+            lambda sent, ended: status.update(f"Sent {sent:,} of {whole}; {sent - ended:,} open")
+        )
+    try:
+        if as_json:
+            options.print_json(replay_json(found))
+        else:
+            show_replay(make_console(), found)
+    finally:  # Even if the reader of a pipe has left.
+        replayer.keep(found)
+    if found.interrupted:
+        raise RunError("Interrupted. The figures are of the requests that had ended.")
+    if not found.replay.completed:
+        raise RunError(f"No request completed. {found.warnings[0]}")

@@ -1,0 +1,169 @@
+"""A plan's processes as this machine can start them: its engine, weights, devices and ports."""
+
+import os
+import shutil
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from meshfit.errors import MeshfitError, RunError
+from meshfit.export.serving import deploy, router
+from meshfit.export.serving.checkpoint import own_path
+from meshfit.export.serving.process import Deployment, Process, resolve
+from meshfit.export.serving.seats import VISIBLE
+from meshfit.export.shell import operand, quote
+from meshfit.files import exists
+from meshfit.serving.engine import LLAMA_CPP, SGLANG, VLLM, find_engine
+from meshfit.serving.plan import ServingPlan
+from meshfit.serving.support import SUPPORT
+
+_PROGRAMS = {VLLM: "vllm", SGLANG: "sglang", LLAMA_CPP: "llama-server"}
+_INSTALL = {LLAMA_CPP: "conda install -c conda-forge llama.cpp"}
+_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Command(NamedTuple):
+    name: str
+    argv: list[str]
+    environment: dict[str, str]  # Beyond ours.
+    host: str
+    port: int
+    health: str
+    cores: Sequence[int] = ()  # Any, if there are none.
+
+    @property
+    def reached_at(self) -> str:
+        return _ANY_ADDRESS.get(self.host, self.host)
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.reached_at}]" if ":" in self.host else self.reached_at
+        return f"http://{host}:{self.port}"
+
+    @property
+    def typed(self) -> str:
+        return " ".join(map(quote, self.argv))
+
+
+class Launch(NamedTuple):
+    engine: str
+    replicas: list[Command]
+    router: Command | None
+    notes: list[str]
+
+
+def prepare(
+    plan: ServingPlan,
+    source: str,
+    engine: str | None = None,
+    model: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    arguments: Sequence[str] = (),
+) -> Launch:
+    """`model` replaces the plan's weights, and `arguments` go to every replica."""
+    name, notes = _installed_engine(plan, engine)
+    if model and name != LLAMA_CPP:
+        service = plan.service
+        plan = plan.replace(service=service.replace(model=service.model.replace(name=model)))
+    try:
+        deployment = deploy.deploy(plan, name, source, host, port)
+        values = _values(plan, deployment, model)
+    except MeshfitError as error:
+        error.args = (" ".join([*notes, str(error)]),)
+        raise
+    if len(deployment.nodes) > 1:
+        raise MeshfitError(
+            f"{source} is for {len(deployment.nodes)} machines, and `serve` starts one. Plan with "
+            f"--cluster local, or use `meshfit export {quote(source)} --to {name}` on each."
+        )
+    replicas = [each for each in deployment.processes if not each.is_router]
+    commands = [
+        _command(each, values, arguments)._replace(cores=cores)
+        for each, cores in zip(replicas, _cores(replicas), strict=True)
+    ]
+    front = _command(deployment.entry, values, ()) if deployment.entry.is_router else None
+    if deployment.entry.host not in ("127.0.0.1", "::1", "localhost"):
+        notes.append(f"Whoever can reach {deployment.entry.host} can use it, with no key.")
+    return Launch(name, commands, front, [*notes, *deployment.notes])
+
+
+def find_program(name: str) -> str | None:
+    """Beside our Python too, whose environment may not have been activated."""
+    return shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
+
+
+def check_startable(command: Command) -> None:
+    """On a port that is taken, another server would answer for it."""
+    if not find_program(program := command.argv[0]):
+        install = f"pip install {program}=={router.VERSIONS.get(program)}"
+        raise RunError(f"{program} is not installed. Install it with `{install}`.")
+    family = socket.AF_INET6 if ":" in command.host else socket.AF_INET
+    try:
+        socket.create_server((command.host, command.port), family=family).close()
+    except OSError as error:
+        raise MeshfitError(
+            f"{command.name} cannot listen on {command.host}, port {command.port}: "
+            f"{error.strerror.partition(' (')[0] if error.strerror else error}. Choose another "
+            "--port or --host."
+        ) from error
+
+
+def _installed_engine(plan: ServingPlan, asked: str | None) -> tuple[str, list[str]]:
+    """The one that was asked for; or else the plan's, or failing that, any."""
+    wanted = find_engine(asked).name if asked else plan.service.engine
+    present = [name for name, program in _PROGRAMS.items() if find_program(program)]
+    if wanted in present:
+        return wanted, []
+    if wanted in _PROGRAMS:
+        install = _INSTALL.get(wanted) or f"pip install {wanted}=={deploy.ENGINES[wanted].VERSION}"
+        missing = f"{SUPPORT[wanted].title} is not installed. Install it with `{install}`."
+    else:
+        missing = f"meshfit cannot start {wanted}, only {', '.join(_PROGRAMS)}."
+    if asked or not present:
+        raise (RunError if wanted in _PROGRAMS else MeshfitError)(missing)
+    return present[0], [f"{missing} {SUPPORT[present[0]].title} stands in."]
+
+
+def _values(plan: ServingPlan, deployment: Deployment, model: str | None) -> dict[str, str]:
+    given = operand(os.path.expanduser(model)) if model else None  # noqa: PTH111
+    values = dict(os.environ) | (dict.fromkeys(("GGUF", "CHECKPOINT"), given) if given else {})
+    needed = {each.name: each for each in deployment.variables}
+    if "GGUF" in needed:
+        path = Path(values.pop("GGUF", None) or own_path(plan.service.model) or "")
+        files = list(path.glob("*.gguf")) if exists(path) and path.is_dir() else [path]
+        if len(files) == 1 and exists(files[0]) and files[0].suffix != ".json":
+            values["GGUF"] = operand(str(files[0]))
+        elif given and not exists(path):
+            raise MeshfitError(f"--model {model} does not exist. Give {needed['GGUF'].meaning}.")
+    for name in needed.keys() & {"GGUF", "CHECKPOINT"}:
+        if not values.get(name):
+            raise MeshfitError(f"Give --model, with {needed[name].meaning}.")
+    return values
+
+
+def _command(process: Process, values: Mapping[str, str], arguments: Sequence[str]) -> Command:
+    environment = {name: resolve(word, values) for name, word in process.environment.items()}
+    for name in VISIBLE.values():
+        if name in environment and name in values:  # They count among those that we were given.
+            given = [each for each in values[name].split(",") if each.strip()]
+            chosen = [int(index) for index in environment[name].split(",")]
+            if max(chosen) >= len(given):
+                raise MeshfitError(
+                    f"{process.name} needs device {max(chosen)}, counted from 0, and {name} lists "
+                    f"{len(given)}. List more, or plan again with --cluster local."
+                )
+            environment[name] = ",".join(given[index] for index in chosen)
+    argv = [*(resolve(word, values) for word in process.argv), *arguments]
+    host = resolve(process.host, values)
+    return Command(process.name, argv, environment, host, process.port or 0, process.health)
+
+
+def _cores(replicas: Sequence[Process]) -> list[list[int]]:
+    """Several replicas on a CPU each get their own, if it has enough."""
+    free = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if len(replicas) == 1 or sum(each.cores for each in replicas) > len(free):
+        return [[] for _ in replicas]
+    return [[free.pop(0) for _ in range(each.cores)] for each in replicas]

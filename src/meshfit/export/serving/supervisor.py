@@ -1,0 +1,141 @@
+"""Runs a deployment's commands, and ends them all together."""
+
+import contextlib
+import ctypes
+import http.client
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from meshfit.errors import MeshfitError, RunError
+from meshfit.export.serving.launch import Command, check_startable, find_program
+from meshfit.export.shell import one_line
+from meshfit.units import some
+
+_POLL_S, _HEALTH_S, _STOP_S = 0.1, 2, 30
+_LAST_LINES, _LAST_BYTES = 12, 8192
+_PR_SET_PDEATHSIG = 1
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+
+
+class _Child(NamedTuple):
+    command: Command
+    process: subprocess.Popen[bytes]
+    log: Path
+
+
+class Supervisor:
+    def __init__(self, logs: Path, timeout_s: float) -> None:
+        self._logs, self._timeout_s = logs, timeout_s
+        self._children: list[_Child] = []
+        self._signals = 0
+
+    def run(self, waves: Sequence[Sequence[Command]], ready: Callable[[], None]) -> None:
+        """Until a signal comes. Each wave starts once the one before it is healthy."""
+        for command in (command for wave in waves for command in wave):
+            check_startable(command)
+        with contextlib.ExitStack() as stack:
+            for number in (getattr(signal, name) for name in _SIGNALS):
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup.
+                    stack.callback(signal.signal, number, signal.signal(number, self._signalled))
+            stack.callback(self._stop)
+            for wave in waves:
+                for command in wave:
+                    self._start(command)
+                self._wait_until_healthy(wave)
+            ready()
+            while not self._signals:
+                self._watch()
+
+    def _signalled(self, *_: object) -> None:
+        self._signals += 1
+
+    def _start(self, command: Command) -> None:
+        log = self._logs / f"{command.name}.log"
+        try:
+            self._logs.mkdir(parents=True, exist_ok=True)
+            file = log.open("wb")
+        except OSError as error:
+            raise MeshfitError(f"Cannot write {log}: {error.strerror}. Give --logs.") from error
+        with file:
+            process = subprocess.Popen(
+                command.argv,
+                executable=find_program(command.argv[0]),
+                env=os.environ | command.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,  # So that it can be ended together with its own children.
+                preexec_fn=partial(_settle_in, command.cores),
+            )
+        self._children.append(_Child(command, process, log))
+
+    def _wait_until_healthy(self, commands: Sequence[Command]) -> None:
+        deadline_s = time.monotonic() + self._timeout_s
+        while commands := [each for each in commands if not _is_healthy(each)]:
+            self._watch()
+            if self._signals:
+                raise RunError("Interrupted while it started. All that it had started is stopped.")
+            if time.monotonic() > deadline_s:
+                late = next(child for child in self._children if child.command is commands[0])
+                raise RunError(
+                    f"{some([each.name for each in commands])} did not become healthy in "
+                    f"{self._timeout_s:g} s, so all are stopped. --timeout allows longer. "
+                    f"{_last_words(late.log)}"
+                )
+
+    def _watch(self) -> None:
+        time.sleep(_POLL_S)
+        for command, process, log in self._children:
+            if (status := process.poll()) is not None and not self._signals:
+                how = f"by signal {-status}" if status < 0 else f"with status {status}"
+                rest = ", so the rest are stopped" * (len(self._children) > 1)
+                raise RunError(f"{command.name} ended {how}{rest}. {_last_words(log)}")
+
+    def _stop(self) -> None:
+        """A further signal cuts the wait short."""
+        deadline_s, signals = time.monotonic() + _STOP_S, self._signals
+        processes = [child.process for child in self._children]
+        _signal_all(processes, signal.SIGTERM)
+        while time.monotonic() < deadline_s and signals == self._signals:
+            if all(process.poll() is not None for process in processes):
+                break
+            time.sleep(_POLL_S)
+        _signal_all(processes, signal.SIGKILL)
+        for process in processes:
+            process.wait()
+
+
+def _signal_all(processes: Sequence[subprocess.Popen[bytes]], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+
+
+def _settle_in(cores: Sequence[int]) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # For when we are killed.
+        if cores:
+            os.sched_setaffinity(0, cores)
+
+
+def _is_healthy(command: Command) -> bool:
+    connection = http.client.HTTPConnection(command.reached_at, command.port, timeout=_HEALTH_S)
+    with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
+        connection.request("GET", command.health)
+        return connection.getresponse().status == http.client.OK
+    return False
+
+
+def _last_words(log: Path) -> str:
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LAST_BYTES))
+        if lines := file.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]:
+            return "\n  ".join([f"{log} ends with:", *map(one_line, lines)])
+    return f"{log} is empty."

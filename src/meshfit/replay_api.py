@@ -1,0 +1,79 @@
+"""The library call behind `meshfit replay`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from meshfit.cost.serving_profile import load_serving_profile
+from meshfit.errors import MeshfitError
+from meshfit.export.serving.checkpoint import served_name
+from meshfit.files import check_outputs, write_text
+from meshfit.report.replay import replay_json
+from meshfit.serving.plan import ServingPlan
+from meshfit.serving.plan_file import load_serving_plan
+from meshfit.serving.replay.client import Manner, Progress, send, served_models
+from meshfit.serving.replay.comparison import Comparison, compare
+from meshfit.serving.replay.endpoint import Endpoint
+from meshfit.serving.simulator.run import simulate
+from meshfit.serving.trace import Trace
+from meshfit.serving.traffic.source import load_traffic
+from meshfit.units import some
+
+
+class Replayer:
+    """Whatever can be refused is refused when it is built, before any request is sent."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        model: str | None = None,
+        plan: Path | None = None,
+        profile: Path | None = None,
+        timeout: float,
+        ignore_eos: bool = True,
+        output: Path | None = None,
+        report: Path | None = None,
+        **traffic: Any,
+    ) -> None:
+        if not 0 < timeout < math.inf:
+            raise MeshfitError(f"--timeout must be above 0 seconds, not {timeout:g}.")
+        read = {"--trace": traffic.get("trace"), "--plan": plan, "--profile": profile}
+        check_outputs(read, {"-o": output, "--report": report})
+        self._endpoint, self._output, self._report = Endpoint.of(url), output, report
+        self.trace = load_traffic(**traffic)
+        self._plan, self._notes = _plan(plan, profile, self.trace), list[str]()
+        self._manner = Manner(model or self._served_model(), timeout, ignore_eos)
+
+    def run(self, progress: Progress) -> Comparison:
+        sent = send(self._endpoint, self.trace, self._manner, progress)
+        return compare(sent, self.trace, self._plan, self._notes)
+
+    def keep(self, found: Comparison) -> None:
+        if self._output:
+            write_text(self._output, json.dumps(replay_json(found)) + "\n")
+        if self._report and found.replay.completed:
+            from meshfit.report.html.serving.replay import replay_html
+
+            write_text(self._report, replay_html(found))
+
+    def _served_model(self) -> str:
+        names = served_models(self._endpoint)
+        planned = self._plan and served_name(self._plan.service.model)
+        name = next((each for each in names if each == planned), names[0])
+        if len(names) > 1:
+            listed = self._endpoint.quoted(some(names))
+            self._notes.append(f"The server has several models: {listed}. --model chooses.")
+        return name
+
+
+def _plan(path: Path | None, profile: Path | None, trace: Trace) -> ServingPlan | None:
+    if path is None:
+        if profile:
+            raise MeshfitError("--profile is for the prediction. Add --plan, or drop it.")
+        return None
+    plan = load_serving_plan(path)
+    plan = plan.replace(profile=load_serving_profile(profile)) if profile else plan
+    simulate(plan, trace.take([0]))
+    return plan

@@ -1,0 +1,40 @@
+"""What `meshfit serve` shows once its replicas are healthy."""
+
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from meshfit.export.serving.launch import Launch
+from meshfit.export.shell import quote
+from meshfit.report.text import say
+
+
+def launch_json(launch: Launch, logs: Path) -> dict[str, Any]:
+    entry = launch.router or launch.replicas[0]
+    return {
+        "engine": launch.engine,
+        "url": entry.url,
+        "replicas": [
+            {"name": each.name, "url": each.url, "argv": each.argv, "environment": each.environment}
+            for each in launch.replicas
+        ],
+        "router": launch.router and launch.router.typed,
+        "logs": str(logs),
+        "notes": launch.notes,
+    }
+
+
+def show_launch(console: Console, launch: Launch, plan: Path, routes: bool) -> None:
+    for each in launch.replicas:
+        devices = [f"{name}={value}" for name, value in each.environment.items() if "VISI" in name]
+        devices += [f"cores {','.join(map(str, each.cores))}"] * bool(each.cores)
+        say(console, ", on ".join([f"{each.name} is healthy at {each.url}", *devices]), "bold")
+    if launch.router:
+        state = "runs" if routes else "is not started. --router does that, or run"
+        say(console, f"The router, for {launch.router.url}, {state}:\n  {launch.router.typed}")
+    url = (launch.router or launch.replicas[0]).url
+    say(
+        console, f"To measure it: meshfit replay --url {url} --plan {quote(str(plan))} --trace FILE"
+    )
+    say(console, "Ctrl-C stops it.")

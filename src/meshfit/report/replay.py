@@ -1,0 +1,80 @@
+"""What `meshfit replay` shows."""
+
+from typing import Any
+
+from rich.console import Console
+
+from meshfit.report.simulation import outcome_json, verdict
+from meshfit.report.text import figure, say, table
+from meshfit.serving.replay.comparison import Comparison
+from meshfit.serving.replay.record import FORMAT, KIND
+from meshfit.units import plural
+
+LATENCIES = {"ttft_ms": "Time to first token", "tpot_ms": "Time per output token"}
+
+
+def replay_json(found: Comparison) -> dict[str, Any]:
+    """It is also the replay's file."""
+    replay, failures = found.replay, found.replay.failures
+    target = replay.plan and replay.plan.target
+    return {
+        "format": FORMAT,
+        "kind": KIND,
+        **outcome_json(replay.outcome),
+        "rejected": failures["rejected"],
+        "preemptions": None,
+        "failed": sum(failures.values()),
+        "failures": failures,
+        "input_tokens": replay.outcome.input_tokens,
+        "output_tokens": replay.outcome.output_tokens,
+        "meets_target": replay.outcome.meets(target) if target else None,
+        "client_late_ms": 1e3 * found.late_s,
+        "interrupted": found.interrupted,
+        "predicted": found.predicted and outcome_json(found.predicted),
+        "notes": [*found.notes, *found.warnings],
+        **replay.as_json(),
+    }
+
+
+def figures_table(found: Comparison) -> tuple[list[str], list[list[str | None]]]:
+    outcomes = [found.replay.outcome, *filter(None, [found.predicted])]
+    contents = list(map(outcome_json, outcomes))
+    values = {
+        f"{title}, {statistic}, ms": [content[key][statistic] for content in contents]
+        for key, title in LATENCIES.items()
+        for statistic in contents[0][key]
+    } | {"Output tokens a second": [each.output_tokens_per_s for each in outcomes]}
+    rows = [[name, *map(figure, each), *_error(*each)] for name, each in values.items()]
+    return ["", "measured", *["predicted", "error"] * bool(found.predicted)], rows
+
+
+def summary(found: Comparison) -> str:
+    replay, outcome = found.replay, found.replay.outcome
+    cached = outcome.cached_tokens / max(1, outcome.input_tokens)
+    return (
+        f"{replay.trace}: {outcome.completed:,} of {plural(outcome.requests, 'request')} completed"
+        + f", in {figure(outcome.duration_s)} s" * bool(outcome.completed)
+        + f", with {cached:.0%} of the prompts' tokens cached" * (cached >= 0.005)
+        + "."
+    )
+
+
+def show_replay(console: Console, found: Comparison) -> None:
+    replay, outcome = found.replay, found.replay.outcome
+    name = "".join(filter(str.isprintable, replay.model))
+    say(console, f"{name} at {replay.url}.", "bold")
+    say(console, summary(found))
+    for note in found.notes:
+        say(console, note, "dim")
+    if outcome.completed:
+        console.print()
+        console.print(table(*figures_table(found), left=1))
+        console.print()
+        if replay.plan and (target := replay.plan.target):
+            say(console, verdict(target, outcome), "green" if outcome.meets(target) else "red")
+    for warning in found.warnings:
+        say(console, warning, "yellow")
+
+
+def _error(measured: float | None, *predicted: float | None) -> list[str | None]:
+    return [f"{each / measured - 1:+.0%}" if each and measured else None for each in predicted]

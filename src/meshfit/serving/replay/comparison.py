@@ -1,0 +1,96 @@
+"""A replay beside its plan's prediction, and the reasons to doubt either."""
+
+from typing import NamedTuple
+
+from meshfit.serving.outcome import Outcome, percentile
+from meshfit.serving.plan import ServingPlan
+from meshfit.serving.replay.client import Sent
+from meshfit.serving.replay.endpoint import KEY_VARIABLE
+from meshfit.serving.replay.record import Failure, Replay
+from meshfit.serving.simulator.run import simulate
+from meshfit.serving.trace import Trace
+from meshfit.units import plural
+
+# A client that is this late, for a tenth of the time, shows in the figures.
+_LATE_S, _LATE_PERCENTILE, _STALL_S = 0.01, 90, 0.25
+_OTHER_LENGTH = 0.03
+_FATES: dict[Failure, str] = {
+    "refused": "got no connection",
+    "rate_limited": "got 429",
+    "rejected": "got a 4xx",
+    "server_error": "met an error of the server",
+    "timed_out": "timed out",
+    "cut_short": "had the stream cut short",
+    "bad_reply": "got no stream of tokens",
+}
+_FIXES = {
+    "401": f" Set {KEY_VARIABLE} to the server's key.",
+    "404": " Check --model. For a server that only chats, end --url with /v1/chat/completions.",
+    "ignore_eos": " Add --no-ignore-eos.",
+    "not done in": " --timeout allows longer.",
+}
+
+
+class Comparison(NamedTuple):
+    replay: Replay
+    predicted: Outcome | None
+    late_s: float  # The client's, at `_LATE_PERCENTILE`.
+    notes: list[str]
+    warnings: list[str]
+    interrupted: bool
+
+
+def compare(sent: Sent, trace: Trace, plan: ServingPlan | None, notes: list[str]) -> Comparison:
+    replay, predicted = sent.replay.replace(plan=plan), None
+    if plan and replay.completed:
+        predicted = simulate(replay.holding(plan), replay.served)
+    late_s = max(0.0, percentile(sorted(sent.late_s) or [0.0], _LATE_PERCENTILE))
+    warnings = [*_failures(sent), *_lengths(sent, trace)]
+    if late_s > _LATE_S or max(sent.late_s, default=0) > _STALL_S:
+        warnings.append(
+            f"The client fell behind: by {1e3 * late_s:,.0f} ms at p{_LATE_PERCENTILE}, and by "
+            f"{1e3 * max(sent.late_s):,.0f} ms at worst. The latencies include some of that. Give "
+            "it a core of its own, or lower the rate."
+        )
+    if sent.interrupted:
+        warnings.append(
+            f"Stopped after {len(replay.exchanges):,} of {plural(len(trace), 'request')}, with "
+            f"{replay.failures['interrupted']:,} still open. The figures lack those, which are "
+            "often the slowest."
+        )
+    if predicted and predicted.rejected:
+        warnings.append(
+            f"The prediction lacks {plural(predicted.rejected, 'request')} that the plan's "
+            "replicas have no room for."
+        )
+    return Comparison(replay, predicted, late_s, [*trace.notes, *notes], warnings, sent.interrupted)
+
+
+def _failures(sent: Sent) -> list[str]:
+    return [
+        f"{plural(sent.replay.failures[kind], 'request')} {_FATES[kind]}. The first: "
+        f"{detail.rstrip('.')}.{next((fix for word, fix in _FIXES.items() if word in detail), '')}"
+        for kind, detail in sent.details.items()
+    ]
+
+
+def _lengths(sent: Sent, trace: Trace) -> list[str]:
+    outcome, found = sent.replay.outcome, []
+    if sent.uncounted:
+        found.append(
+            f"The server gave no usage figures for {plural(sent.uncounted, 'answer')}, so each of "
+            "their events counts as one token."
+        )
+    for what, asked, counted, slack in (
+        ("prompts", trace.input_tokens, outcome.input_tokens, 1),  # For a token that opens a text.
+        ("answers", trace.output_tokens, outcome.output_tokens, 0),
+    ):
+        total = sum(asked[index] for index in outcome.served)
+        if abs(counted - total) > _OTHER_LENGTH * total + slack * outcome.completed:
+            found.append(
+                f"By the server's count, the {what} had {counted:,} tokens, and not the trace's "
+                f"{total:,}. The figures are for the server's."
+            )
+    if alone := sum(e.output_tokens > 1 and not e.output_s for e in sent.replay.completed):
+        found.append(f"{plural(alone, 'answer')} came in one piece, and so had no time per token.")
+    return found

@@ -1,0 +1,112 @@
+"""A replay's requests as they were measured, and their file."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal, get_args
+
+from meshfit.serving.outcome import Outcome
+from meshfit.serving.plan import ServingPlan
+from meshfit.serving.price.replica import pool_replicas
+from meshfit.serving.trace import Trace
+from meshfit.values import Count, Index, NonNegative, Value, without_format
+
+FORMAT, KIND = 1, "replay"
+Failure = Literal[
+    "refused",  # No connection was made.
+    "rate_limited",  # 429.
+    "rejected",  # Any other 4xx.
+    "server_error",  # 5xx, or an error in the stream.
+    "timed_out",
+    "cut_short",
+    "bad_reply",  # Not a stream of completions.
+    "interrupted",  # Still open when the replay was stopped.
+]
+FAILURES: tuple[Failure, ...] = get_args(Failure)
+
+
+class Exchange(Value):
+    """One request. Its counts are the server's, or the trace's if it failed."""
+
+    sent_s: NonNegative
+    input_tokens: Count
+    output_tokens: Count
+    prefixes: tuple[int, ...] = ()
+    failure: Failure | None = None
+    cached_tokens: Index = 0
+    ttft_s: NonNegative = 0.0
+    output_s: NonNegative = 0.0  # From its first token to its last.
+
+    @property
+    def tpot_s(self) -> float | None:
+        """None for one token, and for tokens that all came in one event."""
+        timed = self.output_tokens > 1 and self.output_s
+        return self.output_s / (self.output_tokens - 1) if timed else None
+
+
+class Replay(Value):
+    url: str
+    model: str
+    trace: str
+    prefix_block_tokens: Count = 512
+    plan: ServingPlan | None = None
+    exchanges: tuple[Exchange, ...]  # In the order of their sending.
+
+    @property
+    def failures(self) -> dict[Failure, int]:
+        counts = Counter(each.failure for each in self.exchanges)
+        return {kind: counts[kind] for kind in FAILURES}
+
+    @cached_property
+    def completed(self) -> list[Exchange]:
+        return [each for each in self.exchanges if not each.failure]
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        done = self.completed
+        end_s = max((each.sent_s + each.ttft_s + each.output_s for each in done), default=0.0)
+        return Outcome(
+            requests=len(self.exchanges),
+            served=[index for index, each in enumerate(self.exchanges) if not each.failure],
+            ttft_s=[each.ttft_s for each in done],
+            tpot_s=[each.tpot_s for each in done],
+            duration_s=end_s - done[0].sent_s if done else 0.0,
+            input_tokens=sum(each.input_tokens for each in done),
+            output_tokens=sum(each.output_tokens for each in done),
+            cached_tokens=sum(each.cached_tokens for each in done),
+            preemptions=0,
+            joules=None,
+            moments=[],
+        )
+
+    @cached_property
+    def served(self) -> Trace:
+        """The completed requests, as they were really sent and answered."""
+        done, shares = self.completed, any(each.prefixes for each in self.completed)
+        return Trace(
+            name=self.trace,
+            arrival_s=[each.sent_s - done[0].sent_s for each in done],
+            input_tokens=[each.input_tokens for each in done],
+            output_tokens=[each.output_tokens for each in done],
+            prefixes=[each.prefixes for each in done] if shares else None,
+            prefix_block_tokens=self.prefix_block_tokens,
+        )
+
+    def holding(self, plan: ServingPlan) -> ServingPlan:
+        """With the context that the server has shown it takes, as far as the plan has room."""
+        longest = max(each.input_tokens + each.output_tokens for each in self.completed)
+        room = min(replica.longest_context for pool in pool_replicas(plan) for replica in pool)
+        context = max(plan.service.context, min(longest, room))
+        return plan.replace(service=plan.service.replace(context=context))
+
+    def as_json(self) -> dict[str, Any]:
+        own = self.model_dump(mode="json", exclude={"exchanges"})
+        each = [one.model_dump(mode="json", exclude_defaults=True) for one in self.exchanges]
+        return own | {"exchanges": each}
+
+
+def parse_replay(content: Mapping[str, Any], source: str) -> Replay:
+    """The figures in its file are for readers only."""
+    fields = without_format(content, FORMAT, source)
+    replay = Replay.parse({k: v for k, v in fields.items() if k in Replay.model_fields}, source)
+    return replay.replace(exchanges=sorted(replay.exchanges, key=lambda each: each.sent_s))

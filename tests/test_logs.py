@@ -1,0 +1,236 @@
+"""`meshfit calibrate` and `predict` on replays, benchmarks' results and training logs."""
+
+import json
+import random
+
+import pytest
+from support import cli, parity, tiny
+from support.serving import LLAMA_8B, serving_plan
+
+from meshfit.calibration.logs.given import Given
+from meshfit.calibration.logs.reading import read_log
+from meshfit.cost.serving_profile import load_serving_profile, shipped_serving_profile
+from meshfit.serving.plan_file import save_serving_plan
+from meshfit.serving.replay.record import Exchange, Replay
+from meshfit.serving.simulator.run import simulate
+from meshfit.serving.trace import Trace
+
+PRINTED = """\
+Namespace(backend='vllm', model='meta-llama/Llama-3.1-8B', num_prompts=160)
+Traffic request rate: inf
+Maximum request concurrency: 16
+============ Serving Benchmark Result ============
+Successful requests:                     160
+Benchmark duration (s):                  32.00
+Total input tokens:                      160000
+Total generated tokens:                  32000
+Mean TTFT (ms):                          300.00
+Mean TPOT (ms):                          14.50
+==================================================
+"""
+SAVED = {
+    "model_id": LLAMA_8B,
+    "request_rate": "inf",
+    "max_concurrency": 16,
+    "duration": 32.0,
+    "completed": 160,
+    "total_input_tokens": 160000,
+    "total_output_tokens": 32000,
+    "mean_ttft_ms": 300.0,
+    "mean_tpot_ms": 14.5,
+}
+TABLE = f"""model,device,concurrency,requests,input_tokens,output_tokens,ttft_ms,tpot_ms,output_tokens_per_s
+{LLAMA_8B},h100,16,160,1000,200,300,14.5,1000"""
+LLAMA_ARGUMENTS = {
+    "add_bias_linear": False,
+    "bf16": True,
+    "ffn_hidden_size": 14336,
+    "global_batch_size": 64,
+    "group_query_attention": True,
+    "hidden_size": 4096,
+    "max_position_embeddings": 8192,
+    "micro_batch_size": 1,
+    "normalization": "RMSNorm",
+    "num_attention_heads": 32,
+    "num_layers": 32,
+    "num_query_groups": 8,
+    "padded_vocab_size": 128256,
+    "pipeline_model_parallel_size": 2,
+    "position_embedding_type": "rope",
+    "recompute_granularity": None,
+    "seq_length": 4096,
+    "sequence_parallel": True,
+    "swiglu": True,
+    "tensor_model_parallel_size": 2,
+    "transformer_impl": "transformer_engine",
+    "untie_embeddings_and_output_weights": True,
+    "use_distributed_optimizer": True,
+    "world_size": 16,
+}
+MIXTRAL = {"num_experts": 8, "moe_router_topk": 2, "padded_vocab_size": 32000}
+
+
+def saved(path, text):
+    path.write_text(text)
+    return path
+
+
+def megatron_log(times_ms=(9000, 3000, 3100, 2900), prefix="", **changes):
+    arguments = [
+        f"  {name:.<48} {value}".replace(".", " .", 1)
+        for name, value in (LLAMA_ARGUMENTS | changes).items()
+    ]
+    steps = [
+        f" iteration {n:8}/ 100 | elapsed time per iteration (ms): {ms:.1f} | global batch size: 64 |"
+        for n, ms in enumerate(times_ms, 1)
+    ]
+    memory = "[Rank 0] (after {} iterations) memory (MB) | reserved: 1.0 | max reserved: {}.0"
+    lines = [f"{'-' * 24} arguments {'-' * 24}", *arguments, "---- end of arguments ----", *steps]
+    lines += [memory.format(1, 99999), memory.format(2, 40960)]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+def predicted(path, *flags):
+    return [run | {"id": ""} for run in cli.meshfit("predict", path, "--json", *flags).json["runs"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (PRINTED, 1),
+        (PRINTED.replace("\n", "  \r\n").replace("Mean", "\x1b[1mMean") * 2, 2),
+        (json.dumps(SAVED, indent=1), 1),
+        (f"{json.dumps(SAVED)}\n" * 3, 3),
+    ],
+    ids=["printed", "pasted", "saved", "appended"],
+)
+def test_a_benchmarks_result_is_the_row_that_one_would_type(tmp_path, text, count):
+    expected = predicted(saved(tmp_path / "runs.csv", TABLE))
+    assert predicted(saved(tmp_path / "result", text), "--device", "h100") == expected * count
+
+
+def test_speculation_and_open_loads_are_read(tmp_path):
+    more = "Request rate configured (RPS): 5.0\nDrafts: 800\nDraft tokens: 2400\nAccepted tokens: 700\nMean TPOT"
+    path = saved(tmp_path / "result.txt", PRINTED.replace("Mean TPOT", more))
+    [run] = read_log(path, Given.of(device="h100"))
+    assert (run.settings.load, run.settings.request_rate, run.settings.draft_tokens) == (
+        "open",
+        5,
+        3,
+    )
+    assert run.settings.acceptance == pytest.approx(0.5, abs=1e-5)  # 1/2 + 1/4 + 1/8 = 7/8.
+
+
+def test_one_result_corrects_its_engine_on_its_hardware_and_no_other(tmp_path):
+    path, own = saved(tmp_path / "result.txt", PRINTED), tmp_path / "own.toml"
+    save_serving_plan(serving_plan(), {}, tmp_path / "plan.json")
+    assert cli.meshfit("calibrate", path, "--plan", tmp_path / "plan.json", "-o", own).status == 0
+    [before], [after] = (
+        predicted(path, "--device", "h100", *more) for more in ((), ("--profile", own))
+    )
+    assert before["tpot_error"] < -0.2 and abs(after["tpot_error"]) < 0.04
+    for other in ("--device", "a100"), ("--device", "h100", "--set", "engine=sglang"):
+        assert predicted(path, *other, "--profile", own) == predicted(path, *other)
+
+
+def ragged(seed, rate, count=80):
+    rng = random.Random(seed)
+    lengths = ([rng.randint(low, 12 * low) for _ in range(count)] for low in (200, 20))
+    return Trace(
+        "t", [0.0, *sorted(rng.uniform(0, count / rate) for _ in range(count - 1))], *lengths
+    )
+
+
+def test_a_replay_recovers_the_engine_that_made_it(tmp_path):
+    factors = {"weight_efficiency": 0.6, "matmul_efficiency": 0.5, "request_s": 4.0}
+    true = shipped_serving_profile().replace(own={"vllm on hopper": factors})
+    plan, short, other = serving_plan(), ragged(0, 3), ragged(1, 6, 200)
+    found = simulate(plan, short, true)
+    exchanges = [
+        Exchange(sent_s=at, input_tokens=i, output_tokens=o, ttft_s=first, output_s=each * (o - 1))
+        for at, i, o, first, each in zip(
+            short.arrival_s,
+            short.input_tokens,
+            short.output_tokens,
+            found.ttft_s,
+            found.tpot_s,
+            strict=True,
+        )
+    ]
+    content = Replay(url="u", model=LLAMA_8B, trace="t", exchanges=exchanges).as_json()
+    path = saved(tmp_path / "replay.json", json.dumps({"kind": "replay", **content}))
+    cli.meshfit("calibrate", path).assert_refused("--plan", "--device")
+    assert (
+        cli.meshfit("calibrate", path, "--device", "h100", "-o", tmp_path / "own.toml").status == 0
+    )
+    profiles = true, load_serving_profile(tmp_path / "own.toml"), None
+    expected, fitted, shipped = (simulate(plan, other, p).at_percentile_ms(90) for p in profiles)
+    assert fitted == pytest.approx(expected, rel=0.05)
+    assert all(before < 0.7 * after for before, after in zip(shipped, expected, strict=True))
+
+
+@pytest.mark.parametrize("prefix", ["", "node01: ", "[default0]:"])
+def test_a_megatron_log_is_the_row_that_one_would_type(tmp_path, prefix):
+    table = f"""framework,model,device,devices,seq_len,global_batch,micro_batch,tp,pp,zero,schedule,\
+recompute,sequence_parallel,memory_kind,step_s,peak_memory_gib
+megatron,{LLAMA_8B},h100,16,4096,64,1,2,2,1,1f1b,none,true,reserved,3.0,40"""
+    [found] = predicted(saved(tmp_path / "log", megatron_log(prefix=prefix)), "--device", "h100")
+    assert found == pytest.approx(predicted(saved(tmp_path / "runs.csv", table))[0], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("changes", "parameters"), [({}, 8_030_261_248), (MIXTRAL, 46_702_792_704)]
+)
+def test_megatrons_arguments_give_the_published_size(tmp_path, changes, parameters):
+    [run] = read_log(saved(tmp_path / "log", megatron_log(**changes)), Given.of(device="h100"))
+    assert run.logged.model.parameters == parameters
+
+
+def test_one_megatron_log_corrects_the_plans(tmp_path):
+    path, own = saved(tmp_path / "log", megatron_log()), tmp_path / "own.toml"
+    job = ("plan", "train", LLAMA_8B, "--cluster", "16xh100", "--engine", "megatron", "--json")
+    job += ("--seq-len", 4096, "--global-batch", 64, "--tp", 2, "--pp", 2, "--micro-batch", 1)
+    job += ("--schedule", "1f1b", "--recompute", "none")
+    assert cli.meshfit(*job, "-o", tmp_path / "plan.json").json["plans"][0]["step_s"] < 2.5
+    assert cli.meshfit("calibrate", path, "--plan", tmp_path / "plan.json", "-o", own).status == 0
+    assert cli.meshfit(*job, "--profile", own).json["plans"][0]["step_s"] == pytest.approx(
+        3, rel=0.05
+    )
+    other = saved(tmp_path / "other", megatron_log(world_size=32))
+    cli.meshfit("calibrate", other, "--plan", tmp_path / "plan.json").assert_refused("devices 32")
+
+
+def test_a_runs_folder_corrects_the_next_run(tiny_model, tmp_path):
+    model, own = tiny_model(hidden_size=192, intermediate_size=512), tmp_path / "own.toml"
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.ragged_rows([200] * 4))
+
+    def run(name, **flags):
+        return parity.run(model, data, tmp_path / name, steps=3, global_batch=4, nproc=1, **flags)
+
+    slower = [step.replace(step_s=1.6 * step.predicted_step_s) for step in run("first").records]
+    saved(tmp_path / "first/metrics.jsonl", "\n".join(step.model_dump_json() for step in slower))
+    assert cli.meshfit("calibrate", tmp_path / "first", "-o", own).status == 0
+    again = run("second", plan=tmp_path / "first/plan.json", profile=own).records[-1]
+    assert again.predicted_step_s == pytest.approx(slower[-1].step_s, rel=0.05)
+    job = ("--cluster", "8xh100", "--seq-len", 64, "--global-batch", 8, "--profile", own)
+    cli.meshfit("plan", "train", LLAMA_8B, *job).assert_refused("is for CPUs")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "words"),
+    [
+        (PRINTED, [], "--device"),
+        (PRINTED, ["--device", "h100", "--set", "tpp=2"], "Did you mean"),
+        (PRINTED, ["--set", "tp"], "as in tp=8"),
+        (PRINTED[:260], ["--device", "h100"], "whole result"),
+        (json.dumps(SAVED)[:99], [], "not whole JSON"),
+        ('{"kind": "serving"}', [], "--plan"),
+        (megatron_log(times_ms=()), [], "last rank"),
+        (megatron_log().partition("end of arguments")[2], ["--device", "h100"], "--set seq_len"),
+        (megatron_log(hidden_size="wide"), ["--device", "h100"], "Give --model"),
+        (TABLE, ["--device", "h100"], "are for logs"),
+    ],
+    ids=range(10),
+)
+def test_what_a_log_lacks_is_named(tmp_path, text, flags, words):
+    cli.meshfit("calibrate", saved(tmp_path / "log", text), *flags).assert_refused(words)
