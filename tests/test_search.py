@@ -140,7 +140,7 @@ def test_a_faster_stage_gets_more_layers():
         (["--pp", 1, "--schedule", "interleaved"], ["contradicts"]),
         (["--layers-per-stage", "10/10"], ["32 layers"]),
         (["--shard-width", 3], ["--shard-width 3"]),
-        (["--offload", "disk"], ["--offload disk"]),
+        (["--offload", "disk", "--engine", "megatron"], ["--offload disk", "megatron"]),
         (["--nproc", 2], ["--nproc 2", "8 devices"]),
         (["--precision", "fp64"], ["--precision", "'bf16'"]),
     ],
@@ -207,7 +207,7 @@ def test_the_plan_file_holds_the_plan_that_was_shown(tmp_path):
         (lambda plan: plan["stages"][0].update(zerro=1), r"stages\[0\].zerro.*Did you mean zero"),
         (lambda plan: plan["stages"][0].update(dp=3), "must equal"),
         (lambda plan: plan["stages"][0].update(chunks=[[0, 31]]), "each of the 32 layers"),
-        (lambda plan: plan["stages"][0]["tiers"].update(weights="disk"), "offloading"),
+        (lambda plan: plan["stages"][0]["tiers"].update(gradients="disk"), "or neither"),
         (lambda plan: plan.pop("kind"), "not a training plan"),
     ],
 )

@@ -29,15 +29,16 @@ def surveyed_cluster(name: str, seats: Sequence[Seat], survey: Survey) -> Cluste
     links = _where_known(alike, [inside.link for inside in survey.insides])
     memory_gib = levelled([seat.machine.memory_gib for seat in firsts], _MEMORY_SPREAD)
     disk_gib = levelled([seat.machine.disk_gib for seat in firsts], _DISK_SPREAD)
-    disk_rates = _where_known(
-        lambda rates: levelled(rates, _DISK_SPREAD),
-        [inside.disk_write_gb_per_s for inside in survey.insides],
+    disks = [(each.disk_write_gb_per_s, each.disk_read_gb_per_s) for each in survey.insides]
+    writes, reads = (
+        _where_known(lambda known: levelled(known, _DISK_SPREAD), list(rates))
+        for rates in zip(*disks, strict=True)
     )
     specs = [
         node_spec(seat.machine, [devices[rank] for rank in nodes[node]], links[node]).replace(
             hosts=(seat.host,),
             host_memory_gib=memory_gib[node],
-            disk=Disk(gib=disk_gib[node], gb_per_s=disk_rates[node]),
+            disk=Disk(gib=disk_gib[node], gb_per_s=writes[node], read_gb_per_s=reads[node]),
         )
         for node, seat in enumerate(firsts)
     ]
