@@ -39,7 +39,8 @@ SAVED = {
     "mean_ttft_ms": 300.0,
     "mean_tpot_ms": 14.5,
 }
-TABLE = f"""model,device,concurrency,requests,input_tokens,output_tokens,ttft_ms,tpot_ms,output_tokens_per_s
+TABLE = f"""model,device,concurrency,requests,input_tokens,output_tokens,ttft_ms,tpot_ms,\
+output_tokens_per_s
 {LLAMA_8B},h100,16,160,1000,200,300,14.5,1000"""
 LLAMA_ARGUMENTS = {
     "add_bias_linear": False,
@@ -81,7 +82,7 @@ def megatron_log(times_ms=(9000, 3000, 3100, 2900), prefix="", **changes):
         for name, value in (LLAMA_ARGUMENTS | changes).items()
     ]
     steps = [
-        f" iteration {n:8}/ 100 | elapsed time per iteration (ms): {ms:.1f} | global batch size: 64 |"
+        f" iteration {n:8}/ 9 | elapsed time per iteration (ms): {ms:.1f} | global batch size: 64 |"
         for n, ms in enumerate(times_ms, 1)
     ]
     memory = "[Rank 0] (after {} iterations) memory (MB) | reserved: 1.0 | max reserved: {}.0"
@@ -110,7 +111,8 @@ def test_a_benchmarks_result_is_the_row_that_one_would_type(tmp_path, text, coun
 
 
 def test_speculation_and_open_loads_are_read(tmp_path):
-    more = "Request rate configured (RPS): 5.0\nDrafts: 800\nDraft tokens: 2400\nAccepted tokens: 700\nMean TPOT"
+    more = "Request rate configured (RPS): 5.0\n"
+    more += "Drafts: 800\nDraft tokens: 2400\nAccepted tokens: 700\nMean TPOT"
     path = saved(tmp_path / "result.txt", PRINTED.replace("Mean TPOT", more))
     [run] = read_log(path, Given.of(device="h100"))
     assert (run.settings.load, run.settings.request_rate, run.settings.draft_tokens) == (
@@ -171,11 +173,13 @@ def test_a_replay_recovers_the_engine_that_made_it(tmp_path):
 
 @pytest.mark.parametrize("prefix", ["", "node01: ", "[default0]:"])
 def test_a_megatron_log_is_the_row_that_one_would_type(tmp_path, prefix):
-    table = f"""framework,model,device,devices,seq_len,global_batch,micro_batch,tp,pp,zero,schedule,\
-recompute,sequence_parallel,memory_kind,step_s,peak_memory_gib
+    table = f"""framework,model,device,devices,seq_len,global_batch,micro_batch,tp,pp,zero,\
+schedule,recompute,sequence_parallel,memory_kind,step_s,peak_memory_gib
 megatron,{LLAMA_8B},h100,16,4096,64,1,2,2,1,1f1b,none,true,reserved,3.0,40"""
     [found] = predicted(saved(tmp_path / "log", megatron_log(prefix=prefix)), "--device", "h100")
-    assert found == pytest.approx(predicted(saved(tmp_path / "runs.csv", table))[0], rel=0.02)
+    [expected] = predicted(saved(tmp_path / "runs.csv", table))
+    assert found.pop("step_s_range") == pytest.approx(expected.pop("step_s_range"), rel=0.02)
+    assert found == pytest.approx(expected, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """`meshfit replay`, against a stand-in server. No test here holds a time to an upper bound."""
 
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -70,8 +69,8 @@ def test_prompts_share_exactly_what_the_trace_says(trace):
         bodies = sorted((body for _, body in server.seen), key=lambda body: body["max_tokens"])
         prompts += [body["prompt"].split() for body in bodies]
     assert list(map(len, prompts[:4])) == [1100, 1030, 600, 9]
-    shared = [len(os.path.commonprefix([prompts[0], other])) // 8 * 8 for other in prompts[1:5]]
-    assert shared == [1024, 512, 0, 0]
+    shared = [list(map(str.__eq__, prompts[0], other)).index(False) for other in prompts[1:5]]
+    assert [count // 8 * 8 for count in shared] == [1024, 512, 0, 0]
 
 
 def test_failures_are_counted_by_kind_and_never_retried(trace):

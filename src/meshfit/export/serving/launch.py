@@ -132,7 +132,7 @@ def _values(plan: ServingPlan, deployment: Deployment, model: str | None) -> dic
     values = dict(os.environ) | (dict.fromkeys(("GGUF", "CHECKPOINT"), given) if given else {})
     needed = {each.name: each for each in deployment.variables}
     if "GGUF" in needed:
-        path = Path(values.pop("GGUF", None) or own_path(plan.service.model) or "")
+        path = Path(values.pop("GGUF", "") or own_path(plan.service.model) or "")
         files = list(path.glob("*.gguf")) if exists(path) and path.is_dir() else [path]
         if len(files) == 1 and exists(files[0]) and files[0].suffix != ".json":
             values["GGUF"] = operand(str(files[0]))

@@ -53,7 +53,6 @@ class DirectFile:
             except OSError as error:
                 if not (self._direct and error.errno == errno.EINVAL):
                     raise
-                self._direct = bypass_cache(
-                    self._file.fileno(), False
-                )  # It wants another alignment.
+                # It wants another alignment.
+                self._direct = bypass_cache(self._file.fileno(), False)
         self._held = 0

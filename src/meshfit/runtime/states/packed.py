@@ -27,7 +27,7 @@ class _Matrix(NamedTuple):
     """A parameter's, or one expert's in it. `codes` and `scales` are places in the bytes."""
 
     place: Place
-    index: int | None
+    expert: int | None
     values: slice
     run: int  # The values that share a scale.
     codes: slice
@@ -81,8 +81,8 @@ class PackedState(StreamedState):
         """The rank's part of it, as bytes."""
         name, cut, _ = matrix.place
         shape, box = cut.whole[-2:], Box.whole(cut.whole)
-        if matrix.index is not None:
-            box = Box((cut.runs[0][0][matrix.index], 0, 0), (1, *shape))
+        if matrix.expert is not None:
+            box = Box((cut.runs[0][0][matrix.expert], 0, 0), (1, *shape))
         whole = source(name, box).to(self._memory.device, self._berth.dtype)
         codes, scales, _ = _quantised(whole.reshape(-1))
         rows, columns = (

@@ -111,7 +111,7 @@ class TierMemory:
         """torch's own pinned memory is rounded up to a power of two, as MemAscend found."""
         values = _mapped(size_bytes)
         if pinned and self.device.type == "cuda":
-            driver = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            driver = torch.cuda.cudart()
             if int(driver.cudaHostRegister(values.data_ptr(), size_bytes, 0)):
                 raise RunError(
                     f"The host could not pin {self.host_bytes / GIB:,.1f} GiB for offloading. Free "

@@ -52,10 +52,10 @@ class Endpoint:
         return f"{url}?{self.query}" if self.query else url
 
     def body(self, model: str, prompt: str, output_tokens: int, ignore_eos: bool) -> bytes:
-        asked = {"messages": [{"role": "user", "content": prompt}]} if self.chats else {}
+        messages = [{"role": "user", "content": prompt}]
         content = {
             "model": model,
-            **(asked or {"prompt": prompt}),
+            "messages" if self.chats else "prompt": messages if self.chats else prompt,
             "max_tokens": output_tokens,
             "temperature": 0,
             "stream": True,

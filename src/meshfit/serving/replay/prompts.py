@@ -1,4 +1,4 @@
-"""Prompts of a trace's lengths, which share their starts where the trace says so, and only there."""
+"""Prompts of a trace's lengths, which share their starts only where the trace says so."""
 
 import hashlib
 

@@ -72,7 +72,7 @@ def price_unit(
         return _head(setting, kernels, work, load.labelled / split.cp)
     unit = _block(setting, kernels, work, split, load, crowding, kind == EMBEDDING_KIND)
     # The pass with the other sign stands in for the backward one.
-    return Unit(*[unit.forward] * 3) if setting.job.forward_only else unit
+    return Unit(unit.forward, unit.forward, unit.forward) if setting.job.forward_only else unit
 
 
 def loss_chunk_tokens(setting: Setting, vocab: int) -> int:
@@ -92,6 +92,10 @@ def useful_flops(work: Work, load: Load, tokens: int) -> float:
     return passes * matmuls + 3 * (attention + tokens * work.scan_flops)
 
 
+def _total(linears: list[Linear]) -> Linear:
+    return Linear._make(map(sum, zip(Linear(0, 0, 0), *linears, strict=True)))
+
+
 def _block(
     setting: Setting,
     kernels: Kernels,
@@ -103,17 +107,17 @@ def _block(
 ) -> Unit:
     tokens = load.tokens / split.cp
     linears = [_linear_s(kernels, m, tokens * (crowding if m.routed else 1)) for m in work.matmuls]
-    forward_s, inputs_s, weights_s = map(sum, zip(Linear(0, 0, 0), *linears, strict=True))
+    forward_s, inputs_s, weights_s = _total(linears)
     if rank := setting.job.lora:
         rows = [(m, tokens * (crowding if m.routed else 1)) for m in adapted(work)]
         thin = [_linear_s(kernels, m._replace(outputs=rank), n) for m, n in rows]
         again_s = sum(each.forward for each in thin)  # The backward pass makes A x anew.
         thin += [_linear_s(kernels, m._replace(inputs=rank), n) for m, n in rows]
-        there_s, back_s, weights_s = map(sum, zip(Linear(0, 0, 0), *thin, strict=True))
+        thin_s, thin_inputs_s, weights_s = _total(thin)
         expanding_bytes = _LOOKUP_BYTES + _EXPANDING_PASSES * setting.value_bytes
         expanding_s = kernels.memory_s(work.expanded * expanding_bytes)
-        forward_s += there_s + expanding_s
-        inputs_s += back_s + again_s + expanding_s
+        forward_s += thin_s + expanding_s
+        inputs_s += thin_inputs_s + again_s + expanding_s
     attention_s = kernels.attention_s(
         tokens * work.scan_flops / 2 / _ATTENTION_TILE, _ATTENTION_TILE
     )

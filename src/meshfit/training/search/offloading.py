@@ -74,7 +74,9 @@ def tier_choices(space: Space, any_host: bool) -> list[Tiers]:
         triples = [("device", "host", "host")]
     elif pins.offload:
         tier = "device" if pins.offload == "none" else pins.offload
-        triples = [(tier, tier, tier), *[(tier, "device", "device")] * bool(setting.job.lora)]
+        triples = [(tier, tier, tier)]
+        if setting.job.lora:
+            triples.append((tier, "device", "device"))
     stashes = [*known, *(t for t in TIERS[1:] if t == pins.offload and t not in known)]
     if pins.offload_activations:
         stashes = ["device" if pins.offload_activations == "none" else pins.offload_activations]
