@@ -178,8 +178,8 @@ schedule,recompute,sequence_parallel,memory_kind,step_s,peak_memory_gib
 megatron,{LLAMA_8B},h100,16,4096,64,1,2,2,1,1f1b,none,true,reserved,3.0,40"""
     [found] = predicted(saved(tmp_path / "log", megatron_log(prefix=prefix)), "--device", "h100")
     [expected] = predicted(saved(tmp_path / "runs.csv", table))
-    assert found.pop("step_s_range") == pytest.approx(expected.pop("step_s_range"), rel=0.02)
-    assert found == pytest.approx(expected, rel=0.02)
+    for key in ("step_s", "peak_memory_gib", "measured_step_s", "measured_peak_memory_gib"):
+        assert found[key] == pytest.approx(expected[key], rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_nothing_that_changes_the_mathematics_or_is_not_needed_is_chosen_unasked
 @pytest.mark.parametrize("limit", [60, 30, 12])
 def test_a_memory_limit_caps_the_plan(limit):
     found = plan(LLAMA, "4xh100", "--host-memory", "1TB", "--memory-limit", limit).json
-    assert 0.4 * limit < found["plans"][0]["peak_memory_gib"] < 1.1 * limit
+    assert 0.4 * limit < found["plans"][0]["peak_memory_gib"] <= limit
 
 
 @pytest.mark.parametrize(

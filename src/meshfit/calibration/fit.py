@@ -58,13 +58,14 @@ class Aim(NamedTuple, Generic[F]):
     priors: dict[str, Any]
     targets: Callable[[Sequence[F]], list[Target[F]]]
     nudge: float = 1e-4  # Of a constant's logarithm, to find a derivative.
+    log_nudge: float = 1e-4  # The same, where all the runs are logs.
 
 
 class _Part(Generic[F]):
     """The fit of one aim."""
 
     def __init__(self, aim: Aim[F], targets: list[Target[F]], start: BaseProfile) -> None:
-        self.targets, self._start, self._nudge = targets, start, aim.nudge
+        self.targets, self._start = targets, start
         traits = [target.forecast.traits for target in targets]
         self._lenders = {each.engine: each.lender for each in traits}
         groups = list(map(self._groups, traits))
@@ -92,6 +93,8 @@ class _Part(Generic[F]):
         self._slopes = np.zeros_like(self._reach, dtype=float)
         self._ceilings, self._headroom = self._limits(aim.priors)
         self.fitted = np.zeros(len(self._knobs))
+        self.logs_only = all(knob.table == "own" for knob in self._knobs)
+        self._nudge = aim.log_nudge if self.logs_only else aim.nudge
 
     def _groups(self, traits: Traits) -> dict[str, tuple[str, float]]:
         return {
@@ -136,11 +139,15 @@ class _Part(Generic[F]):
         targets, moves = [self.targets[row] for row in rows], self.fitted
         if not (rows and self._knobs):
             return np.zeros_like(moves)
-        for _ in range(rounds):
+        for number in range(rounds):
             profile = self.apply(self._start, moves)
             errors = _errors(targets, profile)
             if slopes:
                 self._slopes[rows] = self._derivatives(targets, profile, errors) * self._reach[rows]
+            if self.logs_only and number == 0 and not moves.any():
+                # One of two overlapping costs would take the whole gap, and then hide the other.
+                moves = _alike(errors, self._slopes[rows])
+                continue
             before, moves = moves, self._step(targets, errors, self._slopes[rows], moves)
             if np.abs(self._slopes[rows] @ (moves - before)).max() < _SETTLED:
                 break
@@ -201,6 +208,13 @@ _TABLES = {
 }
 
 
+def _alike(errors: Array, slopes: Array) -> Array:
+    """The moves that make every cost that matters larger, or smaller, by the median error."""
+    means = slopes.mean(0)
+    moves: Array = -np.median(errors) * np.sign(means) * (np.abs(means) > _SETTLED)
+    return moves
+
+
 def _errors(targets: Sequence[Target[F]], profile: BaseProfile) -> Array:
     forecasts = {id(target.forecast): target.forecast for target in targets}
     priced = {key: forecast.under(profile) for key, forecast in forecasts.items()}
@@ -218,7 +232,7 @@ class Fit(Generic[F, P]):
         """`forecasts` are of the same runs, in the same order, perhaps under other plans."""
         for part, aim in zip(self._parts, self._aims, strict=True):
             part.targets = aim.targets(forecasts)
-            part.fitted = part.solve(lambda _: True, rounds=3, slopes=True)
+            part.fitted = part.solve(lambda _: True, rounds=8 if part.logs_only else 3, slopes=True)
 
     @property
     def profile(self) -> P:

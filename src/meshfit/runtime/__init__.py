@@ -99,6 +99,8 @@ def _prepare(starts_ranks: bool) -> None:
     # The ranks' imports overlap our own, and reading the data.
     if starts_ranks and not started_by_torchrun():
         preload(training=True)
+    if starts_ranks:
+        importlib.import_module("meshfit.runtime.without_torchao")
 
 
 def read_lengths(model: str, vocab: int, data: str, seq_len: int, **flags: Any) -> Lengths:

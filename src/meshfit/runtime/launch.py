@@ -33,6 +33,7 @@ __all__ = ["Emit", "launch", "preload"]
 
 _LOOPBACK = "127.0.0.1"
 _TRAINING_MODULES = (
+    "meshfit.runtime.without_torchao",
     "meshfit.runtime.loop",
     "transformers.generation.utils",
     "transformers.masking_utils",

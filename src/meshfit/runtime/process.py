@@ -45,6 +45,13 @@ def claim_device(local_rank: int) -> torch.device:
     return torch.device("cpu")
 
 
+def limit_memory(device: torch.device, limit_gib: float) -> None:
+    """At the limit, the allocator gives its spare blocks back, as it does on a full device."""
+    if device.type == "cuda":
+        share = limit_gib * GIB / torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

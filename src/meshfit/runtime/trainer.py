@@ -33,6 +33,8 @@ class Trainer:
         self._run, self._plan, self._world = run, run.plan, world
         self._corpus, config = Corpus(run.inputs.corpus), read_config(run.inputs.config)
         self.prediction, self.stopwatch = predict(run.plan), Stopwatch(world.device, world.pulse)
+        if limit_gib := run.plan.job.memory_limit:
+            process.limit_memory(world.device, limit_gib)
         mesh = Mesh(run.plan, world, stopwatch=self.stopwatch)
         scratch, clock = run.request.scratch or run.request.out, self.stopwatch.blocked
         memory = TierMemory(world.device, scratch, functools.partial(clock, "offload"))

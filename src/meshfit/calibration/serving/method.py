@@ -17,6 +17,8 @@ _TIME_NOISE = {"tpot_ms": 0.03, "output_tokens_per_s": 0.03, "ttft_ms": 0.08}
 _ENERGY_NOISE = {"joules_per_output_token": 0.03}
 # A simulated load moves in small jumps, which a smaller nudge would take for slopes.
 _NUDGE = 0.02
+# One request's latency jumps with the step that it meets, which would drown a small nudge.
+_REQUEST_NUDGE = 0.25
 # For each of a source's figures, of which it has up to three.
 _INDEPENDENT_RUNS = 3
 # The requests of a replay share its steps, and its machine's mood.
@@ -33,7 +35,7 @@ def priors() -> Priors:
 def method(load_model: Callable[[str], Architecture]) -> Method[Forecast, ServingProfile]:
     return Method(
         aims=[
-            Aim(priors()["time"], partial(_targets, _TIME_NOISE), _NUDGE),
+            Aim(priors()["time"], partial(_targets, _TIME_NOISE), _NUDGE, _REQUEST_NUDGE),
             Aim(priors()["energy"], partial(_targets, _ENERGY_NOISE), _NUDGE),
         ],
         forecast=partial(forecast_run, load_model),

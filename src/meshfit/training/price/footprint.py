@@ -56,12 +56,12 @@ class Footprint:
             setting.kernels(device_id).constants,
         )
         self._usable_gib = self._device.memory_gib * self._constants.usable_share
-        self._allowed_gib = self._usable_gib * (1 - setting.memory_margin)
         if limit_gib := job.memory_limit:
             if setting.cluster.on_cpu:
                 ranks = max(len(group.devices) for group in setting.cluster.groups)
                 limit_gib = max(0.0, limit_gib - LAUNCHER_GIB) / ranks
-            self._allowed_gib = min(self._allowed_gib, limit_gib * (1 - setting.memory_margin))
+            self._usable_gib = min(self._usable_gib, limit_gib)
+        self._allowed_gib = self._usable_gib * (1 - setting.memory_margin)
         self._works, self._shares = setting.works(split), even_shares(layout)
         if state_share is not None and self._level:
             self._shares = (state_share, state_share)

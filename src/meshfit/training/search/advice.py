@@ -38,10 +38,11 @@ def explain_no_fit(spaces: Sequence[Space]) -> NoFitError:
         spaces, lambda s: replace(s, setting=s.setting.changed(memory_margin=0.0))
     ):
         changes.append("use --memory-margin 0, at some risk")
-    if setting.job.memory_limit and rank.needed_gib < rank.usable_gib:
+    if setting.job.memory_limit and rank.needed_gib < rank.device.memory_gib:
         changes.append("raise --memory-limit")
     elif cluster.on_cpu:
-        host_gib = rank.device.memory_gib * cluster.size * memory.total_gib / rank.usable_gib
+        usable_gib = rank.device.memory_gib * setting.constants.usable_share
+        host_gib = rank.device.memory_gib * cluster.size * memory.total_gib / usable_gib
         changes.append(f"use a machine with {math.ceil(host_gib):,} GiB of memory")
     else:
         changes += _more_devices(spaces[0])

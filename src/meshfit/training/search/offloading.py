@@ -41,7 +41,9 @@ def offloaded(space: Space, below_s: float = math.inf, any_host: bool = False) -
             for prediction in _priced(space, layout, tiers, any_host):
                 if prediction.step_s < (found[key].step_s * _WORTH_IT if key in found else below_s):
                     found[key] = prediction
-    tuned = map(_with_update_share, found.values())
+    tuned: Iterator[Prediction] = (
+        _with_update_share(space, each, any_host) for each in found.values()
+    )
     tuned = map(_by_speed, tuned) if space.may_differ else tuned
     return sorted(tuned, key=lambda each: each.step_s)
 
@@ -166,15 +168,20 @@ def _plan(space: Space, layout: Layout, tiers: Tiers, redone: int) -> Plan:
     return plan_of(space, layout, layout.micro_batch, stages)
 
 
-def _with_update_share(prediction: Prediction) -> Prediction:
+def _with_update_share(space: Space, prediction: Prediction, any_host: bool) -> Prediction:
     """Deep Optimizer States' balance of the host's cores against its link, by trying each."""
     plan, best = prediction.plan, prediction
     if plan.stages[0].tiers.optimizer == "device" or plan.cluster.on_cpu:
         return prediction
     for share in _UPDATE_SHARES:
         stages = [s.replace(tiers=s.tiers.replace(device_update_share=share)) for s in plan.stages]
-        best = _better(best, plan.replace(stages=stages))
-    return best
+        other = predict(plan.replace(stages=stages), prediction.setting)
+        best = other if other.step_s < best.step_s * _WORTH_IT else best
+    if best.tightest.excess_gib <= 0:
+        return best
+    stage = best.plan.stages[0]  # The visiting chunks need room, which recomputing can make.
+    roomier = _priced(space, plan.layout(stage), stage.tiers, any_host)
+    return min([prediction, *roomier], key=lambda each: each.step_s)
 
 
 def _by_speed(prediction: Prediction) -> Prediction:
@@ -185,9 +192,5 @@ def _by_speed(prediction: Prediction) -> Prediction:
         return prediction
     shares = [min(setting.kernels(name).flops_per_s for name in kind) for kind in kinds]
     shared = stage.replace(batch_shares=[round(share / max(shares), 3) for share in shares])
-    return _better(prediction, plan.replace(stages=[shared]))
-
-
-def _better(best: Prediction, plan: Plan) -> Prediction:
-    other = predict(plan, best.setting)
-    return other if other.step_s < best.step_s * _WORTH_IT and other.fits else best
+    other = predict(plan.replace(stages=[shared]), setting)
+    return other if other.step_s < prediction.step_s * _WORTH_IT and other.fits else prediction

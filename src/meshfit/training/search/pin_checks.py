@@ -111,7 +111,8 @@ def check_method(method: Method, pins: Pins, model: Architecture, for_runtime: b
     if not method.forward_only:
         return
     allowed = {"dp", "micro_batch", "even", *("offload",) * (pins.offload != "optimizer")}
-    plain = Pins(tp=1, pp=1, cp=1, ep=1, zero=0, recompute="none", offload_activations="none")
+    plain = Pins(tp=1, pp=1, cp=1, ep=1, expert_tp=1, virtual_stages=1, zero=0, recompute="none")
+    plain = plain.replace(offload_activations="none")
     for name, typed in pins.flags.items():
         if name not in allowed and typed != plain.flags.get(name):
             raise MeshfitError(
