@@ -128,3 +128,12 @@ def test_the_result_loads_exports_and_merges(tiny_model, data, tmp_path, family)
 def test_mistakes_are_refused(tiny_model, data, tmp_path, flags, words):
     result = cli.meshfit("train", tiny_model(), "--data", data, "--out", tmp_path / "out", *flags)
     result.assert_refused(words)
+
+
+def test_another_rank_cannot_go_on_from_a_checkpoint(tiny_model, data, tmp_path):
+    flags = ("train", tiny_model(), "--data", data, "--out", tmp_path / "out", "--nproc", 1)
+    with parity.untimed():
+        assert cli.meshfit(*flags, "--lora", 2, "--steps", 1).status == 0
+        refused = cli.meshfit(*flags, "--lora", 4, "--steps", 2, "--accept-changes")
+    refused.assert_refused("--lora was 2, not 4")
+    assert "--accept-changes" not in refused.err

@@ -200,6 +200,11 @@ def test_one_megatron_log_corrects_the_plans(tmp_path):
     assert cli.meshfit(*job, "--profile", own).json["plans"][0]["step_s"] == pytest.approx(
         3, rel=0.05
     )
+    exported = json.loads((tmp_path / "plan.json").read_text()) | {"engine": "meshfit"}
+    flags = ("--plan", saved(tmp_path / "exported.json", json.dumps(exported)), "--json")
+    assert list(cli.meshfit("calibrate", path, *flags).json["profile"]["own"]) == [
+        "megatron on hopper"
+    ]
     other = saved(tmp_path / "other", megatron_log(world_size=32))
     cli.meshfit("calibrate", other, "--plan", tmp_path / "plan.json").assert_refused("devices 32")
 
@@ -233,8 +238,9 @@ def test_a_runs_folder_corrects_the_next_run(tiny_model, tmp_path):
         (megatron_log().partition("end of arguments")[2], ["--device", "h100"], "--set seq_len"),
         (megatron_log(hidden_size="wide"), ["--device", "h100"], "Give --model"),
         (TABLE, ["--device", "h100"], "are for logs"),
+        (PRINTED, ["--device", "h100", "--model", "meta-llama/Llama-3.1-70B"], "--set tp=8"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_a_log_lacks_is_named(tmp_path, text, flags, words):
     cli.meshfit("calibrate", saved(tmp_path / "log", text), *flags).assert_refused(words)

@@ -41,6 +41,7 @@ def test_what_cannot_work_says_what_would():
     refused.assert_refused("offload to the host, with", "offload to the disk, with", status=3)
     host = refused.err.partition("offload to the host, with ")[2].split()[0]
     assert plan(LLAMA, "1x4090", "--host-memory", host).status == 0
+    assert plan(LLAMA, "1x4090", "--host-memory", int(host) - 2).status == 3
     short = plan(LARGE, "1xh100", "--disk", "500GB", "--offload", "disk")
     short.assert_refused("GiB of disk, and has 465.66", status=3)
 
@@ -52,7 +53,7 @@ def test_the_state_on_a_tier_is_18_bytes_a_parameter():
 
 
 def test_adapters_of_a_large_model_on_two_cards():
-    plan(QWEN, "2x4090", "--lora", 8).assert_refused("offload to the host", status=3)
+    plan(QWEN, "2x4090", "--lora", 8).assert_refused("offload to the host", "nf4", status=3)
     assert (
         tiers_of(plan(QWEN, "2x4090", "--lora", 8, "--host-memory", 128).json)["weights"] == "host"
     )
@@ -64,6 +65,10 @@ def test_nothing_that_changes_the_mathematics_or_is_not_needed_is_chosen_unasked
     found = plan(LLAMA, "8xh100", "--host-memory", "2TB", "--disk", "20TB").json
     assert (found["job"]["optimizer"], found["job"]["quantize"]) == ("adamw", None)
     assert found["plans"][0]["host_gib"] == 0
+
+
+def test_forward_only_tuning_refuses_unlike_cards():
+    plan(LLAMA, "1x4090+1x3090", "--optimizer", "zeroth-order").assert_refused("of one model")
 
 
 @pytest.mark.parametrize("limit", [60, 30, 12])

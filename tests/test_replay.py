@@ -14,9 +14,11 @@ from support.deployments import wait_until
 from support.serving import serving_plan
 from support.stand_in import StandIn, serving
 
+from meshfit.serving.plan import Target
 from meshfit.serving.plan_file import save_serving_plan
 from meshfit.serving.replay import client
-from meshfit.serving.replay.stream import Stream
+from meshfit.serving.replay.record import Exchange, Replay
+from meshfit.serving.replay.stream import Failed, Stream
 
 
 @pytest.fixture
@@ -173,3 +175,34 @@ def test_a_stream_reads_alike_wherever_it_is_split(cuts):
     for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
         stream.feed(content[start:stop], 0.0)
     assert (stream.events, stream.counted("completion_tokens"), stream.done) == (2, 5, True)
+
+
+def fed(*choices):
+    """Each at its place, in seconds."""
+    stream = Stream()
+    for now_s, choice in enumerate(choices):
+        stream.feed(f"data: {json.dumps({'choices': [choice]})}\n".encode(), now_s)
+    stream.feed(b"data: [DONE]\n", len(choices))
+    return stream
+
+
+def test_tokens_without_text_are_timed():
+    opening, end = {"delta": {"role": "assistant", "content": ""}}, {"finish_reason": "length"}
+    blank, word = ({"delta": {"content": text}} for text in ("", "a"))
+    assert fed(opening, blank, word, blank, blank | end).span_s(3) == (1, 3)
+
+
+def test_a_stream_that_is_closed_early_in_good_form_is_cut_short():
+    assert fed({"text": "a"}, {"text": "b"}).span_s(2) == (0, 1)
+    with pytest.raises(Failed, match="cut_short"):
+        fed({"text": "a"}, {"text": "b"}).span_s(3)
+
+
+@pytest.mark.parametrize(("failed", "met"), [(0, True), (1, False), (5, False)])
+def test_failed_requests_count_as_late(failed, met):
+    """Of 20 that completed, 2 were slow. p85 allows 3 of them to be."""
+    sizes = {"sent_s": 0, "input_tokens": 1, "output_tokens": 1}
+    each = [Exchange(**sizes, ttft_s=0.01 if n > 1 else 9) for n in range(20)]
+    each += [Exchange(**sizes, failure="rate_limited")] * 2 * failed
+    found = Replay(url="u", model="m", trace="t", exchanges=each)
+    assert found.meets(Target(ttft_ms=100, tpot_ms=100, percentile=85)) == met

@@ -82,6 +82,12 @@ def test_replicas_get_their_own_devices_and_end_with_it(plan, number):
     assert all_ended(plan)
 
 
+def test_keys_among_the_engines_flags_are_not_shown(plan):
+    with served(plan, "--", "--api-key", "sk-a", "sk-b", "--hf-token=sk-c") as (_, found):
+        assert found["replicas"][0]["argv"][-4:] == ["--api-key", "***", "***", "--hf-token=***"]
+        assert "sk-" not in json.dumps(found) and found["url"] is None
+
+
 def test_when_one_dies_all_are_stopped(plan):
     with served(plan) as (job, found):
         os.kill(mocks(plan)[1]["pids"][0], signal.SIGKILL)

@@ -80,7 +80,7 @@ def calibrate(
             untold = (run._replace(settings=run.settings.replace(**unknown)) for run in tabled)
             checks["engine"] += under(profile, untold)[0]
         checks = {name: forecasts for name, forecasts in checks.items() if forecasts}
-    errors = _errors(checks, start.errors, len(set(sources)))
+    errors = _errors(checks, start.errors)
     profile = fit.profile.replace(errors=errors, measured=_measured(start, before))
     return Calibration(profile, bad, checks)
 
@@ -101,7 +101,10 @@ def _model_folds(forecasts: Sequence[Forecast]) -> list[int]:
     return [folds[size] for size in sizes]
 
 
-def _errors(checks: dict[str, list[F]], start: Errors, sources: int) -> Errors:
+def _errors(checks: dict[str, list[F]], start: Errors) -> Errors:
+    """The ranges are for every engine and device, of which a log tells too little."""
+    checks = {name: [f for f in each if not f.run.logged] for name, each in checks.items()}
+    sources = len({f.run.measured.source for f in checks["before"]})
     measured, unmeasured = _covering(checks.get("model", ())), _covering(checks.get("engine", ()))
     if unmeasured is None or sources < _FEWEST_SOURCES:
         unmeasured = start.unmeasured

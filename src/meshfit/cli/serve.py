@@ -55,7 +55,7 @@ def serve(
 
     def ready() -> None:
         if as_json:
-            options.print_json(launch_json(launch, folder))
+            options.print_json(launch_json(launch, folder, router))
         else:
             show_launch(make_console(), launch, plan, router)
         sys.stdout.flush()

@@ -10,13 +10,17 @@ from meshfit.export.shell import quote
 from meshfit.report.text import say
 
 
-def launch_json(launch: Launch, logs: Path) -> dict[str, Any]:
-    entry = launch.router or launch.replicas[0]
+def launch_json(launch: Launch, logs: Path, routes: bool) -> dict[str, Any]:
     return {
         "engine": launch.engine,
-        "url": entry.url,
+        "url": _entry_url(launch, routes),
         "replicas": [
-            {"name": each.name, "url": each.url, "argv": each.argv, "environment": each.environment}
+            {
+                "name": each.name,
+                "url": each.url,
+                "argv": each.shown,
+                "environment": each.environment,
+            }
             for each in launch.replicas
         ],
         "router": launch.router and launch.router.typed,
@@ -34,7 +38,13 @@ def show_launch(console: Console, launch: Launch, plan: Path, routes: bool) -> N
         state = "runs" if routes else "is not started. --router does that, or run"
         say(console, f"The router, for {launch.router.url}, {state}:\n  {launch.router.typed}")
     url = (launch.router or launch.replicas[0]).url
-    say(
-        console, f"To measure it: meshfit replay --url {url} --plan {quote(str(plan))} --trace FILE"
-    )
+    when = "To measure it" if _entry_url(launch, routes) else "To measure it, once the router runs"
+    say(console, f"{when}: meshfit replay --url {url} --plan {quote(str(plan))} --trace FILE")
     say(console, "Ctrl-C stops it.")
+
+
+def _entry_url(launch: Launch, routes: bool) -> str | None:
+    """None while nothing listens there."""
+    if launch.router:
+        return launch.router.url if routes else None
+    return launch.replicas[0].url

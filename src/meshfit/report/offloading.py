@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from meshfit.report.text import figure
 from meshfit.training.plan import Plan
 from meshfit.training.price import tier_time
+from meshfit.training.price.outlook import checkpoint_bytes
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.tiers import TIERS, Tier, Tiers
+from meshfit.units import GIB
 
 _KINDS = ("weights", "gradients", "optimizer", "activations")
 
@@ -49,6 +51,8 @@ def reasons(ranked: Sequence[Prediction]) -> list[str]:
     sizes = [f"{figure(host)} GiB of host memory"] * (not plan.cluster.on_cpu or not disk)
     sizes += [f"{figure(disk)} GiB of disk"] * bool(disk)
     notes = [f"A node gives it {' and '.join(sizes)}."]
+    if disk:
+        notes.append(f"Each checkpoint takes {figure(checkpoint_bytes(best) / GIB)} GiB more.")
     if resident := next((each for each in ranked if not each.plan.offloads), None):
         return [*notes, f"Without offloading, a step would take {figure(resident.step_s)} s."]
     if (rank := _moved(best, dict.fromkeys(TIERS, "device")).tightest).excess_gib > 0:

@@ -6,8 +6,9 @@ from rich.console import Console
 
 from meshfit.report.simulation import outcome_json, verdict
 from meshfit.report.text import figure, say, table
+from meshfit.serving.plan import Target
 from meshfit.serving.replay.comparison import Comparison
-from meshfit.serving.replay.record import FORMAT, KIND
+from meshfit.serving.replay.record import FORMAT, KIND, Replay
 from meshfit.units import plural
 
 LATENCIES = {"ttft_ms": "Time to first token", "tpot_ms": "Time per output token"}
@@ -27,7 +28,7 @@ def replay_json(found: Comparison) -> dict[str, Any]:
         "failures": failures,
         "input_tokens": replay.outcome.input_tokens,
         "output_tokens": replay.outcome.output_tokens,
-        "meets_target": replay.outcome.meets(target) if target else None,
+        "meets_target": replay.meets(target) if target else None,
         "client_late_ms": 1e3 * found.late_s,
         "interrupted": found.interrupted,
         "predicted": found.predicted and outcome_json(found.predicted),
@@ -59,6 +60,14 @@ def summary(found: Comparison) -> str:
     )
 
 
+def replay_verdict(replay: Replay, target: Target) -> str:
+    stricter, usual = replay.among_completed(target), f"p{target.percentile:g}"
+    if stricter is None:
+        return f"The target is missed at {usual}: too many requests failed."
+    why = f" That is {usual} of all, with the failed counted as late." * (stricter != target)
+    return verdict(stricter, replay.outcome) + why
+
+
 def show_replay(console: Console, found: Comparison) -> None:
     replay, outcome = found.replay, found.replay.outcome
     name = "".join(filter(str.isprintable, replay.model))
@@ -71,7 +80,7 @@ def show_replay(console: Console, found: Comparison) -> None:
         console.print(table(*figures_table(found), left=1))
         console.print()
         if replay.plan and (target := replay.plan.target):
-            say(console, verdict(target, outcome), "green" if outcome.meets(target) else "red")
+            say(console, replay_verdict(replay, target), "green" if replay.meets(target) else "red")
     for warning in found.warnings:
         say(console, warning, "yellow")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from meshfit.files import exists
 from meshfit.runtime.adapters import Adapters
 from meshfit.runtime.checkpoints.loading import StoredWeights
 from meshfit.runtime.cut import Box
@@ -24,7 +25,7 @@ def adapter_config(adapters: Adapters, base: str) -> bytes:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(Path(base).resolve()) if Path(base).exists() else base,
+        "base_model_name_or_path": _findable(base),
         "r": adapters.rank,
         "lora_alpha": adapters.alpha,
         "target_modules": [end.removesuffix(".weight") for end in ends if end.endswith(".weight")],
@@ -33,6 +34,13 @@ def adapter_config(adapters: Adapters, base: str) -> bytes:
         "inference_mode": True,
     }
     return json.dumps(config, indent=2).encode() + b"\n"
+
+
+def _findable(model: str) -> str:
+    """A hub id, or a folder from anywhere."""
+    if not exists(path := Path(model).expanduser()):
+        return model
+    return str((path if path.is_dir() else path.parent).resolve())
 
 
 def peft_tensors(adapters: Adapters, stored: StoredWeights) -> Iterator[tuple[str, Tensor]]:

@@ -1,18 +1,24 @@
-"""The disk that a run offloads to: its rates, and whether it has the room."""
+"""The disks that a run writes to: their rates, and whether they have the room."""
 
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
+
 from meshfit.errors import NoFitError
+from meshfit.files import exists
 from meshfit.hardware.cluster import Cluster, Disk
+from meshfit.runtime.model import DTYPES
 from meshfit.runtime.probing.disk import time_disk
+from meshfit.runtime.run import Request
 from meshfit.training.price.outlook import checkpoint_bytes
 from meshfit.training.price.prediction import Prediction
 from meshfit.units import GIB
 
 T = TypeVar("T")
+_IN_MEMORY = ("tmpfs", "ramfs")
 
 
 def nearest_folder(path: Path) -> Path:
@@ -39,23 +45,33 @@ def with_the_disk_at(
     return search(with_disk(disk.replace(gb_per_s=write, read_gb_per_s=read)))
 
 
-def check_room(prediction: Prediction, scratch: Path, out: Path, checkpoints: int) -> None:
-    """For this machine's offloaded state, and for so many more checkpoints and the result."""
+def is_in_memory(path: Path) -> bool:
+    device = nearest_folder(path).stat().st_dev
+    mounts = (m.mountpoint for m in psutil.disk_partitions(all=True) if m.fstype in _IN_MEMORY)
+    return any(exists(path := Path(mount)) and path.stat().st_dev == device for mount in mounts)
+
+
+def check_room(prediction: Prediction, request: Request, saved: int) -> None:
+    """For this machine's offloaded state, the result, and checkpoints beyond those `saved`."""
     plan, state_bytes = prediction.plan, prediction.node_gib["disk"] * GIB
-    if not state_bytes:
-        return
-    result_bytes = plan.model.parameters * prediction.setting.value_bytes * (not plan.job.lora)
+    # Other runs outlast a failed save, but one that trains from the disk should not fill it.
+    checkpoints = max(1, request.keep_checkpoints + 1 - saved) if state_bytes else not saved
+    value_bytes = DTYPES[request.save_dtype or plan.job.precision].itemsize
+    result_bytes = plan.model.parameters * value_bytes * (request.merge or not plan.job.lora)
     saved_bytes = checkpoints * checkpoint_bytes(prediction) + result_bytes
     needs: dict[int, tuple[Path, dict[str, float]]] = {}
     for path, name, size in (
-        (scratch, "offloaded state", state_bytes),
-        (out, "checkpoints and the result", saved_bytes),
+        (request.scratch or request.out, "offloaded state", state_bytes),
+        (request.out, "checkpoints and the result", saved_bytes),
     ):
-        needs.setdefault(nearest_folder(path).stat().st_dev, (path, {}))[1][name] = size
+        if size:
+            needs.setdefault(nearest_folder(path).stat().st_dev, (path, {}))[1][name] = size
     for path, parts in needs.values():
         if (free := shutil.disk_usage(nearest_folder(path)).free) < sum(parts.values()):
             each = " and ".join(f"{size / GIB:,.2f} GiB for {name}" for name, size in parts.items())
             raise NoFitError(
                 f"The disk of {path} has {free / GIB:,.2f} GiB free, and the run needs {each}. "
-                "Free some, name other disks with --scratch or --out, or lower --keep-checkpoints."
+                "Free some, or give another --out."
+                + " --scratch moves the state, and --keep-checkpoints keeps fewer."
+                * bool(state_bytes)
             )

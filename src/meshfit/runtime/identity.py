@@ -36,6 +36,11 @@ def differences(before: Identity, now: Identity) -> list[str]:
     ]
 
 
+def same_state(before: Identity, now: Identity) -> bool:
+    """Whether both train the same tensors, and keep the same beside them."""
+    return all(before.get(key) == now.get(key) for key in ("lora", "optimizer"))
+
+
 def same_order(before: Identity, now: Identity) -> bool:
     """Whether both see the same samples in the same order."""
     return all(before.get(key) == now[key] for key in ("data", "seed"))

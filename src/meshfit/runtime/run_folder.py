@@ -19,7 +19,7 @@ from meshfit.runtime.checkpoints.manifest import (
     read_manifest,
     saved_steps,
 )
-from meshfit.runtime.identity import Identity, differences
+from meshfit.runtime.identity import Identity, differences, same_state
 from meshfit.runtime.metrics_log import read_records
 from meshfit.runtime.run import StepRecord
 from meshfit.values import without_format
@@ -106,11 +106,14 @@ class RunFolder:
         # A job that never finished a step has nothing to lose.
         begun = done or self.model.exists() or self.records()
         changes = differences(before, identity) if before and begun else []
-        if changes and not accepts_changes:
+        can_go_on = not (before and done) or same_state(before, identity)
+        if changes and not (accepts_changes and can_go_on):
+            offer = " To go on from its checkpoint with these changes, add --accept-changes."
             raise MeshfitError(
                 f"--out {self.path} holds another job ({'; '.join(changes)}), and is never "
-                "overwritten. Repeat that job's command to resume it, or give another --out. To go "
-                "on from its checkpoint with these changes, add --accept-changes."
+                "overwritten. Repeat that job's command to resume it, or give another --out."
+                + offer
+                * can_go_on
             )
         if done > steps:
             raise MeshfitError(

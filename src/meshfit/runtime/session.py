@@ -16,7 +16,7 @@ from meshfit.runtime import inputs as run_inputs
 from meshfit.runtime.admission import admit
 from meshfit.runtime.checkpoints.manifest import saved_steps
 from meshfit.runtime.data.corpus import read_summary
-from meshfit.runtime.disk_room import check_room, with_the_disk_at
+from meshfit.runtime.disk_room import check_room, is_in_memory, with_the_disk_at
 from meshfit.runtime.identity import identity, same_order
 from meshfit.runtime.launch import launch
 from meshfit.runtime.layout import Layout, stated_hosts
@@ -51,7 +51,7 @@ def _train_locally(request: Request, emit: Emit) -> Outcome:
         return _choose(request, layout, inputs, layout.settle_locally(prober), emit)
 
     prediction = plan(prober, layout)
-    _check_room(request, prediction)
+    _check_room(request, prediction, emit)
     inputs = run_inputs.with_weights(request, inputs, emit)
     with folder.locked():
         failures = 0
@@ -118,7 +118,7 @@ def _plan_in_world(
         seats, probe.speed_tests(world, seats), lambda: [probe.world_cluster(world, seats, emit)]
     )
     prediction = world.on_first(lambda: _choose(request, layout, inputs, clusters, emit))
-    world.together(lambda: _check_room(request, prediction))
+    world.together(lambda: _check_room(request, prediction, emit))
     return prediction
 
 
@@ -160,10 +160,12 @@ def _choose(
     return with_the_disk_at(request.scratch or request.out, clusters, choose, lambda best: best)
 
 
-def _check_room(request: Request, prediction: Prediction) -> None:
-    held = len(saved_steps(RunFolder(request.out).checkpoints))
-    more = max(1, request.keep_checkpoints + 1 - held)
-    check_room(prediction, request.scratch or request.out, request.out, more)
+def _check_room(request: Request, prediction: Prediction, emit: Emit) -> None:
+    check_room(prediction, request, len(saved_steps(RunFolder(request.out).checkpoints)))
+    if prediction.node_gib["disk"] and is_in_memory(scratch := request.scratch or request.out):
+        emit(
+            Note(f"{scratch} is in memory, so offloading there frees none. Give --scratch a disk.")
+        )
 
 
 def _begin(request: Request, inputs: Inputs, prediction: Prediction, emit: Emit) -> Run:

@@ -59,6 +59,7 @@ def _run(text: str, where: str, path: Path, given: Given) -> TrainingRun:
     plan = load_plan(given.plan) if given.plan else None
     if plan:
         _check_is_of(plan, said, where)
+        plan = plan.replace(engine=said["framework"])  # It may have been exported to this one.
         said["seq_len"], said["global_batch"] = plan.job.seq_len, plan.job.global_batch
     model = architecture(args, where) if args and not (plan or "model" in given.cells) else None
     said |= {"model": model and model.name, "memory_kind": "reserved"}
@@ -66,7 +67,8 @@ def _run(text: str, where: str, path: Path, given: Given) -> TrainingRun:
     settled = 1 if args.get("deepspeed") else 2
     peaks = [float(mib) / 1024 for steps, mib in _MEMORY.findall(text) if int(steps) >= settled]
     measured = {"step_s": step_s, "peak_memory_gib": max(peaks, default=None)}
-    return given.run(where, path, COLUMNS, said, measured, Logged(plan, model), warnings)
+    kind = COLUMNS if plan else COLUMNS._replace(required=(*COLUMNS.required, "devices"))
+    return given.run(where, path, kind, said, measured, Logged(plan, model), warnings)
 
 
 def _literal(text: str) -> object:

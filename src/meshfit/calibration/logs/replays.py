@@ -29,7 +29,10 @@ def read(content: dict[str, Any], path: Path, given: Given) -> ServingRun:
             f"{plural(failed, 'request')} did not complete. The load that those put on the server "
             "is unknown, and is taken as none."
         )
-    plan = load_serving_plan(given.plan) if given.plan else None if given.cells else replay.plan
+    plan = load_serving_plan(given.plan) if given.plan else replay.plan
+    if plan and not given.plan and "device" in given.cells:
+        warnings.append("--device replaces the plan that it holds, with all of its settings.")
+        plan = None
     said = {
         "model": replay.model,
         "engine": plan and plan.service.engine,

@@ -93,7 +93,13 @@ def _run(result: Mapping[str, Any], where: str, path: Path, given: Given) -> Ser
     }
     failed = round(numbers.get("failed", 0))
     warnings = [f"{plural(failed, 'request')} failed, and the figures lack those."] * bool(failed)
+    if plan and (ran := said["model"]) and _short(ran) != _short(plan.service.model.name):
+        warnings.append(f"it names {ran}, and is taken as the plan's {plan.service.model.name}.")
     return given.run(where, path, COLUMNS, said, measured, Logged(plan=plan), warnings)
+
+
+def _short(model: object) -> str:
+    return Path(str(model)).name.lower().removesuffix("-instruct")
 
 
 def _number(value: object) -> float | None:

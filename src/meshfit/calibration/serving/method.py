@@ -8,9 +8,10 @@ from meshfit.calibration.calibrate import Method, refuse_absurd
 from meshfit.calibration.fit import Aim, Priors, Target
 from meshfit.calibration.serving.forecast import Forecast, forecast_run
 from meshfit.cost.serving_profile import ServingProfile
+from meshfit.errors import MeshfitError
 from meshfit.files import read_packaged
 from meshfit.model.architecture import Architecture
-from meshfit.serving.outcome import Outcome
+from meshfit.serving.replay.record import Replay
 
 # How far two measurements of one setting lie apart. The first token also waits in queues.
 _TIME_NOISE = {"tpot_ms": 0.03, "output_tokens_per_s": 0.03, "ttft_ms": 0.08}
@@ -46,6 +47,11 @@ def method(load_model: Callable[[str], Architecture]) -> Method[Forecast, Servin
 
 
 def _check(found: Forecast) -> None:
+    if found.run.logged and not found.fits:
+        raise MeshfitError(
+            f"{found.run.where}: the model does not fit where it is said to have run. Give the "
+            "--plan that was run, or its layout, as in --set tp=8 --set weights=fp8."
+        )
     measured, predicted = found.run.measured.tpot_ms, found.figures["tpot_ms"]
     if measured and predicted:
         refuse_absurd(found.run.where, "tpot_ms", measured, predicted, "milliseconds")
@@ -58,7 +64,7 @@ def _targets(noises: Mapping[str, float], forecasts: Sequence[Forecast]) -> list
     targets = []
     for found in forecasts:
         if found.outcome and found.run.logged and (replay := found.run.logged.replay):
-            targets += _request_targets(found, replay.outcome) if noises is _TIME_NOISE else []
+            targets += _request_targets(found, replay) if noises is _TIME_NOISE else []
             continue
         targets += [
             Target(found, partial(log_error, figure), 0, figure, noise, _INDEPENDENT_RUNS)
@@ -68,8 +74,11 @@ def _targets(noises: Mapping[str, float], forecasts: Sequence[Forecast]) -> list
     return targets
 
 
-def _request_targets(found: Forecast, measured: Outcome) -> list[Target[Forecast]]:
+def _request_targets(found: Forecast, replay: Replay) -> list[Target[Forecast]]:
     """Requests differ in length and in company, which tells the constants apart as means cannot."""
+    measured = replay.outcome
+    # An answer that came in one piece hides when its first token was ready.
+    streamed = [each.output_tokens == 1 or each.output_s > 0 for each in replay.completed]
 
     def log_error(figure: str, index: int, other: Forecast) -> float:
         return math.log(getattr(other.outcome, figure)[index] / getattr(measured, figure)[index])
@@ -78,7 +87,7 @@ def _request_targets(found: Forecast, measured: Outcome) -> list[Target[Forecast
         Target(found, partial(log_error, figure, index), 0, figure, noise, _INDEPENDENT_REQUESTS)
         for figure, noise in _REQUEST_NOISE.items()
         for index, seconds in enumerate(getattr(measured, figure))
-        if seconds
+        if seconds and streamed[index]
     ]
 
 

@@ -22,6 +22,8 @@ from meshfit.serving.support import SUPPORT
 _PROGRAMS = {VLLM: "vllm", SGLANG: "sglang", LLAMA_CPP: "llama-server"}
 _INSTALL = {LLAMA_CPP: "conda install -c conda-forge llama.cpp"}
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_KEY_FLAG = "--api-key"
+_SECRET_FLAGS = (_KEY_FLAG, "--admin-api-key", "--hf-token", "-hft")
 
 
 class Command(NamedTuple):
@@ -43,8 +45,21 @@ class Command(NamedTuple):
         return f"http://{host}:{self.port}"
 
     @property
+    def shown(self) -> list[str]:
+        """Its words, without their secrets. vLLM takes several keys after one flag."""
+        words, hides = [], False
+        for word in self.argv:
+            if word.startswith("-"):
+                flag, joined, _ = word.partition("=")
+                hides = flag.replace("_", "-") in _SECRET_FLAGS
+                words.append(f"{flag}=***" if hides and joined else word)
+            else:
+                words.append("***" if hides else word)
+        return words
+
+    @property
     def typed(self) -> str:
-        return " ".join(map(quote, self.argv))
+        return " ".join(map(quote, self.shown))
 
 
 class Launch(NamedTuple):
@@ -85,7 +100,13 @@ def prepare(
         for each, cores in zip(replicas, _cores(replicas), strict=True)
     ]
     front = _command(deployment.entry, values, ()) if deployment.entry.is_router else None
-    if deployment.entry.host not in ("127.0.0.1", "::1", "localhost"):
+    if name != plan.service.engine:
+        notes.append(
+            f"The plan predicts {plan.service.engine}. Before you compare or calibrate, plan again "
+            f"with --engine {name}."
+        )
+    has_key = any(word.startswith(_KEY_FLAG) for word in arguments)
+    if not has_key and deployment.entry.host not in ("127.0.0.1", "::1", "localhost"):
         notes.append(f"Whoever can reach {deployment.entry.host} can use it, with no key.")
     return Launch(name, commands, front, [*notes, *deployment.notes])
 

@@ -63,17 +63,21 @@ class Supervisor:
             file = log.open("wb")
         except OSError as error:
             raise MeshfitError(f"Cannot write {log}: {error.strerror}. Give --logs.") from error
-        with file:
-            process = subprocess.Popen(
-                command.argv,
-                executable=find_program(command.argv[0]),
-                env=os.environ | command.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,  # So that it can be ended together with its own children.
-                preexec_fn=partial(_settle_in, command.cores),
-            )
+        program = find_program(command.argv[0])
+        try:
+            with file:
+                process = subprocess.Popen(
+                    command.argv,
+                    executable=program,
+                    env=os.environ | command.environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=file,
+                    stderr=file,
+                    start_new_session=True,  # So that it can be ended together with its children.
+                    preexec_fn=partial(_settle_in, command.cores),
+                )
+        except OSError as error:
+            raise RunError(f"Cannot run {program}: {error.strerror}. Install it again.") from error
         self._children.append(_Child(command, process, log))
 
     def _wait_until_healthy(self, commands: Sequence[Command]) -> None:

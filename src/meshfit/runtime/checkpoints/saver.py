@@ -19,6 +19,7 @@ from meshfit.runtime.checkpoints.manifest import Manifest, checkpoint_path, publ
 from meshfit.runtime.checkpoints.planners import SavePlanner, Shards
 from meshfit.runtime.checkpoints.snapshot import Snapshot
 from meshfit.runtime.checkpoints.storage import INDEX, Writer, first_cause
+from meshfit.runtime.process import synchronize
 from meshfit.runtime.store import StateStore
 from meshfit.runtime.world import TIMEOUT, World
 
@@ -64,6 +65,7 @@ class Saver:
         self._stall_s = 0.0
         with self._stalling():
             self._store.settle()
+            synchronize(self._world.device)  # The snapshot is copied on another stream.
             self._snapshot = Snapshot(self._shards.views, room_bytes, self._store.memory.read)
             self._saving = Future()
             threading.Thread(target=self._run, args=(manifest, self._saving), daemon=True).start()

@@ -25,9 +25,7 @@ class Scratch:
         """Gives the offset of so many more zeros, for which the disk has set room aside."""
         offset, descriptor = self.size, self._file.fileno()
         try:
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(descriptor, offset, size_bytes)
-            else:
+            if not _set_aside(descriptor, offset, size_bytes):
                 os.ftruncate(descriptor, offset + size_bytes)
         except OSError as error:
             raise self._failure("write", error) from error
@@ -60,3 +58,16 @@ class Scratch:
             f"Could not {verb} offloaded state in {self._folder}: {error.strerror}. Checkpoints "
             "are whole, and the same command resumes from the last. --scratch names another disk."
         )
+
+
+def _set_aside(descriptor: int, offset: int, size_bytes: int) -> bool:
+    """False where the system or the file system cannot."""
+    if not hasattr(os, "posix_fallocate"):
+        return False
+    try:
+        os.posix_fallocate(descriptor, offset, size_bytes)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True

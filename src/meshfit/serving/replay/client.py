@@ -131,7 +131,7 @@ class _Client:
         self._exchanges.append(asked)
         try:
             await self._ask(session, body, stream)
-            first_s, last_s = stream.span_s()
+            first_s, last_s = stream.span_s(asked.output_tokens)
         except Failed as failed:
             self._details.setdefault(failed.kind, self._endpoint.quoted(failed.detail))
             self._exchanges[index] = asked.replace(failure=failed.kind)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from meshfit.errors import MeshfitError
 from meshfit.serving.outcome import Outcome, percentile
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.replay.client import Sent
@@ -42,10 +43,13 @@ class Comparison(NamedTuple):
 
 def compare(sent: Sent, trace: Trace, plan: ServingPlan | None, notes: list[str]) -> Comparison:
     replay, predicted = sent.replay.replace(plan=plan), None
-    if plan and replay.completed:
-        predicted = simulate(replay.holding(plan), replay.served)
     late_s = max(0.0, percentile(sorted(sent.late_s) or [0.0], _LATE_PERCENTILE))
     warnings = [*_failures(sent), *_lengths(sent, trace)]
+    if plan and replay.completed:
+        try:
+            predicted = simulate(replay.holding(plan), replay.served)
+        except (MeshfitError, KeyboardInterrupt) as error:  # The measurements must outlive it.
+            warnings.append(f"There is no prediction. {str(error) or 'It was interrupted.'}")
     if late_s > _LATE_S or max(sent.late_s, default=0) > _STALL_S:
         warnings.append(
             f"The client fell behind: by {1e3 * late_s:,.0f} ms at p{_LATE_PERCENTILE}, and by "

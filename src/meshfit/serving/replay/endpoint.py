@@ -4,13 +4,13 @@ import json
 import os
 from dataclasses import dataclass, field
 from typing import Self
-from urllib.parse import urlsplit, urlunsplit
+from urllib.parse import parse_qsl, urlsplit, urlunsplit
 
 from meshfit.errors import MeshfitError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _CHAT, _PLAIN = "/chat/completions", "/completions"
-_QUOTED_CHARACTERS = 300
+_QUOTED_CHARACTERS, _SHORTEST_SECRET = 300, 8
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Endpoint:
 
     def quoted(self, text: str) -> str:
         """A server's words, fit to show. Some repeat the key that they refuse."""
-        for secret in filter(None, (self.key, json.dumps(self.key)[1:-1], self.query)):
+        values = (value for _, value in parse_qsl(self.query) if len(value) >= _SHORTEST_SECRET)
+        for secret in filter(None, (self.key, json.dumps(self.key)[1:-1], self.query, *values)):
             text = text.replace(secret, "***")
         shown = "".join(letter if letter.isprintable() else " " for letter in text)
         return " ".join(shown.split())[:_QUOTED_CHARACTERS]

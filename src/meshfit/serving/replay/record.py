@@ -1,12 +1,13 @@
 """A replay's requests as they were measured, and their file."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, get_args
 
 from meshfit.serving.outcome import Outcome
-from meshfit.serving.plan import ServingPlan
+from meshfit.serving.plan import ServingPlan, Target
 from meshfit.serving.price.replica import pool_replicas
 from meshfit.serving.trace import Trace
 from meshfit.values import Count, Index, NonNegative, Value, without_format
@@ -70,7 +71,7 @@ class Replay(Value):
             served=[index for index, each in enumerate(self.exchanges) if not each.failure],
             ttft_s=[each.ttft_s for each in done],
             tpot_s=[each.tpot_s for each in done],
-            duration_s=end_s - done[0].sent_s if done else 0.0,
+            duration_s=end_s - self.exchanges[0].sent_s if done else 0.0,
             input_tokens=sum(each.input_tokens for each in done),
             output_tokens=sum(each.output_tokens for each in done),
             cached_tokens=sum(each.cached_tokens for each in done),
@@ -91,6 +92,16 @@ class Replay(Value):
             prefixes=[each.prefixes for each in done] if shares else None,
             prefix_block_tokens=self.prefix_block_tokens,
         )
+
+    def among_completed(self, target: Target) -> Target | None:
+        """What they must meet, since the failed count as late. None if too many have failed."""
+        ended = len(self.exchanges) - self.failures["interrupted"]
+        percent = target.percentile * ended / len(self.completed) if self.completed else math.inf
+        return target.replace(percentile=percent) if percent <= 100 else None
+
+    def meets(self, target: Target) -> bool:
+        stricter = self.among_completed(target)
+        return stricter is not None and self.outcome.meets(stricter)
 
     def holding(self, plan: ServingPlan) -> ServingPlan:
         """With the context that the server has shown it takes, as far as the plan has room."""

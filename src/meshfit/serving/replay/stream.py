@@ -18,9 +18,9 @@ class Failed(Exception):
 class Stream:
     def __init__(self) -> None:
         self.done = self._finished = False
-        self.events = 0  # Those with text.
-        # When the first and the last came: of those with text, and of all with a choice.
-        self._text_s: list[float] = []
+        self.events = 0  # Those with a token.
+        # When the first and the last came: of those with a token, and of all with a choice.
+        self._token_s: list[float] = []
         self._choice_s: list[float] = []
         self._usage: dict[str, Any] = {}
         self._rest = b""
@@ -35,11 +35,14 @@ class Stream:
             elif line.startswith(b"error:"):  # As older releases of llama.cpp send it.
                 raise Failed("server_error", explanation(line[6:]))
 
-    def span_s(self) -> tuple[float, float]:
+    def span_s(self, asked_tokens: int) -> tuple[float, float]:
         """When the first and the last token came, once the stream has ended."""
-        if not (self.done or self._finished or self._rest.strip().endswith(b"[DONE]")):
+        closed = self.done or self._rest.strip().endswith(b"[DONE]")
+        # A proxy may close the stream in good form after its server has died.
+        accounted = self.counted("completion_tokens") is not None or self.events >= asked_tokens
+        if not (self._finished or (closed and accounted)):
             raise Failed("cut_short", f"the stream ended after {self.events:,} events")
-        if not (times := self._text_s or self._choice_s) or self.counted("completion_tokens") == 0:
+        if not (times := self._token_s or self._choice_s) or self.counted("completion_tokens") == 0:
             raise Failed("bad_reply", "the stream held no token")
         return times[0], times[-1]
 
@@ -70,9 +73,12 @@ class Stream:
             self._finished = True
         self._choice_s[1:] = [now_s]
         delta = choice.get("delta") or {}
-        if choice.get("text") or any(map(delta.get, _CONTENT)):
+        # A special token, or part of a character, has no text.
+        blank = "" in (choice.get("text"), delta.get("content"))
+        opens_or_ends = reason or delta.get("role")
+        if choice.get("text") or any(map(delta.get, _CONTENT)) or (blank and not opens_or_ends):
             self.events += 1
-            self._text_s[1:] = [now_s]
+            self._token_s[1:] = [now_s]
 
 
 def explanation(body: bytes) -> str:

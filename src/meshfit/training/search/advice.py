@@ -11,6 +11,7 @@ from meshfit.hardware.cluster import MAX_DEVICES
 from meshfit.hardware.device import Device
 from meshfit.hardware.shorthand import parse_shorthand
 from meshfit.training.job import MAX_GLOBAL_BATCH
+from meshfit.training.price.prediction import Prediction
 from meshfit.training.search.leanest import fits, leanest
 from meshfit.training.search.offloading import leanest_offloaded, offloaded
 from meshfit.training.search.pin_checks import check_pins
@@ -34,6 +35,7 @@ def explain_no_fit(spaces: Sequence[Space]) -> NoFitError:
     memory = rank.memory
     state_gib = (memory.weights + memory.gradients + memory.optimizer) / GIB
     changes = [*_without_pins(spaces), *_shorter(spaces), *_offloading(spaces[0])]
+    changes += _in_4_bits(spaces)
     if setting.memory_margin and _fits(
         spaces, lambda s: replace(s, setting=s.setting.changed(memory_margin=0.0))
     ):
@@ -56,14 +58,15 @@ def explain_no_fit(spaces: Sequence[Space]) -> NoFitError:
 def _explain_offloaded(spaces: Sequence[Space]) -> NoFitError:
     space, setting = spaces[0], spaces[0].setting
     start = f"{setting.model.name} does not fit {setting.cluster.name}."
-    if roomy := offloaded(space, any_host=True):
+    if roomy := _frugal(space):
         free = replace(space, pins=space.pins.replace(offload=None, offload_activations=None))
         fixes = ["drop --offload"] * bool(offloaded(free)) or list(_offloading(free))
-        lacks = " and ".join(roomy[0].host_shortfalls)
+        lacks = " and ".join(roomy.host_shortfalls)
         return NoFitError(f"{start} A node needs {lacks}. To fit, {'; or '.join(fixes)}.")
     if (lean := leanest_offloaded(space)) is None:
         return NoFitError(f"{start} No layout that offloads meets the pins. Drop one.")
     fixes = ["use a shorter --seq-len", *["raise --memory-limit"] * bool(setting.job.memory_limit)]
+    fixes += ["use --offload host"] * (space.pins.offload == "optimizer")
     fixes += ["use --offload disk"] * (space.pins.offload != "disk")
     fixes += ["use --lora"] * setting.job.trains_all
     needs = f"The leanest layout needs {lean.tightest.shortfall}."
@@ -77,13 +80,31 @@ def _offloading(space: Space) -> Iterator[str]:
     tiers: list[Offload] = ["disk"] if space.setting.cluster.on_cpu else ["host", "disk"]
     for tier in tiers:
         pins = space.pins.replace(offload=tier)
-        if space.pins.recompute is None:
-            pins = pins.replace(recompute="full")
-        if found := offloaded(replace(space, pins=pins), any_host=True):
-            host, disk = (math.ceil(gib) for gib in found[0].host_needs_gib)
+        if found := _frugal(replace(space, pins=pins)):
+            host, disk = (math.ceil(gib) for gib in found.host_needs_gib)
             needs = [f"{host:,} GiB of host memory"] * (not space.setting.cluster.on_cpu)
             needs += [f"{disk:,} GiB of disk"] * bool(disk)
             yield f"offload to the {tier}, with {' and '.join(needs)} a node"
+
+
+def _frugal(space: Space) -> Prediction | None:
+    """The plan that needs the least of a node, of those that fit the devices."""
+    pins = space.pins
+    if pins.recompute is None and not space.setting.job.forward_only:
+        pins = pins.replace(recompute="full")
+    for stash in dict.fromkeys([pins.offload_activations or "none", pins.offload_activations]):
+        tried = replace(space, pins=pins.replace(offload_activations=stash))
+        if found := offloaded(tried, any_host=True):
+            return min(found, key=lambda each: sum(each.host_needs_gib))
+    return None
+
+
+def _in_4_bits(spaces: Sequence[Space]) -> Iterator[str]:
+    def packed(space: Space) -> Space:
+        return replace(space, setting=space.setting.changed(job=job.replace(quantize="nf4")))
+
+    if (job := spaces[0].setting.job).lora and not job.quantize and _fits(spaces, packed):
+        yield "use --quantize nf4"
 
 
 def _fits(spaces: Sequence[Space], change: Change) -> bool:

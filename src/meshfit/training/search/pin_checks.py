@@ -226,6 +226,13 @@ def _check_choices(space: Space) -> None:
     if clash:
         first, second = (pins.flags[name] for name in clash)
         raise MeshfitError(f"{first} contradicts {second}. Drop one of the two.")
+    cluster = space.setting.cluster
+    # CUDA's normal values depend on the number of multiprocessors, so replicas would drift apart.
+    if space.setting.job.forward_only and not cluster.on_cpu and len(cluster.device_types) > 1:
+        raise MeshfitError(
+            "--optimizer zeroth-order needs GPUs of one model, since others draw other noise from "
+            "a seed. Use those of one model, or --lora."
+        )
     some = isinstance(pins.recompute, int) and pins.recompute
     if some and engine.recomputes == "all" and not space.observed:
         raise MeshfitError(

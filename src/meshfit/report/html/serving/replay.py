@@ -9,8 +9,7 @@ from meshfit.report.html import chart
 from meshfit.report.html.chart import Frame
 from meshfit.report.html.page import Headline, Key, Pictures, Table, render
 from meshfit.report.html.serving.latency import fit_scale
-from meshfit.report.replay import LATENCIES, figures_table, summary
-from meshfit.report.simulation import verdict
+from meshfit.report.replay import LATENCIES, figures_table, replay_verdict, summary
 from meshfit.report.text import figure
 from meshfit.serving.outcome import Outcome, percentile
 from meshfit.serving.replay.comparison import Comparison
@@ -28,7 +27,7 @@ def replay_html(found: Comparison) -> str:
         replay=replay,
         summary=summary(found),
         headlines=_headlines(outcome, found.predicted),
-        verdict=target and verdict(target, outcome),
+        verdict=target and replay_verdict(replay, target),
         warnings=found.warnings,
         figures=Table(*figures_table(found)),
         spread=_pictures(found, "spread"),
