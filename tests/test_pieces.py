@@ -201,7 +201,7 @@ def test_an_expert_without_rows_gets_no_gradient_whatever_the_kernel_leaves(monk
         return product.index_fill(0, torch.tensor(1), torch.nan) if product.ndim == 3 else product
 
     monkeypatch.setattr(torch.nn.functional, "grouped_mm", leaving_garbage)
-    matmuls, total = Matmuls(Tape()), torch.zeros(3, 8, 8)
+    matmuls, total = Matmuls(Tape(), 1.0), torch.zeros(3, 8, 8)
     matmuls.sink = lambda _, add: add(total)
     rows, weights = (
         torch.ones(s, dtype=torch.bfloat16, requires_grad=True) for s in ((5, 8), (3, 8, 8))
