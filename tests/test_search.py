@@ -140,7 +140,10 @@ def test_a_faster_stage_gets_more_layers():
         (["--pp", 1, "--schedule", "interleaved"], ["contradicts"]),
         (["--layers-per-stage", "10/10"], ["32 layers"]),
         (["--shard-width", 3], ["--shard-width 3"]),
-        (["--offload", "disk", "--engine", "megatron"], ["--offload disk", "megatron"]),
+        (
+            ["--offload", "disk", "--engine", "megatron"],
+            ["--offload disk", "own runtime", "--engine"],
+        ),
         (["--nproc", 2], ["--nproc 2", "8 devices"]),
         (["--precision", "fp64"], ["--precision", "'bf16'"]),
     ],

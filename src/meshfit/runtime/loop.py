@@ -22,7 +22,7 @@ from meshfit.runtime.monitor import Monitor
 from meshfit.runtime.pulse import PATIENCE_S
 from meshfit.runtime.run import Event, Note, Resumed, Run, Status, StepRecord
 from meshfit.runtime.run_folder import RunFolder
-from meshfit.runtime.trainer import Trainer
+from meshfit.runtime.trainer import NotFiniteError, Trainer
 from meshfit.runtime.world import World
 from meshfit.units import plural
 
@@ -118,7 +118,12 @@ class _Loop:
         pulse.saves_first, pulse.silence_s = True, request.hang_timeout or _SILENCE_S
         for step in range(self.trainer.position.step + 1, last + 1):
             pulse.patience_s = self._patience_s
-            record, word = self._step(step)
+            try:
+                record, word = self._step(step)
+            except NotFiniteError:
+                with self._patiently("waiting for its checkpoint"):
+                    self._saver.finish()
+                raise
             with self._patiently("writing its metrics"):
                 if self._metrics:
                     self._metrics.append(record)

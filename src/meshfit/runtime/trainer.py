@@ -28,6 +28,10 @@ from meshfit.training.recipe import step_samples
 from meshfit.units import GIB
 
 
+class NotFiniteError(RunError):
+    """All ranks raise it at once, so they can still finish a save."""
+
+
 class Trainer:
     def __init__(self, run: Run, world: World) -> None:
         self._run, self._plan, self._world = run, run.plan, world
@@ -94,7 +98,7 @@ class Trainer:
             )
             routing = self._routing()
         if not math.isfinite(loss + grad_norm):
-            raise RunError(
+            raise NotFiniteError(
                 f"Step {step} is not finite: its loss is {loss:.4g} and its gradient norm "
                 f"{grad_norm:.4g}. The run has stopped, and nothing of that step was applied "
                 "or saved. Try a lower --lr, with --accept-changes to go on from the last "
@@ -165,7 +169,7 @@ class Trainer:
             labelled += sum(shape.labelled for shape in shapes)
             self.stopwatch.read()  # It is no part of any step's phases.
         if not math.isfinite(total):
-            raise RunError(
+            raise NotFiniteError(
                 "The held-out loss is not finite. Try a lower --lr and --accept-changes."
             )
         return total / labelled

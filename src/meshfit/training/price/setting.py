@@ -14,7 +14,7 @@ from meshfit.hardware.device import Device
 from meshfit.hardware.topology import Route, Topology
 from meshfit.model.architecture import Architecture
 from meshfit.training.engine import MESHFIT, Engine, Option, find_engine
-from meshfit.training.job import Job
+from meshfit.training.job import Job, Method
 from meshfit.training.layout import Layout, Split
 from meshfit.training.plan import Chunk, Plan, Redone, redone_layers
 from meshfit.training.price.work import (
@@ -73,7 +73,7 @@ class Setting:
         )
 
     def changed(self, **changes: Any) -> "Setting":
-        """With another `own_profile`, `model`, or `job` of the same precision and method."""
+        """With another `own_profile`, `model`, or `job` of the same precision."""
         other = Setting.__new__(Setting)
         names = (
             "model",
@@ -86,7 +86,9 @@ class Setting:
             "memory_margin",
         )
         kept = {name: getattr(self, name) for name in (*names, "value_bytes", "topology")}
-        shapes = {} if "model" in changes else self._shapes
+        job = changes.get("job", self.job)
+        alike = all(getattr(job, name) == getattr(self.job, name) for name in Method.model_fields)
+        shapes = self._shapes if alike and "model" not in changes else {}
         vars(other).update(kept | changes, _shapes=shapes, _prices={})
         return other
 

@@ -124,7 +124,7 @@ def check_method(method: Method, pins: Pins, model: Architecture, for_runtime: b
 def _check_offloads(pins: Pins, model: Architecture, for_runtime: bool) -> None:
     flag = pins.flags["offload_activations" if pins.offload in (None, "none") else "offload"]
     if not for_runtime:
-        raise MeshfitError(f"{flag}: meshfit plans offloading for its own runtime only. Drop it.")
+        raise MeshfitError(f"{flag} is only for meshfit's own runtime. Drop it, or --engine.")
     if "units" in model.lacks:
         raise MeshfitError(f"{flag}: meshfit cannot take {model.name} apart by layer. Drop it.")
     stashes = pins.offload_activations not in (None, "none")
