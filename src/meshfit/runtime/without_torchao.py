@@ -5,7 +5,7 @@ That takes seconds and prints warnings, and only `--quantize` needs it.
 
 import sys
 
-from transformers.utils import is_torchao_available
+from transformers.utils.import_utils import is_torchao_available
 
 if "torchao" not in sys.modules:
     sys.modules["torchao"] = None  # type: ignore[assignment]
