@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from meshfit.runtime.batch import Batch
+from meshfit.runtime.heap import Trimmer
 from meshfit.runtime.loss import Gradients, cross_entropy_sum
 from meshfit.runtime.matmuls import Addition
 from meshfit.runtime.model import BlockCall
@@ -72,6 +73,7 @@ class Executor:
         if (tier := mesh.stage.tiers.activations) != "device":
             page_bytes = stash_page_bytes(setting, plan.layout(mesh.stage))
             self._stash = Stash(store.memory, tier, page_bytes)
+        self._trimmer = Trimmer() if plan.offloads and mesh.device.type == "cpu" else None
         self._reductions: list[Wait] = []
 
     def run(
@@ -142,6 +144,8 @@ class Executor:
 
     def _compute(self, op: Op, flow: _Flow, scale: float | None, loss: Tensor) -> None:
         training = scale is not None
+        if self._trimmer:
+            self._trimmer.before_a_pass(op.unit == self._head and op.backward == training)
         if isinstance(whole := self._model.whole, OpaqueModel):
             if op.unit == EMBEDDING and (op.backward or not training):
                 loss += self._run_opaque(whole, flow, scale)

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import logging
 import multiprocessing
+import os
 import pickle
 import signal
 import socket
@@ -23,7 +24,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from meshfit.errors import LostError
-from meshfit.runtime import process
+from meshfit.runtime import heap, process
 from meshfit.runtime.local_rank import Emit, Errand, first_report, run_rank
 from meshfit.runtime.pulse import handled, stop_signals
 from meshfit.runtime.supervisor import POLL_S, Supervisor
@@ -41,6 +42,8 @@ _TRAINING_MODULES = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
 )
+# A thread that spins for long keeps its core from one that a transfer or a save has displaced.
+_CPU_DEFAULTS = {"GLIBC_TUNABLES": heap.TUNABLES, "GOMP_SPINCOUNT": "3000"}
 
 T = TypeVar("T")
 
@@ -58,7 +61,8 @@ def preload(training: bool) -> None:
             return
         before = set(psutil.Process().children())
         forkserver.set_forkserver_preload([__name__, *(_TRAINING_MODULES if training else ())])
-        forkserver.ensure_running()
+        with _cpu_defaults():
+            forkserver.ensure_running()
     for server in set(psutil.Process().children()) - before:
         atexit.register(_end, server)
 
@@ -128,6 +132,18 @@ def _first_failure(error: ChildFailedError, errand: Errand) -> BaseException:
 
 def _start_method() -> str:
     return "forkserver" if process.device_type() == "cpu" else "spawn"
+
+
+@contextlib.contextmanager
+def _cpu_defaults() -> Iterator[None]:
+    """For the processes that are started meanwhile."""
+    added = {name: value for name, value in _CPU_DEFAULTS.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def _end(server: psutil.Process) -> None:

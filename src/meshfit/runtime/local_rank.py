@@ -1,5 +1,6 @@
 """A rank that `launch` has started: its work, its heartbeats, and its report of a failure."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -41,6 +42,7 @@ class Errand:
 
 
 def run_rank(errand: Errand) -> None:
+    gc.freeze()  # Sweeping what was imported is slow, and would copy the pages that ranks share.
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)

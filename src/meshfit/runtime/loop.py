@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from meshfit.diagnosis.events import Kind
 from meshfit.errors import RunError
+from meshfit.runtime import heap
 from meshfit.runtime.checkpoints.keeper import Keeper
 from meshfit.runtime.checkpoints.loading import load_newest
 from meshfit.runtime.checkpoints.manifest import Manifest, Position, checkpoint_path
@@ -58,6 +59,7 @@ def train_rank(run: Run, world: World, emit: Callable[[Event], None]) -> int:
     precision = request.save_dtype or run.plan.job.precision
     model = loop.trainer.model
     loop.trainer.store.memory.close()  # The result may need the scratch file's room.
+    heap.give_back()
     if model.adapters and not request.merge:
         export_adapters(saved, model.adapters, folder.model, precision, world)
     else:
@@ -183,6 +185,8 @@ class _Loop:
     def _save(self, ends: bool) -> None:
         if ends:
             self._emit(Status("Saving a checkpoint"))
+        if self._run.plan.offloads:
+            heap.give_back()
         manifest = Manifest(**dict(self.trainer.position), steps=self._run.steps, job=self._job)
         with self._patiently("saving"), self.trainer.stopwatch.phase("saving", "saving"):
             self._keeper.save(manifest, ends)

@@ -1,7 +1,5 @@
-"""One rank's process: its device, its threads, its allocator and its peak memory."""
+"""One rank's process: its device, its threads and its peak memory."""
 
-import ctypes
-import platform
 import resource
 import sys
 from pathlib import Path
@@ -9,11 +7,11 @@ from pathlib import Path
 import torch
 
 from meshfit.hardware.detect import Accelerator
+from meshfit.runtime import heap
 from meshfit.units import GIB
 
 # Device types that torch has collectives for.
 _DISTRIBUTED_TYPES = ("cuda", "xpu")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
 def device_type() -> str:
@@ -36,12 +34,7 @@ def claim_device(local_rank: int) -> torch.device:
     # Softmax tails and Adam's second moments reach denormal numbers, which many CPUs take a
     # hundred times longer over.
     torch.set_flush_denormal(True)
-    if platform.libc_ver()[0] == "glibc":
-        # By default, each large tensor is mapped afresh and faults its pages in, at a tenth of
-        # the memory's speed. A step needs the same blocks as the last, so keep them.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    heap.keep_freed_blocks()
     return torch.device("cpu")
 
 

@@ -52,6 +52,7 @@ class StateStore:
             for (kind, role), cuts in kinds.items():
                 self._add(unit, state := self._state(unit, kind, role, cuts))
                 self._tied = state if kind == "tied" else self._tied
+        self._slots.clear()
         self.states = [state for states in self.units.values() for state in states]
         self.trained = [state for state in self.states if isinstance(state, TrainedState)]
         # Tensors of the model's file that are not trained, such as a router's balancing bias.

@@ -9,7 +9,7 @@ import torch
 
 from meshfit.diagnosis.timings import BLOCKED, COLUMNS
 from meshfit.errors import RunError
-from meshfit.runtime import optimizer, process
+from meshfit.runtime import heap, optimizer, process
 from meshfit.runtime.checkpoints.manifest import Position
 from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.model import read_config
@@ -71,6 +71,7 @@ class Trainer:
 
     def start(self, position: Position) -> None:
         self.position = position
+        heap.give_back()  # What loading left.
         # Also makes the device's communicator, so that the first step starts level.
         self._worker.sum_over_ranks(torch.zeros(1, device=self._world.device))
         self.stopwatch.read()

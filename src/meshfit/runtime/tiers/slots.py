@@ -25,7 +25,8 @@ class Slot:
         start = self._taken[tenant]
         stop = self._taken[tenant] = start + count * dtype.itemsize
         if stop > len(self.bytes):
-            self.bytes.resize_(stop).zero_()  # Earlier views follow their storage.
+            self.bytes.untyped_storage().resize_(0)  # It holds nothing yet, so copy nothing.
+            self.bytes.resize_(stop)  # Earlier views follow their storage.
         return self.bytes[start:stop].view(dtype)
 
     def enter(self, tenant: int) -> int:
@@ -45,6 +46,11 @@ class Slots:
         number = slot_of(self._plan, self._stage, unit)
         key = purpose, number * (overlapped or unit in (EMBEDDING, self._plan.head))
         return self.all.setdefault(key, Slot(self._device))
+
+    def clear(self) -> None:
+        """Once all room is reserved."""
+        for slot in self.all.values():
+            slot.bytes.zero_()
 
     def tenant(self, unit: int) -> int:
         """A head that reads the embedding is there together with it."""
