@@ -73,7 +73,7 @@ class Executor:
         if (tier := mesh.stage.tiers.activations) != "device":
             page_bytes = stash_page_bytes(setting, plan.layout(mesh.stage))
             self._stash = Stash(store.memory, tier, page_bytes)
-        self._trimmer = Trimmer() if plan.offloads and mesh.device.type == "cpu" else None
+        self._trimmer = Trimmer() if self._stash and mesh.device.type == "cpu" else None
         self._reductions: list[Wait] = []
 
     def run(

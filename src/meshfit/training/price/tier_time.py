@@ -17,7 +17,7 @@ from meshfit.training.price.state_time import Ends, Skew, State
 from meshfit.training.price.tier_bytes import Kept, counts_of, even_shares, kept_of, stashed_bytes
 from meshfit.training.price.volumes import stays_gathered
 from meshfit.training.price.work import FP32_BYTES
-from meshfit.training.tiers import Tier, Tiers
+from meshfit.training.tiers import Staging, Tier, Tiers
 from meshfit.units import GB, ceil_div
 
 # Where nothing was measured: one NVMe drive of PCIe 4, and Adam's traffic on a host's cores.
@@ -27,7 +27,7 @@ _COPY_EFFICIENCY = 0.8  # Of a link's data-sheet rate, from pinned memory.
 UPDATE_PASSES = 7  # Adam reads four fp32 values and writes three.
 # A CPU also passes over a gradient to clear it and for its norm, and twice over all that it copies.
 _GRADIENT_PASSES, _COPY_PASSES = 2, 2
-# Drawing a normal value, in the bytes that a device would move meanwhile.
+# Drawing a normal value, in the bytes that a GPU, or the one thread that draws, would move.
 _NOISE_BYTES = {False: 8, True: 80}
 
 
@@ -92,6 +92,7 @@ class TieredState(State):
         nodes = {(id(slots[rank].group), slots[rank].device.id): slots[rank] for rank in ranks}
         each = (Rates.of(slot.device, slot.group) for slot in nodes.values())
         self._rates = Rates._make(map(min, zip(*each, strict=True)))
+        self._threads = (slots[ranks[0]].device.cores or 1) if setting.cluster.on_cpu else 1
         self._streams = self._tiers.streams or setting.job.forward_only
         self._by_layer = self._streams and layout.pp == 1
 
@@ -132,7 +133,8 @@ class TieredState(State):
         setting, layout, tiers, kept = self._setting, self._layout, self._tiers, self._kept(content)
         if setting.job.forward_only:
             draws = 3 * kept.frozen / FP32_BYTES  # For the update, and for each sign.
-            noise = Traffic(device=draws * (_NOISE_BYTES[setting.cluster.on_cpu] + 3 * FP32_BYTES))
+            each = _NOISE_BYTES[setting.cluster.on_cpu] * self._threads + 3 * FP32_BYTES
+            noise = Traffic(device=draws * each)
             return _arriving(tiers.weights, kept.frozen), _leaving(tiers.weights, kept.frozen).plus(
                 noise
             )
@@ -180,8 +182,11 @@ class TieredState(State):
         rates, memory_s = self._rates, self._slowest.memory_s
         disk_s = traffic.read / rates.read + traffic.write / rates.write
         if self._setting.cluster.on_cpu:  # Its cores are the host's too.
-            copied = _COPY_PASSES * (traffic.up + traffic.down)
-            return memory_s(traffic.device + traffic.host + copied), disk_s
+            carried = traffic.host + _COPY_PASSES * (traffic.up + traffic.down)
+            carried += traffic.read + traffic.write
+            # It is carried by a few single threads, and the others wait for those they displace.
+            slower = min(self._threads, Staging.of(on_cpu=True).up_threads)
+            return memory_s(traffic.device + slower * carried), disk_s
         others_s = traffic.up / rates.up, traffic.down / rates.down, traffic.host / rates.host
         return memory_s(traffic.device), max(disk_s, *others_s)
 
