@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 
 import pytest
 from support import cli, parity, tiny
@@ -10,11 +11,13 @@ from support.serving import LLAMA_8B, serving_plan
 from meshfit.calibration.logs.given import Given
 from meshfit.calibration.logs.reading import read_log
 from meshfit.cost.serving_profile import load_serving_profile, shipped_serving_profile
+from meshfit.hardware.device import Device
 from meshfit.serving.plan_file import save_serving_plan
 from meshfit.serving.replay.record import Exchange, Replay
 from meshfit.serving.simulator.run import simulate
 from meshfit.serving.trace import Trace
 
+SMALL = "HuggingFaceTB/SmolLM2-135M"
 PRINTED = """\
 Namespace(backend='vllm', model='meta-llama/Llama-3.1-8B', num_prompts=160)
 Traffic request rate: inf
@@ -169,6 +172,51 @@ def test_a_replay_recovers_the_engine_that_made_it(tmp_path):
     expected, fitted, shipped = (simulate(plan, other, p).at_percentile_ms(90) for p in profiles)
     assert fitted == pytest.approx(expected, rel=0.05)
     assert all(before < 0.7 * after for before, after in zip(shipped, expected, strict=True))
+
+
+def rows_one_by_one(trace, row_s=0.1, prompt_s=0.25, token_s=0.003):
+    """The exchanges with an engine that gains nothing from decoding in batches."""
+    waiting = list(zip(trace.arrival_s, trace.input_tokens, trace.output_tokens, strict=True))
+    now, left, first, exchanges = 0.0, {}, {}, []
+    while waiting or left:
+        now = now if left else max(now, waiting[0][0])
+        new = [each for each in waiting if each[0] <= now]
+        now += row_s * len(left) + prompt_s * bool(new) + token_s * sum(each[1] for each in new)
+        waiting, first = waiting[len(new) :], first | dict.fromkeys(new, now)
+        left = {each: n - 1 for each, n in (left | {each: each[2] for each in new}).items()}
+        for each in [each for each, n in left.items() if not n]:
+            at, prompt, answer = each
+            times = {"ttft_s": first[each] - at, "output_s": now - first[each]}
+            exchanges.append(
+                Exchange(sent_s=at, input_tokens=prompt, output_tokens=answer, **times)
+            )
+            del left[each]
+    return sorted(exchanges, key=lambda each: each.sent_s)
+
+
+def test_a_light_replay_shows_that_batches_gain_a_cpu_nothing(tmp_path):
+    def traffic(seed, rate):
+        rng = random.Random(seed)
+        lengths = ([rng.randint(low, 5 * low) for _ in range(40)] for low in (40, 8))
+        return Trace("t", [0.0, *sorted(rng.uniform(0, 40 / rate) for _ in range(39))], *lengths)
+
+    def replay(trace):
+        return Replay(url="u", model=SMALL, trace="t", exchanges=rows_one_by_one(trace), plan=plan)
+
+    plan = serving_plan(SMALL, engine="llama.cpp", weights="fp16", context=512, max_batch=16)
+    cpu = Device(id="cpu", kind="cpu", memory_gib=16, memory_gb_per_s=36, fp32_tflops=0.17)
+    groups = [group.replace(devices=("cpu",)) for group in plan.cluster.groups]
+    plan = plan.replace(cluster=plan.cluster.replace(device_types=[cpu], groups=groups))
+    content = {"kind": "replay", **replay(traffic(0, 0.12)).as_json()}
+    path = saved(tmp_path / "replay.json", json.dumps(content))
+    own = tmp_path / "own.toml"
+    assert cli.meshfit("calibrate", path, "-o", own).status == 0
+    found = simulate(plan, busy := traffic(1, 0.23), load_serving_profile(own))
+    expected = replay(busy).outcome
+    assert statistics.median(expected.tpot_s) > 0.2
+    assert statistics.median(found.tpot_s) == pytest.approx(
+        statistics.median(expected.tpot_s), 0.15
+    )
 
 
 @pytest.mark.parametrize("prefix", ["", "node01: ", "[default0]:"])

@@ -125,6 +125,20 @@ def test_too_little_disk_is_found_before_any_step(tiny_model, data, tmp_path, mo
     assert not (tmp_path / "out").exists()
 
 
+def test_a_ranks_memory_does_not_grow_with_depth(tiny_model, tmp_path):
+    """With the holes that activations leave in the heap, it would be about 0.3 GiB more."""
+    rng = random.Random(0)
+    rows = [{"input_ids": rng.choices(range(50), k=128)} for _ in range(8)]
+    data, peaks = tiny.write_jsonl(tmp_path / "long.jsonl", rows), []
+    flags = {"offload": "disk", "offload_activations": "disk", "recompute": "none", "nproc": 1}
+    for layers in (4, 28):
+        model = tiny_model(hidden_size=192, intermediate_size=1024, num_hidden_layers=layers)
+        out = tmp_path / f"out-{layers}"
+        outcome = parity.run(model, data, out, steps=2, global_batch=8, micro_batch=8, **flags)
+        peaks.append(outcome.records[-1].peak_memory_gib)
+    assert peaks[1] - peaks[0] < 0.08
+
+
 def test_the_tiers_hold_what_was_predicted(tiny_model, tmp_path):
     model = tiny_model(hidden_size=192, intermediate_size=512, num_hidden_layers=5)
     data = tiny.write_jsonl(tmp_path / "full.jsonl", tiny.ragged_rows([256] * 4))

@@ -232,7 +232,9 @@ class Fit(Generic[F, P]):
         """`forecasts` are of the same runs, in the same order, perhaps under other plans."""
         for part, aim in zip(self._parts, self._aims, strict=True):
             part.targets = aim.targets(forecasts)
-            part.fitted = part.solve(lambda _: True, rounds=4 if part.logs_only else 3, slopes=True)
+            part.fitted = part.solve(
+                lambda _: True, rounds=12 if part.logs_only else 3, slopes=True
+            )
 
     @property
     def profile(self) -> P:

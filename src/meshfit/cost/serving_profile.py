@@ -31,6 +31,8 @@ class ServingConstants(NamedTuple):
     # tile, which share that work.
     unpack_operations: float
     unpack_tile_rows: float
+    # Those to widen a weight for each row on a CPU: tens, in a build without vector instructions.
+    widen_operations: float
     # Tokens of one batch tend to the same experts, as if their number were raised to this power.
     routing_diversity_share: float
     # A prompt's fused attention, and a decoding token's, against the device's best matmul.

@@ -29,6 +29,7 @@ class Peaks(NamedTuple):
     most_efficiency: float  # A CPU's rates are torch's, which an engine may beat.
     memory_bytes: float
     host_link_bytes: float
+    is_cpu: bool
 
 
 def peaks(device: Device, weights: str) -> Peaks:
@@ -51,6 +52,7 @@ def peaks(device: Device, weights: str) -> Peaks:
         most_efficiency=math.inf if device.kind == "cpu" else 1.0,
         memory_bytes=device.memory_gb_per_s * GB,
         host_link_bytes=(device.host_gb_per_s or _PCIE_GB_PER_S) * GB * _HOST_LINK_EFFICIENCY,
+        is_cpu=device.kind == "cpu",
     )
 
 

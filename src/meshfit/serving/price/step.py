@@ -13,8 +13,8 @@ from meshfit.serving.price.shard import Shard
 from meshfit.units import GB
 
 _WIDE_BYTES, _LOGIT_BYTES = 2, 4
-# From this many tokens on, an engine that computes on the host sends the weights over instead.
-_STREAMED_TOKENS = 32
+# From this many tokens on, an engine that computes on the host hands a matmul to a GPU or to BLAS.
+_HANDED_TOKENS = 32
 
 
 class Work(NamedTuple):
@@ -115,7 +115,17 @@ class Stage:
             shard.head_bytes / self._weight_rate,
             self._arithmetic_s(shard.head, work.sampled, *rest),
         )
-        return layers_s + head_s + self._host_s(self._host_bytes[0], work)
+        return layers_s + head_s + self._host_s(self._host_bytes[0], work) + self._widening_s(work)
+
+    def _widening_s(self, work: Work) -> float:
+        """llama.cpp's rows that miss BLAS: a short step's, and those split from a prompt's."""
+        if not (self._peak.is_cpu and self._engine.computes_on_host):
+            return 0.0
+        shard, rows = self._shard, work.tokens
+        if rows >= _HANDED_TOKENS:
+            rows = work.sequences - bool(work.scores)
+        values = rows * (shard.packed + shard.unpacked) + work.sampled * shard.head
+        return values * self._constants.widen_operations / self._peak.vector_operations
 
     def _experts_s(self, work: Work) -> float:
         shard, constants = self._shard, self._constants
@@ -136,7 +146,7 @@ class Stage:
         return busy_s + self._host_s(touched * self._host_bytes[1], work)
 
     def _host_s(self, weight_bytes: float, work: Work) -> float:
-        if self._engine.computes_on_host and work.tokens < _STREAMED_TOKENS:
+        if self._engine.computes_on_host and work.tokens < _HANDED_TOKENS:
             return weight_bytes / (HOST_MEMORY_GB_PER_S * GB)
         return weight_bytes / self._peak.host_link_bytes
 
