@@ -8,7 +8,7 @@ ENGINES_PIP := $(ENGINES)/bin/python -m pip install --quiet
 SERVERS ?= build/servers
 SERVERS_PIP := $(SERVERS)/bin/python -m pip install --quiet
 
-.PHONY: install demo test test-all test-gpu test-export test-export-training test-export-serving lint accuracy
+.PHONY: install demo test test-all test-gpu test-export test-export-training test-export-serving lint accuracy bench
 
 install: $(READY)
 
@@ -37,7 +37,8 @@ $(ENGINES)/.installed: Makefile pyproject.toml
 	$(PYTHON) -m venv --clear $(ENGINES)
 	$(ENGINES_PIP) torch==2.13.0
 	$(ENGINES_PIP) --editable ".[train]" pytest pytest-timeout setuptools wheel einops hjson \
-		httpx msgpack ninja py-cpuinfo grain==0.2.18 renderers==0.1.12 pillow tensorboard
+		httpx msgpack ninja py-cpuinfo grain==0.2.18 renderers==0.1.12 pillow tensorboard \
+		accelerate
 	$(ENGINES_PIP) --no-deps torchtitan==0.4.0 attn-gym==0.0.17 spmd_types==0.3.1 \
 		torch_checkpointing==0.1.1 torch_remat==0.2.2 triton
 	$(ENGINES_PIP) --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
@@ -76,6 +77,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(ENGINES)/.installed
+	$(ENGINES)/bin/python benchmarks/speed.py $(BENCH)
 
 accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py
