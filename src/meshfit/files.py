@@ -18,7 +18,7 @@ from typing import Any, TextIO
 
 from meshfit.errors import MeshfitError
 
-_MAX_SETTINGS_CHARS = 64_000_000
+_MOST_SETTINGS_BYTES, _PART_CHARS = 64_000_000, 2**22
 
 
 @contextlib.contextmanager
@@ -37,12 +37,21 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
         raise MeshfitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
+def read_up_to(path: Path, most_bytes: int, refusal: str, errors: str = "replace") -> str:
+    """Its text. A gzipped file counts as unpacked."""
+    with open_text(path, errors) as file:
+        parts, unpacked, stored = [], 0, path.stat().st_size
+        while max(stored, unpacked) <= most_bytes:
+            if not (part := file.read(_PART_CHARS)):
+                return "".join(parts)
+            parts.append(part)
+            unpacked += len(part)
+    raise MeshfitError(refusal)
+
+
 def _read_settings(path: Path) -> str:
-    with open_text(path) as file:
-        text = file.read(_MAX_SETTINGS_CHARS + 1)
-    if len(text) > _MAX_SETTINGS_CHARS:
-        raise MeshfitError(f"{path} is too large to be a settings file. Check the path.")
-    return text
+    refusal = f"{path} is too large to be a settings file. Check the path."
+    return read_up_to(path, _MOST_SETTINGS_BYTES, refusal, "strict")
 
 
 def read_json(path: Path) -> dict[str, Any]:

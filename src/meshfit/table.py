@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from meshfit.errors import MeshfitError
-from meshfit.files import open_text
+from meshfit.files import read_up_to
 
 _DELIMITERS = ",;\t|"
+_MOST_BYTES = 4_000_000_000
 _MOST_TITLE_ROWS = 20
 _MOST_TITLE_CHARS = 100_000
 _GROUPED = r"[1-9]\d{0,2}(?:[%s]\d{3})+"
@@ -51,8 +52,8 @@ def read_table(path: Path, required: Collection[str]) -> tuple[list[str], list[R
 
 def read_sheet(path: Path) -> str:
     # Excel may save in a local code page, but only free text has letters outside ASCII.
-    with open_text(path, errors="replace") as file:
-        return file.read()
+    refusal = f"{path} is over {_MOST_BYTES / 1e9:g} GB. Keep only some of its rows."
+    return read_up_to(path, _MOST_BYTES, refusal)
 
 
 def split_table(

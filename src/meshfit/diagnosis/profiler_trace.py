@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from meshfit.errors import MeshfitError
-from meshfit.files import open_text
+from meshfit.files import read_up_to
 
-MAX_CHARS = 2_000_000_000
+_MOST_BYTES = 2_000_000_000
 _US = 1e-6
 _COPIES = ("gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime", "xpu_runtime")
@@ -90,10 +90,8 @@ def diagnose_trace(path: Path) -> list[DeviceTime]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    with open_text(path, errors="replace") as file:
-        text = file.read(MAX_CHARS + 1)
-    if len(text) > MAX_CHARS:
-        raise MeshfitError(f"{path} is over {MAX_CHARS / 1e9:g} GB. Record fewer steps.")
+    refusal = f"{path} is over {_MOST_BYTES / 1e9:g} GB. Record fewer steps."
+    text = read_up_to(path, _MOST_BYTES, refusal)
     try:
         content = json.loads(text, strict=False)  # Names may hold raw control characters.
     except (ValueError, RecursionError) as error:

@@ -9,10 +9,10 @@ from meshfit.calibration.logs import megatron, replays, train_folder, vllm_bench
 from meshfit.calibration.logs.given import Given
 from meshfit.calibration.rows import Run
 from meshfit.errors import MeshfitError
-from meshfit.files import open_text
+from meshfit.files import read_up_to
 from meshfit.serving.replay.record import KIND
 
-_MOST_CHARS = 2**30
+_MOST_BYTES = 2**30
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
@@ -22,10 +22,8 @@ def read_log(path: Path, given: Given) -> list[Run[Any, Any]] | None:
     """None if it is no log, and so perhaps a table of runs."""
     if path.is_dir() or path.name == train_folder.METRICS:
         return [train_folder.read(path if path.is_dir() else path.parent, given)]
-    with open_text(path, errors="replace") as file:
-        text = _COLOURS.sub("", file.read(_MOST_CHARS + 1))
-    if len(text) > _MOST_CHARS:
-        raise MeshfitError(f"{path} is over 1 GiB. Give only its start.")
+    text = read_up_to(path, _MOST_BYTES, f"{path} is over 1 GiB. Give only its start.")
+    text = _COLOURS.sub("", text)
     if vllm_bench.TITLE in text:
         return vllm_bench.read_text(text, path, given)
     if megatron.ELAPSED in text or megatron.ARGUMENTS.search(text):

@@ -6,12 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from meshfit.errors import MeshfitError
-from meshfit.files import open_text
+from meshfit.files import read_up_to
 
 STDIN = "-"
 
-_MOST_CHARS = 64_000_000
+_MOST_BYTES = 64_000_000
 # Copying from a terminal may drop the escape character and keep the rest.
 _STYLE = re.compile(r"(?:\x1b|\^\[)\[[\d;]*[A-Za-z]|\[[04]m")
 
@@ -25,13 +24,11 @@ def read_paste(name: str) -> Paste:
     if name != STDIN:
         return _read(Path(name).expanduser(), name)
     with tempfile.TemporaryDirectory(prefix="meshfit-") as scratch:
-        (copy := Path(scratch) / "input").write_bytes(sys.stdin.buffer.read(_MOST_CHARS + 1))
+        (copy := Path(scratch) / "input").write_bytes(sys.stdin.buffer.read(_MOST_BYTES + 1))
         return _read(copy, "standard input")
 
 
 def _read(path: Path, source: str) -> Paste:
-    with open_text(path, errors="replace") as file:  # All that matters is ASCII.
-        text = file.read(_MOST_CHARS + 1)
-    if len(text) > _MOST_CHARS:
-        raise MeshfitError(f"{source} is too large. Keep only the table and its heading.")
+    refusal = f"{source} is too large. Keep only the table and its heading."
+    text = read_up_to(path, _MOST_BYTES, refusal)
     return Paste(source, _STYLE.sub("", text).splitlines())
