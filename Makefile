@@ -8,7 +8,7 @@ ENGINES_PIP := $(ENGINES)/bin/python -m pip install --quiet
 SERVERS ?= build/servers
 SERVERS_PIP := $(SERVERS)/bin/python -m pip install --quiet
 
-.PHONY: install demo test test-all test-gpu test-export test-export-training test-export-serving lint accuracy bench
+.PHONY: install demo test test-all test-gpu test-export test-export-training test-export-serving lint accuracy bench bench-gpu
 
 install: $(READY)
 
@@ -80,6 +80,11 @@ lint: $(READY)
 
 bench: $(ENGINES)/.installed
 	$(ENGINES)/bin/python benchmarks/speed.py $(BENCH)
+
+# With the Python that has the machine's own build of torch.
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/speed_gpu.py
+	PYTHONPATH=src $(PYTHON) benchmarks/offloading_gpu.py
 
 accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py

@@ -228,6 +228,13 @@ def test_without_launches_an_idle_device_is_not_the_limit(tmp_path):
         assert trace(tmp_path / "trace.json", kernels)["limit"] == limit
 
 
+def test_other_files_beside_traces_are_passed_over(tmp_path):
+    trace(tmp_path / "rank-0.json", [event("kernel", 0, 10)])
+    (tmp_path / "config.json").write_text('{"hidden_size": 8}')
+    (device,) = cli.meshfit("diagnose", tmp_path, "--json").json["devices"]
+    assert device["trace"].endswith("rank-0.json")
+
+
 def test_what_cannot_be_diagnosed_is_refused(tmp_path):
     cli.meshfit("diagnose", tmp_path).assert_refused("neither a run nor")
     cli.meshfit("diagnose", tmp_path / "none.json").assert_refused("Cannot read")

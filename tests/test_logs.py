@@ -103,10 +103,11 @@ def predicted(path, *flags):
     [
         (PRINTED, 1),
         (PRINTED.replace("\n", "  \r\n").replace("Mean", "\x1b[1mMean") * 2, 2),
+        (PRINTED.replace(" ", "\xa0"), 1),
         (json.dumps(SAVED, indent=1), 1),
         (f"{json.dumps(SAVED)}\n" * 3, 3),
     ],
-    ids=["printed", "pasted", "saved", "appended"],
+    ids=["printed", "pasted", "copied", "saved", "appended"],
 )
 def test_a_benchmarks_result_is_the_row_that_one_would_type(tmp_path, text, count):
     expected = predicted(saved(tmp_path / "runs.csv", TABLE))

@@ -85,8 +85,8 @@ def _read(paths: Sequence[Path], given: Given) -> Rows:
     logs = [read_log(path, given) for path in paths]
     if (given.plan or given.cells) and not any(logs):
         raise MeshfitError(
-            "--plan, --model, --device and --set are for logs. A table of runs has columns for "
-            "those."
+            f"{paths[0]} is no log that meshfit knows, and --plan, --model, --device and --set "
+            "are for logs. A table of runs has columns for those."
         )
     kinds, rows = (training_runs.COLUMNS, serving_runs.COLUMNS), Rows()
     for path, runs in zip(paths, logs, strict=True):

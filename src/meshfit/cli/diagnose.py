@@ -28,7 +28,7 @@ def diagnose(
 ) -> None:
     """Find what holds a run up: a device, a link, the data or the host."""
     from meshfit.diagnosis.paths import cluster_path, trace_files
-    from meshfit.diagnosis.profiler_trace import diagnose_trace
+    from meshfit.diagnosis.profiler_trace import diagnose_traces
     from meshfit.diagnosis.run import diagnose_run
     from meshfit.hardware.cluster_file import write_cluster
     from meshfit.report import diagnosis as report
@@ -36,7 +36,7 @@ def diagnose(
 
     console = make_console(stderr=as_json)
     if traces := trace_files(path, output):
-        devices = [device for trace in traces for device in diagnose_trace(trace)]
+        devices = diagnose_traces(traces)
         if as_json:
             print_json(report.trace_json(devices))
         for device in () if as_json else devices:

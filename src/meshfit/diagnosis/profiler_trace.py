@@ -60,7 +60,24 @@ class DeviceTime(NamedTuple):
     limit: Literal["host", "device"]
 
 
-def diagnose_trace(path: Path) -> list[DeviceTime]:
+class _NoTraceError(MeshfitError):
+    pass
+
+
+def diagnose_traces(paths: Sequence[Path]) -> list[DeviceTime]:
+    """Other JSON files among them, such as a config, are passed over."""
+    devices, others = [], []
+    for path in paths:
+        try:
+            devices += _diagnose(path)
+        except _NoTraceError as error:
+            others.append(error)
+    if not devices:
+        raise others[0]
+    return devices
+
+
+def _diagnose(path: Path) -> list[DeviceTime]:
     content = _read(path)
     events = [event for event in content["traceEvents"] if _is_timed(event)]
     launches = {_argument(e, "correlation"): e for e in events if _category(e) in _LAUNCHES}
@@ -101,7 +118,7 @@ def _read(path: Path) -> dict[str, Any]:
         ) from error
     content = content if isinstance(content, dict) else {"traceEvents": content}
     if not isinstance(content.get("traceEvents"), list):
-        raise MeshfitError(
+        raise _NoTraceError(
             f"{path} has no traceEvents. Give a run's folder, or a file from the profiler's "
             "export_chrome_trace."
         )

@@ -23,7 +23,7 @@ def read_log(path: Path, given: Given) -> list[Run[Any, Any]] | None:
     if path.is_dir() or path.name == train_folder.METRICS:
         return [train_folder.read(path if path.is_dir() else path.parent, given)]
     text = read_up_to(path, _MOST_BYTES, f"{path} is over 1 GiB. Give only its start.")
-    text = _COLOURS.sub("", text)
+    text = _COLOURS.sub("", text).replace("\xa0", " ")  # As copied from a terminal or a page.
     if vllm_bench.TITLE in text:
         return vllm_bench.read_text(text, path, given)
     if megatron.ELAPSED in text or megatron.ARGUMENTS.search(text):

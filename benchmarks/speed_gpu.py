@@ -1,0 +1,69 @@
+"""On one GPU, Llamas of 1B and 3B: meshfit against transformers, and against its own prediction.
+
+Both compute in bf16, with fp32 state and clipping. transformers gets its fastest micro-batch.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from one_device import DEVICE, SMALL, best_peer, peer_step_s, with_meshfit, write_job
+from tables import print_table
+
+LLAMA = {"intermediate_size": 8192, "vocab_size": 128256, "tie_word_embeddings": True}
+MODELS = {
+    "Llama 3.2 1B": LLAMA | {"hidden_size": 2048, "layers": 16},
+    "Llama 3.2 3B": LLAMA | {"hidden_size": 3072, "layers": 28, "num_attention_heads": 24},
+}
+
+
+def with_transformers(folder, shape, micro_batch):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).train()
+
+    def loss_of(ids, _):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+            return model(ids, labels=ids, use_cache=False).loss
+
+    return peer_step_s(model, loss_of, shape, micro_batch)
+
+
+def measure(sizes, rows, seq_len):
+    with tempfile.TemporaryDirectory() as scratch:
+        write_job(Path(scratch), sizes, rows, seq_len)
+        ours, predicted_mfu = with_meshfit(Path(scratch), rows, seq_len, {})
+        _, peer_s = best_peer(scratch, rows)
+    time_ratio = ours.predicted_step_s / ours.step_s
+    memory_ratio = ours.predicted_peak_memory_gib / ours.peak_memory_gib
+    return [
+        f"{ours.step_s:.3g} ({time_ratio - 1:+.0%})",
+        f"{ours.peak_memory_gib:.3g} ({memory_ratio - 1:+.0%})",
+        f"{predicted_mfu * time_ratio:.0%}",
+        f"{peer_s / ours.step_s:.2f}",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="a tiny model, to try the script")
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--seq-len", type=int, default=2048)
+    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    shape = arguments.rows, arguments.seq_len
+    if arguments.peer:
+        print(with_transformers(arguments.peer[0], shape, int(arguments.peer[1])))
+        return
+    if DEVICE != "cuda" and not arguments.small:
+        sys.exit("There is no GPU. Add --small to try the script.")
+    models = {"Small": SMALL} if arguments.small else MODELS
+    rows = [[name, *measure(sizes, *shape)] for name, sizes in models.items()]
+    print_table(["Model", "Step s", "GiB", "MFU", "Speed against transformers"], rows)
+
+
+if __name__ == "__main__":
+    main()
