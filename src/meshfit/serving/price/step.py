@@ -55,6 +55,7 @@ class Stage:
         efficiency = min(peak.most_efficiency, constants.attention_efficiency)
         self._attention_flops = peak.flops * efficiency
         self._weight_rate = peak.memory_bytes * constants.weight_efficiency
+        self._hands_to_blas = peak.is_cpu and engine.computes_on_host
         self._host_bytes = shard.host_bytes(setup)
         casts = shard.packed_matmuls * constants.casting_kernels * bool(peak.narrow_flops)
         routing = constants.fp4_routing_kernels if peak.fp4_cores else constants.routing_kernels
@@ -101,6 +102,8 @@ class Stage:
             return 0.0
         constants = self._constants
         paid_rows = rows + constants.padded_rows / (1 + (constants.thin_rows / rows) ** 2)
+        if self._hands_to_blas and rows < _HANDED_TOKENS:  # Its own kernels take row by row.
+            paid_rows = rows
         unpacked = unpacks * constants.unpack_operations * (1 + rows / constants.unpack_tile_rows)
         return values * (2 * paid_rows / flop_rate + unpacked / self._peak.vector_operations)
 
@@ -119,7 +122,7 @@ class Stage:
 
     def _widening_s(self, work: Work) -> float:
         """llama.cpp's rows that miss BLAS: a short step's, and those split from a prompt's."""
-        if not (self._peak.is_cpu and self._engine.computes_on_host):
+        if not self._hands_to_blas:
             return 0.0
         shard, rows = self._shard, work.tokens
         if rows >= _HANDED_TOKENS:
