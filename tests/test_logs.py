@@ -212,9 +212,9 @@ def test_a_light_replay_shows_that_batches_gain_a_cpu_nothing(tmp_path):
     path = saved(tmp_path / "replay.json", json.dumps(content))
     own = tmp_path / "own.toml"
     assert cli.meshfit("calibrate", path, "-o", own).status == 0
-    found = simulate(plan, busy := traffic(1, 0.23), load_serving_profile(own))
+    found = simulate(plan, busy := traffic(1, 0.3), load_serving_profile(own))
     expected = replay(busy).outcome
-    assert statistics.median(expected.tpot_s) > 0.2
+    assert statistics.median(expected.tpot_s) > 0.3
     assert statistics.median(found.tpot_s) == pytest.approx(
         statistics.median(expected.tpot_s), 0.15
     )

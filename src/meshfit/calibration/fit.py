@@ -155,11 +155,16 @@ class _Part(Generic[F]):
 
     def _derivatives(self, targets: list[Target[F]], profile: BaseProfile, errors: Array) -> Array:
         """A factor has the derivative of its constant, so only those are nudged."""
-        by_name = {}
+
+        def nudged(name: str, move: float) -> Array:
+            shared = profile.shared | {name: profile.shared[name] * math.exp(move)}
+            return _errors(targets, profile.model_copy(update={"shared": shared}))
+
+        # A log's errors jump about. Measured from them, all its slopes would share those jumps.
+        up, by_name = self._nudge * self.logs_only, {}
         for name in dict.fromkeys(knob.name for knob in self._knobs):
-            shared = profile.shared | {name: profile.shared[name] * math.exp(-self._nudge)}
-            nudged = profile.model_copy(update={"shared": shared})
-            by_name[name] = (errors - _errors(targets, nudged)) / self._nudge
+            above = nudged(name, up) if up else errors
+            by_name[name] = (above - nudged(name, -self._nudge)) / (up + self._nudge)
         return np.stack([by_name[knob.name] for knob in self._knobs], axis=1)
 
     def _step(self, targets: list[Target[F]], errors: Array, slopes: Array, moves: Array) -> Array:
