@@ -40,7 +40,7 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
 def read_up_to(path: Path, most_bytes: int, refusal: str, errors: str = "replace") -> str:
     """Its text. A gzipped file counts as unpacked."""
     with open_text(path, errors) as file:
-        parts, unpacked, stored = [], 0, path.stat().st_size
+        parts, unpacked, stored = list[str](), 0, path.stat().st_size
         while max(stored, unpacked) <= most_bytes:
             if not (part := file.read(_PART_CHARS)):
                 return "".join(parts)
