@@ -4,12 +4,19 @@ It needs no network, and about 110 GiB of host memory. Each side runs in a proce
 random weights, in bf16 with fp32 state and clipping. FSDP2 gets its fastest micro-batch.
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
 import torch
-from one_device import DEVICE, SMALL, best_peer, peer_step_s, with_meshfit, write_job
+from one_device import (
+    DEVICE,
+    SMALL,
+    best_peer,
+    parse_or_be_peer,
+    peer_step_s,
+    with_meshfit,
+    write_job,
+)
 from tables import print_table
 
 # Llama 3.1 8B's dimensions with 20 layers: 5.4B parameters, and 81 GiB of fp32 state.
@@ -43,16 +50,8 @@ def with_fsdp(folder, rows, micro_batch):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="a tiny model, to try the script")
-    parser.add_argument("--rows", type=int, default=8)
-    parser.add_argument("--seq-len", type=int, default=2048)
-    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    arguments = parse_or_be_peer(__doc__, with_fsdp)
     rows, seq_len = arguments.rows, arguments.seq_len
-    if arguments.peer:
-        print(with_fsdp(Path(arguments.peer[0]), (rows, seq_len), int(arguments.peer[1])))
-        return
     with tempfile.TemporaryDirectory() as scratch:
         write_job(Path(scratch), SMALL if arguments.small else SIZES, rows, seq_len)
         pins = {"offload": "host"} if arguments.small else {}

@@ -1,5 +1,6 @@
 """A Llama with random weights on one device, with no network."""
 
+import argparse
 import json
 import random
 import statistics
@@ -55,6 +56,21 @@ def peer_step_s(model, loss_of, shape, micro_batch):
         torch.get_device_module(DEVICE).synchronize()
         times.append(time.perf_counter() - start_s)
     return statistics.median(times[WARM_STEPS:])
+
+
+def parse_or_be_peer(description, with_peer):
+    """Gives the flags. Started by `best_peer`, it prints the peer's step time and exits."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--small", action="store_true", help="a tiny model, to try the script")
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--seq-len", type=int, default=2048)
+    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.peer:
+        folder, size = arguments.peer
+        print(with_peer(folder, (arguments.rows, arguments.seq_len), int(size)))
+        sys.exit()
+    return arguments
 
 
 def best_peer(folder, rows):

@@ -3,13 +3,20 @@
 Both compute in bf16, with fp32 state and clipping. transformers gets its fastest micro-batch.
 """
 
-import argparse
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
-from one_device import DEVICE, SMALL, best_peer, peer_step_s, with_meshfit, write_job
+from one_device import (
+    DEVICE,
+    SMALL,
+    best_peer,
+    parse_or_be_peer,
+    peer_step_s,
+    with_meshfit,
+    write_job,
+)
 from tables import print_table
 
 LLAMA = {"intermediate_size": 8192, "vocab_size": 128256, "tie_word_embeddings": True}
@@ -48,16 +55,8 @@ def measure(sizes, rows, seq_len):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="a tiny model, to try the script")
-    parser.add_argument("--rows", type=int, default=8)
-    parser.add_argument("--seq-len", type=int, default=2048)
-    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    arguments = parse_or_be_peer(__doc__, with_transformers)
     shape = arguments.rows, arguments.seq_len
-    if arguments.peer:
-        print(with_transformers(arguments.peer[0], shape, int(arguments.peer[1])))
-        return
     if DEVICE != "cuda" and not arguments.small:
         sys.exit("There is no GPU. Add --small to try the script.")
     models = {"Small": SMALL} if arguments.small else MODELS
