@@ -11,8 +11,10 @@ def check(
     nproc: options.Nproc = None,
     plan: Annotated[Path | None, typer.Option(help="Check this plan file's layout.")] = None,
     precision: Annotated[
-        str | None, typer.Option(help="fp32, or bf16 at its own tolerance.", show_default="fp32")
+        str | None,
+        typer.Option(help="fp32; or bf16 or fp8, at their own tolerances.", show_default="fp32"),
     ] = None,
+    compile: Annotated[bool | None, typer.Option(help="Compile the blocks.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Of the weights and the tokens.")] = 0,
     dp: options.Dp = None,
     tp: options.Tp = None,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from meshfit.runtime.batch import Batch
+from meshfit.runtime.compiling import uncompiled
 from meshfit.runtime.function import Function
 from meshfit.runtime.model import UnitModel
 from meshfit.runtime.parallel.expert import holds_experts
@@ -26,7 +27,7 @@ class Balance:
         for parent in model.module.modules():
             for experts in filter(holds_experts, parent.children()):
                 router = getattr(parent, "router", None) or parent.get_submodule("gate")
-                router.register_forward_hook(self._note)
+                router.register_forward_hook(uncompiled(self._note))
                 self._experts = len(experts.down_proj)
         self._sums: Tensor | None = None  # While counting: choices, and probabilities, by expert.
         self._slopes: Tensor  # The gradient of one token's probabilities.

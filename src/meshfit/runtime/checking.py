@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from meshfit.errors import MeshfitError
 from meshfit.hardware.cluster import Cluster
 from meshfit.model.architecture import Architecture
-from meshfit.runtime import parity, probe, uneven_trials
+from meshfit.runtime import compiling, parity, probe, uneven_trials
 from meshfit.runtime.described import described, from_keys
 from meshfit.runtime.launch import launch
 from meshfit.runtime.layout import Layout
@@ -57,6 +57,15 @@ def _read(request: CheckRequest) -> tuple[Layout, Architecture, Any]:
 
 
 def _trials(
+    request: CheckRequest, layout: Layout, model: Architecture, config: Any, cluster: Cluster
+) -> list[_Trial]:
+    trials = _uncompiled_trials(request, layout, model, config, cluster)
+    planned = bool(layout.given and layout.given.compiled)
+    compiles = planned if request.compile is None else request.compile
+    return [_Trial(compiling.set_to(plan, compiles), small) for plan, small in trials]
+
+
+def _uncompiled_trials(
     request: CheckRequest, layout: Layout, model: Architecture, config: Any, cluster: Cluster
 ) -> list[_Trial]:
     if layout.given:  # Whatever it trains, its layout is checked on all the weights.

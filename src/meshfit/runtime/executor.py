@@ -64,7 +64,7 @@ class Executor:
         self._model, self._store, self._head, self._mesh = model, store, plan.head, mesh
         self._neighbours = Neighbours(plan, mesh, model.tensor, model.dtype)
         self._recomputed, self._selective = mesh.stage.recomputed_units, mesh.stage.selective
-        self._drifts = plan.drifts(mesh.stage)
+        self._drifts, self._compiles = plan.drifts(mesh.stage), plan.compiled
         self._puts_off = plan.schedule == "zero-bubble"
         self._lowest = [plan.chunk_units(chunk)[0] for chunk in mesh.stage.chunks]
         vocab = ceil_div(plan.model.vocab, mesh.stage.tp)
@@ -203,18 +203,15 @@ class Executor:
 
     def _run_head(self, flow: _Flow, scale: float | None) -> Tensor:
         hidden = flow.take().detach().requires_grad_(scale is not None)
-        inputs, head, gradients = (
-            self._model.head_inputs(hidden, flow.batch),
-            self._model.head,
-            None,
-        )
+        inputs, head = self._model.head_inputs(hidden, flow.batch), self._model.head
+        gradients = None
         if scale is not None:
             totals = (
                 self._store.gradient_of(each) if each is not None and each.requires_grad else None
                 for each in (head.weight, head.bias)
             )
             gradients = Gradients(scale, torch.empty_like(inputs), *totals)
-        loss = cross_entropy_sum(inputs, head, flow.batch.targets, self._chunk_tokens, gradients)
+        loss = cross_entropy_sum(inputs, head, flow.batch.targets, self._chunk_tokens, gradients, self._compiles)
         if gradients is not None:
             self._backpropagate(flow, self._head, inputs, gradients.hidden, hidden)
         return loss

@@ -44,8 +44,6 @@ def check_method(request: Request, method: Method) -> None:
         raise MeshfitError("--lora adapts trained weights. Drop it, or drop --from-scratch.")
     if method.forward_only and request.recipe.aux_loss:
         raise MeshfitError("--aux-loss needs gradients, and zeroth-order has none. Drop it.")
-    if method.quantize and importlib.util.find_spec("torchao") is None:
-        raise MeshfitError("--quantize needs torchao. Run: pip install torchao")
 
 
 def tokenise(

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 
 from meshfit.cost.profile import load_profile
 from meshfit.errors import MeshfitError, NoFitError
@@ -47,7 +48,7 @@ class Layout:
         check_hot_share(request.hot_expert_share, model)
         if request.precision and not features.computes_in(features.RUNTIME, request.precision):
             raise MeshfitError(
-                f"--precision {request.precision}: meshfit trains in fp32 and bf16 only. Use bf16."
+                f"--precision {request.precision}: meshfit trains in fp32, bf16 and fp8. Use bf16."
             )
         self._profile = load_profile(request.profile) if request.profile else None
         self.given = self._read_plan() if request.plan else None
@@ -58,6 +59,10 @@ class Layout:
                     "--plan has its own cluster, so --cluster contradicts it. Drop one."
                 )
             (self._wanted,) = load_clusters(request.cluster, lambda: None, request.nproc)
+        precision = self.given.job.precision if self.given else request.precision
+        if (self.method.quantize or precision == "fp8") and not find_spec("torchao"):
+            flag = "--quantize" if self.method.quantize else "--precision fp8"
+            raise MeshfitError(f"{flag} needs torchao. Run: pip install torchao")
         if request.nproc and request.nproc not in request.pins.rank_counts:
             raise MeshfitError(
                 f"{' '.join(request.pins.flags.values())} contradicts --nproc {request.nproc}: "

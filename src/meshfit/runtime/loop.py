@@ -161,7 +161,9 @@ class _Loop:
             self._monitor.add(record, times.T.tolist(), self.trainer.expected)
         # It follows the slowest recent step, since lengths vary.
         self._slowest_s = max(word.step_s, 0.9 * self._slowest_s)
-        usual_s = max(_LEAST_PATIENCE_S, _PATIENCE_STEPS * self._slowest_s)
+        # A new shape may have to be compiled at any step.
+        least_s = _FIRST_PATIENCE_S if self._run.plan.compiled else _LEAST_PATIENCE_S
+        usual_s = max(least_s, _PATIENCE_STEPS * self._slowest_s)
         self._patience_s = max(request.hang_timeout or usual_s, 2 * self._slowest_s)
         # A signal's grace period is for the save.
         scores = step % (request.eval_every or self._run.steps) == 0 and not word.stop

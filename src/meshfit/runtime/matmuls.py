@@ -6,13 +6,14 @@ So that gradient is added straight into the store, and a zero-bubble schedule ca
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from meshfit.runtime.compiling import compiled, uncompiled
 from meshfit.runtime.function import Function
 from meshfit.runtime.parallel.exchange import STAY, Exchange
 from meshfit.runtime.tape import Tape
@@ -25,6 +26,8 @@ Sink = Callable[[Tensor, Addition], None]
 SIDES = ("_lora_A", "_lora_B")
 # A grouped matmul needs each row to start at a multiple of this.
 _GROUPED_ALIGNMENT_BYTES = 16
+# An 8-bit one needs the weight's sides to be multiples of this.
+_FP8_ALIGNMENT = 16
 
 
 def output_dim(module: nn.Module) -> int | None:
@@ -44,10 +47,35 @@ def adapters_of(module: nn.Module, weight: str) -> tuple[Tensor | None, Tensor |
     return getattr(module, weight + SIDES[0], None), getattr(module, weight + SIDES[1], None)
 
 
+class Products(NamedTuple):
+    """A linear layer's three, where its weight is [outputs, inputs]."""
+
+    output: Callable[[Tensor, Tensor], Tensor]  # From the rows and the weight.
+    of_inputs: Callable[[Tensor, Tensor], Tensor]  # From the gradient and the weight.
+    add_of_weight: Callable[[Tensor, Tensor, Tensor], None]  # To a total: the gradient, the rows.
+
+
+PLAIN = Products(
+    functional.linear, torch.mm, lambda total, gradient, rows: add_product(total, gradient.T, rows)
+)
+
+
+def fp8_products(compiles: bool) -> Products:
+    """Uncompiled, each cast makes several passes over its tensor."""
+    from meshfit.runtime import fp8
+
+    products = Products(fp8.output, fp8.of_inputs, fp8.add_of_weight)
+    return Products._make(map(compiled, products)) if compiles else products
+
+
 class Matmuls:
-    def __init__(self, tape: Tape, adapter_scale: float) -> None:
-        self.tape, self.adapter_scale = tape, adapter_scale
+    def __init__(self, tape: Tape, adapter_scale: float, products: Products = PLAIN) -> None:
+        self.tape, self.adapter_scale, self._products = tape, adapter_scale, products
         self.sink: Sink  # Set before each backward pass.
+
+    def products(self, rows: Tensor, weight: Tensor) -> Products:
+        aligned = len(rows) and not any(side % _FP8_ALIGNMENT for side in weight.shape)
+        return self._products if aligned else PLAIN
 
     def take_over(self, module: nn.Module, then: Exchange = STAY) -> None:
         """Of a linear layer. `then` comes between its product and its bias."""
@@ -56,7 +84,7 @@ class Matmuls:
             transposed, adapters = output_dim(module) == 1, adapters_of(module, "weight")
             return _Linear.of(inputs, module.weight, module.bias, adapters, transposed, then, self)
 
-        module.forward = forward
+        module.forward = uncompiled(forward)
 
     def grouped(self, rows: Tensor, weights: Tensor, ends: Tensor, transposed: bool) -> Tensor:
         """The rows up to `ends[i]` meet `weights[i]`: [outputs, inputs], unless `transposed`."""
@@ -76,10 +104,12 @@ class _Linear(Function):
         matmuls: Matmuls,
     ) -> Tensor:
         def compute() -> Tensor:
-            product, (down, up) = inputs @ (weight if transposed else weight.T), adapters
+            rows, (down, up) = _rows(inputs), adapters
+            product = matmuls.products(rows, weight).output(rows, _by_output(weight, transposed))
             if down is not None and up is not None:
-                _rows(product).addmm_(_rows(inputs) @ down.T, up.T, alpha=matmuls.adapter_scale)
-            product = then.there(product)
+                product.addmm_(rows @ down.T, up.T, alpha=matmuls.adapter_scale)
+            # Not a view, which autograd would forbid a model to change in place.
+            product = then.there(product.view(*inputs.shape[:-1], product.shape[1]).detach())
             return product if bias is None else product.add_(bias)
 
         ctx.save_for_backward(inputs)
@@ -93,10 +123,14 @@ class _Linear(Function):
         of_bias = _rows(gradient).sum(0) if ctx.needs_input_grad[2] else None
         gradient = then.back(gradient)
         rows, of_rows = _rows(inputs), _rows(gradient)
+        products = matmuls.products(rows, weight)
+
+        def add(total: Tensor) -> None:
+            products.add_of_weight(_by_output(total, transposed), of_rows, rows)
+
         if weight.requires_grad:
-            left, right = (rows, of_rows) if transposed else (of_rows, rows)
-            matmuls.sink(weight, partial(add_product, left=left.T, right=right))
-        of_inputs = of_rows @ (weight.T if transposed else weight)
+            matmuls.sink(weight, add)
+        of_inputs = products.of_inputs(of_rows, _by_output(weight, transposed))
         if down is not None:
             thin = (rows @ down.T).mul_(matmuls.adapter_scale)
             of_thin = (of_rows @ up).mul_(matmuls.adapter_scale)
@@ -104,6 +138,10 @@ class _Linear(Function):
             matmuls.sink(down, partial(add_product, left=of_thin.T, right=rows))
             of_inputs.addmm_(of_thin, down)
         return of_inputs.view(inputs.shape), None, of_bias, None, None, None, None
+
+
+def _by_output(weight: Tensor, transposed: bool) -> Tensor:
+    return weight.detach().T if transposed else weight.detach()
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from meshfit.errors import MeshfitError
 from meshfit.files import clean_copies, read_json
 from meshfit.runtime.attention.rule import Rule
 from meshfit.runtime.batch import Batch
+from meshfit.runtime.compiling import compiled, uncompiled
 from meshfit.values import Precision
 
 _ATTENTION = "meshfit_packed"
@@ -30,6 +31,7 @@ DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
+    "fp8": torch.bfloat16,  # It is a format of the matmuls alone.
 }
 
 # An attention module's queries, keys and values to its output, all [tokens, heads, width].
@@ -94,7 +96,7 @@ class UnitModel:
     """
 
     def __init__(self, config: Any, device: torch.device, attention: str = _ATTENTION) -> None:
-        transformers.AttentionInterface.register(_ATTENTION, _attention)
+        transformers.AttentionInterface.register(_ATTENTION, uncompiled(_attention))
         with torch.device("meta"):
             self.module: Any = transformers.AutoModelForCausalLM.from_config(
                 copy.deepcopy(config),  # The choices below are written into it.
@@ -104,7 +106,7 @@ class UnitModel:
                 trust_remote_code=False,
             ).eval()
         self.config, self.output = self.module.config, self.module.get_output_embeddings()
-        self.blocks = nn.ModuleList()
+        self.blocks, self._call = nn.ModuleList(), _call
         self.units = self._take_apart()
         self.name_parameters()
         self._restore_buffers(device)
@@ -185,7 +187,11 @@ class UnitModel:
         return self._up_to_blocks(input_ids=batch.ids, position_ids=batch.positions, attend=attend)
 
     def run_block(self, layer: int, hidden: Tensor, call: BlockCall) -> Tensor:
-        return first_of(self.blocks[layer](hidden, *call.args, **call.kwargs))
+        return first_of(self._call(self.blocks[layer], hidden, call))
+
+    def compile_blocks(self) -> None:
+        """Blocks of one kind share their compiled code."""
+        self._call = compiled(_call)
 
     def before_head(self, hidden: Tensor) -> Tensor:
         for module in self._before_head:
@@ -238,6 +244,10 @@ class UnitModel:
         ]
         wholes = (torch.cat(parts, dim=1) for parts in zip(*tables, strict=True))
         return tuple(whole.index_select(1, self._batch.places) for whole in wholes)
+
+
+def _call(block: nn.Module, hidden: Tensor, call: BlockCall) -> Any:
+    return block(hidden, *call.args, **call.kwargs)
 
 
 def _depends_on_length(module: nn.Module) -> bool:

@@ -28,7 +28,7 @@ from meshfit.training.plan import Plan
 from meshfit.values import Precision
 
 SEQ_LEN = 64
-TOLERANCES: dict[Precision, float] = {"fp32": 1e-5, "bf16": 0.05}
+TOLERANCES: dict[Precision, float] = {"fp32": 1e-5, "bf16": 0.05, "fp8": 0.3}
 # Some gradients are all rounding: a key's bias has none in exact arithmetic. So each is also
 # allowed this many times what another precision changes it by in plain transformers.
 _ROUNDINGS = 4

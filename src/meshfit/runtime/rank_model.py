@@ -10,7 +10,7 @@ from meshfit.runtime.attention.rule import Rule
 from meshfit.runtime.balance import Balance
 from meshfit.runtime.batch import Batch
 from meshfit.runtime.loss import Head
-from meshfit.runtime.matmuls import Matmuls, output_dim
+from meshfit.runtime.matmuls import PLAIN, Matmuls, Products, output_dim
 from meshfit.runtime.model import BlockCall, UnitModel
 from meshfit.runtime.parallel.context import ContextAxis
 from meshfit.runtime.parallel.expert import ExpertAxis
@@ -31,9 +31,10 @@ class RankModel:
         aux_loss: float = 0.0,
         lending: Terms | None = None,
         adapters: Adapters | None = None,
+        products: Products = PLAIN,
     ) -> None:
         self.whole, self.dtype, self.tape = whole, dtype, Tape()
-        self.matmuls = Matmuls(self.tape, adapters.scale if adapters else 0.0)
+        self.matmuls = Matmuls(self.tape, adapters.scale if adapters else 0.0, products)
         self.tensor, self.adapters = TensorAxis(whole, mesh), adapters
         self._context = ContextAxis(mesh, self.tape)
         self.experts = ExpertAxis(whole, mesh, self.tensor, lending)

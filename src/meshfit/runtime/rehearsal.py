@@ -10,6 +10,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from meshfit.errors import MeshfitError
 from meshfit.runtime.batch import Batch
+from meshfit.runtime.compiling import with_compiling
 from meshfit.runtime.described import described
 from meshfit.runtime.fake import without_values
 from meshfit.runtime.layout import Layout
@@ -33,6 +34,7 @@ def dry_run(request: LayoutRequest, emit: Callable[[Event], None]) -> DryRun:
     model, config = described(request.model)
     emit(Status("Planning"))
     prediction = Layout(request, model).choose_anywhere(local_prober())
+    prediction = with_compiling(prediction, asked=False, steps=1)  # Kernels need values.
     plan = prediction.plan
     if plan.offloads or plan.job.quantize or plan.job.forward_only:
         raise MeshfitError(

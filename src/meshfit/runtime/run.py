@@ -24,6 +24,7 @@ class LayoutRequest(Method):
     seq_len: Annotated[Count, Field(ge=2, le=MAX_SEQ_LEN)] | None = None
     global_batch: Annotated[Count, Field(le=MAX_GLOBAL_BATCH)] | None = None
     precision: Precision | None = None
+    compile: bool | None = None  # None compiles a run that is long enough.
     hot_expert_share: Annotated[float, Field(gt=0, le=1)] | None = None
 
 

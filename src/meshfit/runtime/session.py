@@ -15,6 +15,7 @@ from meshfit.runtime import elastic, probe
 from meshfit.runtime import inputs as run_inputs
 from meshfit.runtime.admission import admit
 from meshfit.runtime.checkpoints.manifest import saved_steps
+from meshfit.runtime.compiling import with_compiling
 from meshfit.runtime.data.corpus import read_summary
 from meshfit.runtime.disk_room import check_room, is_in_memory, with_the_disk_at
 from meshfit.runtime.identity import identity, same_order
@@ -154,10 +155,15 @@ def _choose(
 ) -> Prediction:
     if not layout.given:
         clusters = elastic.allowing_for_slow_devices(clusters, RunFolder(request.out), emit)
-    choose = partial(layout.choose, read_summary(inputs.corpus).lengths)
+    corpus = read_summary(inputs.corpus)
+    choose = partial(layout.choose, corpus.lengths)
     if request.cluster and not is_local(request.cluster):
-        return choose(clusters)
-    return with_the_disk_at(request.scratch or request.out, clusters, choose, lambda best: best)
+        best = choose(clusters)
+    else:
+        best = with_the_disk_at(request.scratch or request.out, clusters, choose, lambda it: it)
+    # All the steps count, and not those that are left, so that a resumed run chooses the same.
+    steps = request.steps or ceil_div(corpus.samples, best.plan.job.global_batch)
+    return with_compiling(best, request.compile, steps)
 
 
 def _check_room(request: Request, prediction: Prediction, emit: Emit) -> None:

@@ -1,6 +1,6 @@
 """Importing this keeps transformers from loading torchao, which it does wherever that is installed.
 
-That takes seconds and prints warnings, and only `--quantize` needs it.
+That takes seconds and prints warnings, and only `--quantize` and fp8 need it.
 """
 
 import sys

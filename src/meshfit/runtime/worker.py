@@ -14,6 +14,7 @@ from meshfit.runtime.adapters import Adapters
 from meshfit.runtime.batch import Array, Batch
 from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.executor import Executor
+from meshfit.runtime.matmuls import PLAIN, fp8_products
 from meshfit.runtime.model import DTYPES
 from meshfit.runtime.optimizer import own_squared_norm
 from meshfit.runtime.parallel.expert import terms_of
@@ -53,7 +54,11 @@ class Worker:
         whole = build_model(config, mesh.device, plan.model)
         dtype = DTYPES[plan.job.precision]
         adapters = Adapters(whole, plan.job.lora, recipe.lora_alpha) if plan.job.lora else None
-        self.model = RankModel(whole, mesh, dtype, recipe.aux_loss, terms_of(plan, mesh), adapters)
+        products = fp8_products(plan.compiled) if plan.job.precision == "fp8" else PLAIN
+        lending = terms_of(plan, mesh)
+        self.model = RankModel(whole, mesh, dtype, recipe.aux_loss, lending, adapters, products)
+        if plan.compiled:
+            whole.compile_blocks()
         self.store = StateStore(self.model, plan, mesh, memory, recipe.seed)
         self._executor = Executor(plan, self.mesh, self.model, self.store)
         self._table = functools.lru_cache(maxsize=16)(self._checked_table)

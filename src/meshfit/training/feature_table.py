@@ -116,7 +116,14 @@ FEATURES = (
         runs=False,
     ),
     # TorchTitan has only block-scaled 8-bit formats, which are not those that are priced.
-    Feature("fp8", "precision", "megatron fsdp", lambda _, s: s.job.precision == "fp8", runs=False),
+    Feature("fp8", "precision", "megatron fsdp", lambda _, s: s.job.precision == "fp8"),
+    Feature(
+        "fp8 with routed experts",
+        "precision",
+        "megatron fsdp",
+        lambda _, s: s.job.precision == "fp8" and s.model.fewest_experts > 0,
+        runs=False,
+    ),
     Feature(
         "tf32", "precision", f"{_PARALLEL} fsdp", lambda _, s: s.job.precision == "tf32", runs=False
     ),

@@ -103,7 +103,8 @@ def lacking(plan: Plan, engine: str, setting: Setting | None = None) -> list[str
     if ours and "units" in plan.model.lacks and any(map(_recomputes, plan.stages)):
         names.append("recomputation of this model")
     if engine == RUNTIME:
-        names += [f"the option {option}" for option in plan.options]
+        runs = () if {"units", "packing"} & set(plan.model.lacks) else ("compiled",)
+        names += [f"the option {option}" for option in plan.options if option not in runs]
         names += ["this model"] * ("training" in plan.model.lacks)
     elif not ours and any(s.batch_shares or s.state_shares for s in plan.stages):
         names.append("unequal shares")

@@ -262,6 +262,10 @@ class Plan(Value):
         return len(self.stages) == 1 and self.streams(self.stages[0])
 
     @property
+    def compiled(self) -> bool:
+        return "compiled" in self.options
+
+    @property
     def offloads(self) -> bool:
         return any(stage.tiers.used for stage in self.stages)
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from meshfit.runtime.compiling import uncompiled
 from meshfit.runtime.cut import Cut
 from meshfit.runtime.matmuls import Matmuls, adapters_of
 from meshfit.runtime.model import UnitModel
@@ -89,7 +90,8 @@ class ExpertAxis:
     def install(self, matmuls: Matmuls) -> None:
         """Before the modules' weights are cut."""
         for module in self._modules.values():
-            module.forward = partial(self._forward, module, len(module.down_proj), matmuls)
+            forward = partial(self._forward, module, len(module.down_proj), matmuls)
+            module.forward = uncompiled(forward)
 
     def _forward(
         self,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshfit.runtime.compiling import uncompiled
 from meshfit.runtime.cut import Cut, among
 from meshfit.runtime.matmuls import Matmuls, output_dim
 from meshfit.runtime.model import UnitModel
@@ -79,7 +80,7 @@ class TensorAxis:
             return
         self._split_embedding(self._model.module.get_input_embeddings())
         for sub in self._sublayers:
-            sub.module.register_forward_pre_hook(self._enter, with_kwargs=True)
+            sub.module.register_forward_pre_hook(uncompiled(self._enter), with_kwargs=True)
             matmuls.take_over(sub.module.get_submodule(sub.row), then=self._from_partial)
             if sub.attends:
                 own, keys = self._shares(sub, self.group.index)

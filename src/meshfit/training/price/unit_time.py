@@ -77,7 +77,10 @@ def price_unit(
 
 def loss_chunk_tokens(setting: Setting, vocab: int) -> int:
     """How many labelled tokens have their logits in memory at once, where the loss is chunked."""
-    return max(1, int(setting.constants.loss_chunk_mib * MIB) // (FP32_BYTES * vocab))
+    chunk_bytes = int(setting.constants.loss_chunk_mib * MIB)
+    if setting.job.memory_limit and setting.cluster.on_cpu:  # It costs a step about 2%.
+        chunk_bytes //= 2
+    return max(1, chunk_bytes // (FP32_BYTES * vocab))
 
 
 def useful_flops(work: Work, load: Load, tokens: int) -> float:
@@ -175,7 +178,8 @@ def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Un
     if not setting.job.trains_all:  # Forward alone, the second pass is as long as the inputs' one.
         weights_s = 0.0
     logit_bytes = setting.constants.logit_passes * FP32_BYTES
-    if "fused-loss" in setting.options:
+    compiled = setting.engine.own_runtime and "compiled" in setting.options
+    if compiled or "fused-loss" in setting.options:
         logit_bytes = min(logit_bytes, 2 * _FUSED_LOGIT_PASSES * size)
     moved_bytes = logit_bytes * matmul.outputs + (1 + _BACKWARD_TRAFFIC) * work.moved_bytes
     traffic_s, operators = kernels.memory_s(labelled * moved_bytes), 3 * work.operators

@@ -1,0 +1,66 @@
+"""Whether to compile a run's blocks, and how.
+
+Only the element-wise chains between matmuls, attention and transfers are compiled. Those three stay
+as they are, so the store, the schedules and every axis work alike either way.
+"""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from meshfit.errors import MeshfitError
+from meshfit.training import features
+from meshfit.training.plan import Plan
+from meshfit.training.price.prediction import Prediction, predict
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# About twice what compiling takes on two cores, as the gain is only predicted.
+_WORTH_S = 120.0
+# Each of a block's norms and projections is a case of its own, with and without gradients.
+_MOST_CASES = 64
+
+
+def compiled(function: F) -> F:
+    """For any number of tokens. A part that fails to compile is logged, and runs as it is."""
+    config = torch._dynamo.config
+    config.recompile_limit, config.suppress_errors = _MOST_CASES, True
+    return cast("F", torch.compile(function, dynamic=True))
+
+
+def uncompiled(function: F) -> F:
+    """Compiled code stops before this, and goes on after it."""
+    return cast("F", torch.compiler.disable(function))
+
+
+def with_compiling(prediction: Prediction, asked: bool | None, steps: int) -> Prediction:
+    """As `asked`, or as the plan says, or else if that many steps repay it."""
+    plan = prediction.plan
+    if asked or plan.compiled:
+        return predict(set_to(plan, asked is not False))
+    if asked is False or _obstacle(plan):
+        return prediction
+    other = predict(set_to(plan, True))
+    repays = (prediction.step_s - other.step_s) * steps > _WORTH_S
+    return other if repays and other.fits else prediction
+
+
+def set_to(plan: Plan, on: bool) -> Plan:
+    if on and (obstacle := _obstacle(plan)):
+        raise MeshfitError(f"Compiling {obstacle}. Use --no-compile.")
+    return plan.replace(options=("compiled",) * on)
+
+
+def _obstacle(plan: Plan) -> str | None:
+    if features.lacking(plan.replace(options=("compiled",)), features.RUNTIME):
+        return f"needs a model that packs documents, and {plan.model.name} does not"
+    variable, compiler = ("CXX", "g++") if plan.cluster.on_cpu else ("CC", "cc")
+    if not shutil.which(compiler := os.environ.get(variable, compiler)):
+        return f"needs {compiler}, which is not installed"
+    if not (plan.cluster.on_cpu or importlib.util.find_spec("triton")):
+        return "needs triton, which is not installed"
+    return None
