@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 
 import pytest
 from support import cli
@@ -60,6 +61,15 @@ def test_no_prediction_depends_on_what_was_measured(tmp_path):
     told = {"id": "b", "source": "x", "sweep": "y", "note": "z", "outcome": "oom", "step_s": 99}
     runs = predicted(tmp_path, {}, told | {"peak_memory_gib": ""})
     assert len({(run["fits"], run["step_s"], run["peak_memory_gib"]) for run in runs}) == 1
+
+
+def test_a_table_may_come_through_a_pipe(tmp_path):
+    expected = predicted(tmp_path, {})
+    reader, writer = os.pipe()
+    os.write(writer, (tmp_path / "runs.csv").read_bytes())
+    os.close(writer)
+    with os.fdopen(reader):
+        assert cli.meshfit("predict", f"/dev/fd/{reader}", "--json").json["runs"] == expected
 
 
 def test_kinds_of_memory_nest(tmp_path):

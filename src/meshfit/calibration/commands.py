@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshfit.calibration.logs.given import Given
-from meshfit.calibration.logs.reading import read_log
-from meshfit.calibration.rows import BadRow, Run, forecast_all, read_runs
+from meshfit.calibration.logs.reading import NoLog, read_log
+from meshfit.calibration.rows import BadRow, Run, forecast_all
+from meshfit.calibration.run_table import read_runs
 from meshfit.calibration.serving import forecast as serving
 from meshfit.calibration.serving import runs as serving_runs
 from meshfit.calibration.training import forecast as training
@@ -32,14 +33,15 @@ def predict_runs(
     paths: Sequence[Path], profile: Path | None, given: Given | None = None
 ) -> list[AnyForecast | BadRow]:
     rows, load = _read(paths, given or Given.of()), _loader()
-    served = _kinds(rows)
-    own = _training_profile(profile, rows) if profile and False in served else None
-    fitted, resolver = load_serving_profile(profile if True in served else None), Resolver(load)
+    trains, serves = _kinds(rows)
+    training_profile = _training_profile(profile, rows) if profile and trains else None
+    serving_profile = load_serving_profile(profile if serves else None)
+    resolver = Resolver(load)
 
     def forecast(run: Run[Any, Any]) -> AnyForecast:
         if isinstance(run.settings, serving_runs.Settings):
-            return serving.forecast_run(load, run, fitted)
-        return training.forecast(run, resolver, own)
+            return serving.forecast_run(load, run, serving_profile)
+        return training.forecast(run, resolver, training_profile)
 
     return forecast_all(rows, forecast)
 
@@ -65,10 +67,11 @@ def calibrate_profile(
     rows = _read(paths, given)
     if from_priors and any(isinstance(row, Run) and row.logged for row in rows):
         raise MeshfitError("Logs only correct a profile, which --from-priors discards. Drop it.")
-    if len(served := _kinds(rows)) > 1:
+    trains, serves = _kinds(rows)
+    if trains and serves:
         raise MeshfitError("A profile is for training or for serving. Fit the two kinds apart.")
     found: Calibration[Any]
-    if True in served:
+    if serves:
         physical = physical_profile(ServingProfile, to_serve.priors())
         first = physical if from_priors else load_serving_profile(profile)
         found = calibrate(rows, to_serve.method(_loader()), first, tell)
@@ -83,14 +86,14 @@ def calibrate_profile(
 
 def _read(paths: Sequence[Path], given: Given) -> Rows:
     logs = [read_log(path, given) for path in paths]
-    if (given.plan or given.cells) and not any(logs):
+    if (given.plan or given.cells) and all(isinstance(log, NoLog) for log in logs):
         raise MeshfitError(
             f"{paths[0]} is no log that meshfit knows, and --plan, --model, --device and --set "
             "are for logs. A table of runs has columns for those."
         )
     kinds, rows = (training_runs.COLUMNS, serving_runs.COLUMNS), Rows()
-    for path, runs in zip(paths, logs, strict=True):
-        rows += runs or read_runs(path, kinds)
+    for path, log in zip(paths, logs, strict=True):
+        rows += read_runs(log.text, path, kinds) if isinstance(log, NoLog) else log
     return rows
 
 
@@ -106,10 +109,11 @@ def _training_profile(path: Path | None, rows: Rows) -> Profile:
     return profile
 
 
-def _kinds(rows: Rows) -> set[bool]:
-    """True for serving runs, and False for training runs."""
+def _kinds(rows: Rows) -> tuple[bool, bool]:
+    """Whether there are training runs, and whether there are serving runs."""
     runs = (row for row in rows if not isinstance(row, BadRow))
-    return {isinstance(run.settings, serving_runs.Settings) for run in runs}
+    served = [isinstance(run.settings, serving_runs.Settings) for run in runs]
+    return not all(served), any(served)
 
 
 def _loader() -> Callable[[str], Architecture]:

@@ -1,15 +1,15 @@
-"""A file of runs: one a row, with its settings and what was measured of it."""
+"""A run, from a table or a log: its settings, and what was measured of it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from meshfit.errors import MeshfitError, nearest
+from meshfit.errors import MeshfitError
 from meshfit.files import exists
 from meshfit.model.architecture import Architecture
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.replay.record import Replay
-from meshfit.table import Row, has_decimal_commas, plain_decimal, plain_whole, read_table
+from meshfit.table import plain_decimal, plain_whole
 from meshfit.training.plan import Plan
 from meshfit.values import Value
 
@@ -17,9 +17,7 @@ S = TypeVar("S", bound=Value)
 M = TypeVar("M", bound=Value)
 F = TypeVar("F")
 
-_ALWAYS = ("model", "device")
-_TEXT = ("id", "source", "sweep", "model", "trace", "note", "layers_per_stage", "device")
-_BLANKS = ("-", "n/a", "na", "nan", "null", "#n/a")
+TEXT_COLUMNS = ("id", "source", "sweep", "model", "trace", "note", "layers_per_stage", "device")
 
 
 class Logged(NamedTuple):
@@ -81,66 +79,9 @@ def forecast_all(
     return [run if isinstance(run, BadRow) else attempt(run) for run in runs]
 
 
-def read_runs(path: Path, kinds: Sequence[Columns]) -> list[Run[Any, Any] | BadRow]:
-    columns, rows, delimiter = read_table(path, _ALWAYS)
-    kinds = _kinds_in(path, columns, kinds)
-    known = {name for kind in kinds for name in kind.names} | set(_TEXT)
-    absent = {name for kind in kinds for name in kind.settings.model_fields} - set(columns)
-    for name in set(columns) - known:
-        # Passed over, a misspelt column would silently take its default.
-        if near := nearest(name, absent, cutoff=0.85):
-            raise MeshfitError(f"{path}: unknown column {name}. Did you mean {near[0]}?")
-    if not rows:
-        raise MeshfitError(f"{path} has a header but no runs. Add a row for each.")
-    names = [name for kind in kinds for name in kind.decimals]
-    decimals = [row.cells[name] for row in rows for name in names if name in row.cells]
-    comma = has_decimal_commas(decimals, delimiter)
-    found: list[Run[Any, Any] | BadRow] = []
-    for row in rows:
-        name = row.cells.get("id", f"{path.stem}:{row.line}")
-        kind = max(kinds, key=lambda kind: row.cells.keys() >= set(kind.required))
-        try:
-            found.append(_run(name, row, path, kind, comma))
-        except MeshfitError as error:
-            found.append(BadRow(name, str(error)))
-    return found
-
-
-def _kinds_in(path: Path, columns: list[str], kinds: Sequence[Columns]) -> list[Columns]:
-    if whole := [kind for kind in kinds if set(kind.required) <= set(columns)]:
-        return whole
-    meant = max(kinds, key=lambda kind: len(kind.names.intersection(columns)))
-    missing = [name for name in meant.required if name not in columns]
-    raise MeshfitError(f"{path} has no column {' or '.join(missing)}. Add it to the header.")
-
-
-def _run(name: str, row: Row, path: Path, kind: Columns, decimal_comma: bool) -> Run[Any, Any]:
-    where = f"{path}, line {row.line}"
-    if row.surplus:
-        raise MeshfitError(
-            f"{where}: more cells than the header has. Quote those with a separator."
-        )
-    filled = {key: cell for key, cell in row.cells.items() if cell.lower() not in _BLANKS}
-
-    def among(value: type[Value]) -> dict[str, str]:
-        wanted = (key for key in filled if key in value.model_fields)
-        return {key: plain_cell(key, filled[key], kind, decimal_comma) for key in wanted}
-
-    settings = kind.settings.parse(among(kind.settings), where)
-    measured, warnings = kind.measured.parse({"source": path.stem}), []
-    for column, cell in among(kind.measured).items():
-        ran_out = column in kind.decimals and cell.lower() == "oom"
-        try:  # A prediction stands whatever was measured.
-            change = {"outcome": "oom"} if ran_out else {column: cell}
-            measured = kind.measured.parse(measured.model_dump() | change, where)
-        except MeshfitError as error:
-            warnings.append(f"{error} It was taken as blank.")
-    return Run(name, where, path.parent, settings, measured, (*warnings, *kind.warn(settings)))
-
-
 def plain_cell(column: str, cell: str, kind: Columns, decimal_comma: bool) -> str:
     """The cell without a spreadsheet's letter case, digit groups and decimal comma."""
-    if column in _TEXT:
+    if column in TEXT_COLUMNS:
         return cell
     if column in kind.whole:
         return plain_whole(cell)

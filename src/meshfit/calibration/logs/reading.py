@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshfit.calibration.logs import megatron, replays, train_folder, vllm_bench
 from meshfit.calibration.logs.given import Given
@@ -18,18 +18,23 @@ _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
 
 
-def read_log(path: Path, given: Given) -> list[Run[Any, Any]] | None:
-    """None if it is no log, and so perhaps a table of runs."""
+class NoLog(NamedTuple):
+    """Perhaps a table of runs. Its text is kept, since a pipe cannot be read again."""
+
+    text: str
+
+
+def read_log(path: Path, given: Given) -> list[Run[Any, Any]] | NoLog:
     if path.is_dir() or path.name == train_folder.METRICS:
         return [train_folder.read(path if path.is_dir() else path.parent, given)]
-    text = read_up_to(path, _MOST_BYTES, f"{path} is over 1 GiB. Give only its start.")
-    text = _COLOURS.sub("", text).replace("\xa0", " ")  # As copied from a terminal or a page.
+    stored = read_up_to(path, _MOST_BYTES, f"{path} is over 1 GiB. Give only its start.")
+    text = _COLOURS.sub("", stored).replace("\xa0", " ")  # As copied from a terminal or a page.
     if vllm_bench.TITLE in text:
         return vllm_bench.read_text(text, path, given)
     if megatron.ELAPSED in text or megatron.ARGUMENTS.search(text):
         return megatron.read(text, path, given)
     if not _JSON_START.match(text):
-        return None
+        return NoLog(stored)
     objects = _objects(text, path)
     if len(objects) == 1 and objects[0].get("kind") == KIND:
         return [replays.read(objects[0], path, given)]
