@@ -178,6 +178,13 @@ def test_a_bad_file_is_refused(tmp_path, text, words):
     cli.meshfit("predict", tmp_path / "runs.csv").assert_refused("runs.csv", *words)
 
 
+def test_a_rows_error_speaks_of_cells_and_spares_other_words(tmp_path):
+    config = {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 4, "n_positions": 4096}
+    (tmp_path / "alpine.json").write_text(json.dumps(config | {"vocab_size": 256}))
+    (bad,) = predicted(tmp_path, {"model": "alpine.json", "ep": 2})
+    assert "alpine.json has no experts. Drop the cell." in bad["error"]
+
+
 def test_a_bad_measurement_or_an_unknown_engine_only_warns(tmp_path):
     changes = [{"step_s": "inf"}, {"step_s": "OOM"}, {"framework": "Megatron LM", "steps": 7}]
     good, bad, ran_out, renamed, typo = predicted(tmp_path, {}, *changes, {"framework": "megatorn"})

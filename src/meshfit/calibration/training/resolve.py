@@ -64,9 +64,8 @@ class Resolver:
 
 def _as_columns(message: str) -> str:
     """The planner's messages name flags."""
-    return re.sub(r"--([a-z-]+)", lambda found: found[1].replace("-", "_"), message).replace(
-        "pin", "cell"
-    )
+    message = re.sub(r"--([a-z-]+)", lambda found: found[1].replace("-", "_"), message)
+    return re.sub(r"\bpin\b", "cell", message)
 
 
 def _cluster(row: Settings) -> Cluster:
