@@ -18,6 +18,14 @@ _LEAST_MOVE, _LONGEST_STEP, _SETTLED = 1e-4, 0.7, 0.01
 _CEILING_GIVE = 0.003
 _FEW_RUNS = 100
 _NEWEST_YEAR = 2026
+# The profile's table that each of a prior's spreads lets move.
+_TABLES = {
+    "spread": "shared",
+    "age": "per_year_of_age",
+    "engine": "engines",
+    "generation": "generations",
+    "own": "own",
+}
 
 
 def physical_profile(kind: type[P], priors: Priors) -> P:
@@ -202,15 +210,6 @@ class _Part(Generic[F]):
             residuals, moves, jacobian, bounds=(moves - _LONGEST_STEP, upper), x_scale=spreads
         ).x
         return found
-
-
-_TABLES = {
-    "spread": "shared",
-    "age": "per_year_of_age",
-    "engine": "engines",
-    "generation": "generations",
-    "own": "own",
-}
 
 
 def _alike(errors: Array, slopes: Array) -> Array:

@@ -84,9 +84,8 @@ def _steps(text: str, from_its_start: bool) -> tuple[float, int | None, list[str
     first = _ITERATION.search(text)
     cold = from_its_start or bool(first and first[1] == "1")
     warm = steps[cold:] or steps
-    warnings = ["it has only its first step, which is slower than the rest."] * (
-        cold and len(steps) == 1
-    )
+    only_cold = cold and len(steps) == 1
+    warnings = ["it has only its first step, which is slower than the rest."] if only_cold else []
     batch = steps[-1][1]
     return statistics.median(s for s, size in warm if size == batch), batch or None, warnings
 

@@ -16,9 +16,12 @@ from meshfit.serving.open_load import means
 from meshfit.serving.outcome import Outcome
 from meshfit.serving.simulator.run import simulate
 
-ERRORS = dict(
-    zip(FIGURES, ("ttft_error", "tpot_error", "throughput_error", "energy_error"), strict=True)
-)
+ERRORS = {
+    "ttft_ms": "ttft_error",
+    "tpot_ms": "tpot_error",
+    "output_tokens_per_s": "throughput_error",
+    "joules_per_output_token": "energy_error",
+}
 
 
 class Forecast(NamedTuple):
@@ -71,8 +74,8 @@ def forecast_run(
 
 
 def forecast(run: ServingRun, bench: Bench, profile: ServingProfile) -> Forecast:
-    runs = bench.trace if bench.replica.fits else None
-    outcome = simulate(bench.plan, runs, profile) if runs else None
+    trace = bench.trace if bench.replica.fits else None
+    outcome = simulate(bench.plan, trace, profile) if trace else None
     found = means(outcome) if outcome else under_load(bench.replica.under(profile), bench.load)
     figures = (
         1e3 * found.ttft_s,

@@ -79,10 +79,10 @@ ServingRun = Run[Settings, Measured]
 COLUMNS = Columns(
     Settings,
     Measured,
-    ("output_tokens",),
-    (*_DECIMALS, "memory_share", "acceptance"),
-    _WHOLE,
-    {"load": {"poisson": "open", "batch": "static"}},
-    _warnings,
-    ("load", "concurrency", "request_rate", "requests", "lengths", "trace"),
+    required=("output_tokens",),
+    decimals=(*_DECIMALS, "memory_share", "acceptance"),
+    whole=_WHOLE,
+    other_names={"load": {"poisson": "open", "batch": "static"}},
+    warn=_warnings,
+    beside_a_plan=("load", "concurrency", "request_rate", "requests", "lengths", "trace"),
 )

@@ -99,5 +99,11 @@ def _warnings(settings: Settings) -> list[str]:
 
 TrainingRun = Run[Settings, Measured]
 COLUMNS = Columns(
-    Settings, Measured, ("seq_len", "global_batch"), _DECIMALS, _WHOLE, _OTHER_NAMES, _warnings
+    Settings,
+    Measured,
+    required=("seq_len", "global_batch"),
+    decimals=_DECIMALS,
+    whole=_WHOLE,
+    other_names=_OTHER_NAMES,
+    warn=_warnings,
 )
