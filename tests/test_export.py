@@ -14,6 +14,7 @@ from support.exports import HOSTILE, LLAMA, QWEN_MOE, allowed_plans, exported, p
 
 from meshfit.errors import MeshfitError
 from meshfit.export import deepspeed, megatron, torchrun, torchtitan
+from meshfit.export.targets import TARGETS
 from meshfit.plan_files import FORMAT
 
 ENGINES = ("megatron", "torchtitan", "deepspeed")
@@ -101,6 +102,11 @@ def test_names_of_targets_are_forgiving(tmp_path):
     for name in ("Megatron-LM", "MEGATRON", "megatron_lm"):
         assert meshfit("export", plan, "--to", name, "--json").json["target"] == "megatron"
     meshfit("export", plan, "--to", "deepsped").assert_refused("Did you mean deepspeed?", "slurm")
+
+
+def test_the_help_names_every_target():
+    shown = meshfit("export", "--help").out
+    assert [target for target in TARGETS if target not in shown] == []
 
 
 def test_mistakes_leave_the_files_as_they_were(tmp_path):

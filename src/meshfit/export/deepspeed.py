@@ -2,6 +2,7 @@
 
 import json
 
+from meshfit.export.command import Command, writing
 from meshfit.export.exported import Exported
 from meshfit.export.uniform import Uniform, uniform
 from meshfit.training.plan import Plan
@@ -31,6 +32,19 @@ def export(plan: Plan, source: str) -> Exported:
     notes.append(f'DeepSpeed applies none of that itself. The values are under "{IN_CODE}".')
     content = json.dumps(config, indent=2) + "\n"
     return Exported(NAME, content, f"deepspeed {VERSION}", tuple(notes))
+
+
+def command(exported: Exported) -> Command:
+    setup = (
+        ': "${1:?Give the training script, and then its arguments.}"',
+        *writing(exported, "deepspeed.json"),
+    )
+    note = (
+        "Give the launch script your training script and its arguments. It adds "
+        "--deepspeed_config with the config's path."
+    )
+    words = '-- "$@" --deepspeed_config "$folder/deepspeed.json"'
+    return Command(setup, words, (*exported.notes, note), (exported.checked_against,))
 
 
 def _splits_automatically(run: Uniform) -> bool:

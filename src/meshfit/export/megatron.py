@@ -1,5 +1,6 @@
 """A plan as Megatron-LM's arguments, in a file for bash to source."""
 
+from meshfit.export.command import Command
 from meshfit.export.exported import Exported
 from meshfit.export.megatron_model import Flags, GptModel
 from meshfit.export.shell import quote
@@ -32,6 +33,16 @@ def export(plan: Plan, source: str) -> Exported:
     content = "\n".join([*lines, ")", ""])
     notes = (*run.notes, model.note, *_notes(run, model))
     return Exported(NAME, content, f"megatron-core {VERSION}", notes)
+
+
+def command(exported: Exported) -> Command:
+    note = (
+        "Start the script in Megatron-LM's folder, or set MEGATRON_SCRIPT to its pretrain_gpt.py. "
+        "The script's arguments go to Megatron."
+    )
+    words = f'-- "${{MEGATRON_SCRIPT:-pretrain_gpt.py}}" "${{{ARRAY}[@]}}" "$@"'
+    setup = tuple(exported.content.splitlines()[1:])  # The script has the heading already.
+    return Command(setup, words, (*exported.notes, note), (exported.checked_against,))
 
 
 def _flag(name: str, value: object) -> str:

@@ -1,27 +1,37 @@
 """From a plan file and a target's name to the exported file."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from meshfit.errors import MeshfitError, did_you_mean, nearest
 from meshfit.export import deepspeed, megatron, slurm, torchrun, torchtitan
-from meshfit.export.command import training_command
+from meshfit.export.command import Command, meshfit_command
 from meshfit.export.exported import Exported
 from meshfit.export.serving import deploy, script
+from meshfit.export.shell import one_line
 from meshfit.files import read_json, write_text
 from meshfit.serving.engine import TRTLLM, engine_name
 from meshfit.serving.plan_file import load_serving_plan
+from meshfit.training.engine import MESHFIT
 from meshfit.training.plan import Plan
 from meshfit.training.plan_file import load_plan
 
+
+class _Engine(NamedTuple):
+    export: Callable[[Plan, str], Exported]
+    command: Callable[[Exported], Command]  # By which a launch script starts what was exported.
+
+
 _ENGINES = {
-    "megatron": megatron.export,
-    "torchtitan": torchtitan.export,
-    "deepspeed": deepspeed.export,
+    megatron.NAME: _Engine(megatron.export, megatron.command),
+    torchtitan.NAME: _Engine(torchtitan.export, torchtitan.command),
+    deepspeed.NAME: _Engine(deepspeed.export, deepspeed.command),
 }
 _LAUNCHERS = {"torchrun": torchrun.export, "slurm": slurm.export}
 _KINDS = {"training": (*_ENGINES, *_LAUNCHERS), "serving": tuple(deploy.ENGINES)}
 _MODEL = "hf"
-_TARGETS = (*_KINDS["training"], *_KINDS["serving"], _MODEL)
+TARGETS = (*_KINDS["training"], *_KINDS["serving"], _MODEL)
 _ALIASES = {
     "megatronlm": "megatron",
     "megatroncore": "megatron",
@@ -71,9 +81,26 @@ def export_plan(
 ) -> Exported:
     """`source` is the plan's file, which messages and scripts name."""
     if target in _LAUNCHERS:
-        return _LAUNCHERS[target](plan, training_command(plan, source, data, out))
+        return _LAUNCHERS[target](plan, _training_command(plan, source, data, out))
     _refuse_paths(target, data, out)
-    return _ENGINES[target](plan, source)
+    return _ENGINES[target].export(plan, source)
+
+
+def _training_command(plan: Plan, source: str, data: str | None, out: str | None) -> Command:
+    if plan.engine == MESHFIT:
+        return meshfit_command(plan, source, data, out)
+    if plan.engine not in _ENGINES:
+        raise MeshfitError(
+            f"{source} is a plan for {one_line(plan.engine)}, which meshfit cannot launch. Plan "
+            f"again with --engine {', '.join(_ENGINES)} or {MESHFIT}."
+        )
+    if data is not None or out is not None:
+        raise MeshfitError(
+            f"--data and --out are for meshfit's own plans, and {source} is for {plan.engine}. "
+            "Drop them, and give that engine's own arguments to the script."
+        )
+    engine = _ENGINES[plan.engine]
+    return engine.command(engine.export(plan, source))
 
 
 def _refuse_paths(target: str, data: str | None, out: str | None) -> None:
@@ -102,9 +129,9 @@ def _target(name: str) -> str:
             f"--to {name}: meshfit writes no command for TensorRT-LLM, as it cannot check one "
             f"against that engine's parser. Choose among {', '.join(deploy.ENGINES)}."
         )
-    if target not in _TARGETS:
+    if target not in TARGETS:
         raise MeshfitError(
-            f"--to {name}: unknown target.{did_you_mean(nearest(name, _TARGETS)[:1])} "
-            f"Choose among {', '.join(_TARGETS)}."
+            f"--to {name}: unknown target.{did_you_mean(nearest(name, TARGETS)[:1])} "
+            f"Choose among {', '.join(TARGETS)}."
         )
     return target

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
+from meshfit.export.command import Command, writing
 from meshfit.export.exported import Exported
 from meshfit.export.torchtitan_model import Flavor, find_flavor
 from meshfit.export.uniform import Uniform, heading, uniform
@@ -78,6 +79,16 @@ def export(plan: Plan, source: str) -> Exported:
         "",
     ]
     return Exported(NAME, "\n".join(lines), f"torchtitan {VERSION}", _notes(run, flavor))
+
+
+def command(exported: Exported) -> Command:
+    setup = (
+        *writing(exported, f"{MODULE}.py"),
+        'export PYTHONPATH="$folder${PYTHONPATH:+:$PYTHONPATH}"',
+    )
+    words = f'-m torchtitan.train --module {MODULE} --config {FUNCTION} "$@"'
+    note = "The recipe is inside the script, whose arguments go to torchtitan.train."
+    return Command(setup, words, (*exported.notes, note), (exported.checked_against,))
 
 
 def _uses(lines: list[str], module: str) -> bool:
