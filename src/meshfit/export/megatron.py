@@ -4,7 +4,7 @@ from meshfit.export.command import Command
 from meshfit.export.exported import Exported
 from meshfit.export.megatron_model import Flags, GptModel
 from meshfit.export.shell import quote
-from meshfit.export.uniform import Uniform, heading, uniform
+from meshfit.export.uniform import BALANCED_ROUTING_NOTE, Uniform, heading, uniform
 from meshfit.training.engine import find_engine
 from meshfit.training.plan import Plan
 from meshfit.units import ceil_div
@@ -26,9 +26,8 @@ def export(plan: Plan, source: str) -> Exported:
     }
     lines = [heading(plan), *_environment(run), f"{ARRAY}=("]
     for title, flags in sections.items():
-        if given := [
-            _flag(*pair) for pair in flags.items() if pair[1] is not None and pair[1] is not False
-        ]:
+        used = {name: v for name, v in flags.items() if v is not None and v is not False}
+        if given := [_flag(name, value) for name, value in used.items()]:
             lines += [f"  # {title}", *given]
     content = "\n".join([*lines, ")", ""])
     notes = (*run.notes, model.note, *_notes(run, model))
@@ -161,20 +160,23 @@ def _in_bf16(run: Uniform) -> bool:
 
 def _notes(run: Uniform, model: GptModel) -> list[str]:
     plan, split = run.plan, run.layout.split
-    notes = {
-        "Megatron's ring cannot take this model's attention, so the same keys travel in one "
-        "all-gather. That takes more memory and overlaps less than predicted.": _gathers_keys(
-            run, model
-        ),
-        "--tp-comm-overlap is left out, since its buffers are in bf16. The predicted time "
-        "assumes that overlap.": split.tp > 1 and split.sequence_parallel and not _in_bf16(run),
-        "The option compiled becomes Megatron's fused kernels and fused loss.": "compiled"
-        in plan.options,
-        "The option balanced-routing overrides the router's choices. It is for timing, not for "
-        "training.": "balanced-routing" in plan.options and plan.model.fewest_experts > 0,
-    }
+    notes = []
+    if _gathers_keys(run, model):
+        notes.append(
+            "Megatron's ring cannot take this model's attention, so the same keys travel in one "
+            "all-gather. That takes more memory and overlaps less than predicted."
+        )
+    if split.tp > 1 and split.sequence_parallel and not _in_bf16(run):
+        notes.append(
+            "--tp-comm-overlap is left out, since its buffers are in bf16. The predicted time "
+            "assumes that overlap."
+        )
+    if "compiled" in plan.options:
+        notes.append("The option compiled becomes Megatron's fused kernels and fused loss.")
+    if run.balances_routing:
+        notes.append(BALANCED_ROUTING_NOTE)
     return [
-        *(note for note, applies in notes.items() if applies),
+        *notes,
         f'Run pretrain_gpt.py on {plan.world_size} ranks with "${{{ARRAY}[@]}}", and add the data, '
         "the tokenizer, --train-iters and --lr.",
     ]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from meshfit.export.command import Command, writing
 from meshfit.export.exported import Exported
 from meshfit.export.torchtitan_model import Flavor, find_flavor
-from meshfit.export.uniform import Uniform, heading, uniform
+from meshfit.export.uniform import BALANCED_ROUTING_NOTE, Uniform, heading, uniform
 from meshfit.training.plan import Plan
 from meshfit.training.recipe import Recipe
 
@@ -150,7 +150,7 @@ def _model(run: Uniform, flavor: Flavor, code: _Source) -> list[str]:
     if "compiled" not in plan.options:
         regions = ["loss"] if "fused-loss" in plan.options else []
         lines.append(f"model.local_compile_regions = {json.dumps(regions)}")
-    if "balanced-routing" in plan.options and plan.model.fewest_experts:
+    if run.balances_routing:
         experts = code.name("models.common.moe", "MoE.Config")
         router = code.name("models.common.moe", "RoundRobinTokenChoiceTopKRouter.Config")
         lines += [
@@ -248,11 +248,8 @@ def _notes(run: Uniform, flavor: Flavor) -> tuple[str, ...]:
             "TorchTitan has no ring, so the same keys travel in one all-gather. That takes more "
             "memory and overlaps less than predicted."
         )
-    if "balanced-routing" in run.plan.options and run.plan.model.fewest_experts:
-        notes.append(
-            "The option balanced-routing overrides the router's choices. It is for timing, not for "
-            "training."
-        )
+    if run.balances_routing:
+        notes.append(BALANCED_ROUTING_NOTE)
     notes.append(
         "A plan has no data, tokenizer or learning rate, so the recipe's are placeholders. Set "
         "hf_assets_path, dataloader, optim, training.steps and checkpointer in it."

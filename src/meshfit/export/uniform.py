@@ -12,6 +12,10 @@ from meshfit.units import plural
 
 # torch's own switch, for engines that have none.
 _TF32 = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
+BALANCED_ROUTING_NOTE = (
+    "The option balanced-routing overrides the router's choices. It is for timing, not for "
+    "training."
+)
 
 
 class Uniform(NamedTuple):
@@ -28,6 +32,10 @@ class Uniform(NamedTuple):
     @property
     def recomputes_all(self) -> bool:
         return all(stop - start <= self.recomputed for start, stop in self.chunks)
+
+    @property
+    def balances_routing(self) -> bool:
+        return "balanced-routing" in self.plan.options and self.plan.model.fewest_experts > 0
 
     @property
     def environment(self) -> dict[str, str]:
