@@ -191,6 +191,16 @@ def test_a_path_that_cannot_be_written_is_refused(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_no_output_replaces_an_input_or_the_other(tmp_path):
+    cluster, out = tmp_path / "cluster.toml", tmp_path / "out"
+    assert meshfit("hardware", "1xh100", "-o", cluster).status == 0
+    before = cluster.read_text()
+    plan = ("plan", "train", *SMALL.split(), "--global-batch", 4, "--cluster", cluster)
+    meshfit(*plan, "-o", cluster).assert_refused("would overwrite --cluster")
+    meshfit(*plan, "-o", out, "--report", out).assert_refused("would overwrite -o")
+    assert (cluster.read_text(), out.exists()) == (before, False)
+
+
 def test_a_plan_without_a_report_loads_no_drawing_library():
     script = (
         "import sys, meshfit;"

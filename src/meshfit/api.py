@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from meshfit.cost.profile import load_profile
 from meshfit.errors import MeshfitError, did_you_mean, nearest
-from meshfit.files import write_text
+from meshfit.files import check_outputs, exists, write_text
 from meshfit.hardware.cluster import Cluster
 from meshfit.hardware.hosts import Hosts
 from meshfit.hardware.source import is_local, load_clusters, resized
@@ -28,13 +28,6 @@ from meshfit.training.search.space import Space
 from meshfit.training.search.uneven.devices import EXHAUSTIVE, USUAL
 from meshfit.training.study import Study
 from meshfit.values import typed_flags
-
-__all__ = [
-    "MeshfitError",
-    "describe_model",
-    "plan_training",
-    "study_training",
-]
 
 
 def describe_model(model: str | Path) -> dict[str, Any]:
@@ -83,6 +76,10 @@ def study_training(
         raise MeshfitError(f"--top must be at least 1, not {top}.")
     if memory_margin is not None and not 0 <= memory_margin < 1:
         raise MeshfitError(f"--memory-margin must be a share from 0 to 1, not {memory_margin:g}.")
+    # A model, a cluster or data may be a name, and no file.
+    inputs = {"MODEL": model, "--cluster": cluster, "--data": data, "--profile": profile}
+    files = {flag: path for flag, path in inputs.items() if path and exists(Path(path))}
+    check_outputs(files, {"-o": output, "--report": report})
     budgeted = {name: flags.pop(name, None) for name in Budget.model_fields}
     if budgeted["tokens"] is None and set(budgeted.values()) != {None}:
         raise MeshfitError("Failures and checkpoints need the job's length. Add --tokens.")
