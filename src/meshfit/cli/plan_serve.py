@@ -4,8 +4,8 @@ from typing import Annotated, Any
 import typer
 
 from meshfit.cli import options as shared
-from meshfit.cli import traffic
 from meshfit.cli.options import pin
+from meshfit.cli.traffic import takes_traffic
 
 _SPECULATION = "Speculative decoding"
 
@@ -16,6 +16,7 @@ def _draft(text: str, metavar: str) -> Any:
     )
 
 
+@takes_traffic
 def plan_serve(
     model: shared.Model,
     ttft_ms: Annotated[float, typer.Option(metavar="N", help="The time to the first token.")],
@@ -46,16 +47,6 @@ def plan_serve(
         Path | None, typer.Option("--output", "-o", help="Write the cheapest plan to this file.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write a report as one HTML file.")] = None,
-    trace: traffic.Trace = None,
-    rate: traffic.Rate = None,
-    input_tokens: traffic.InputTokens = None,
-    output_tokens: traffic.OutputTokens = None,
-    burstiness: traffic.Burstiness = None,
-    requests: traffic.Requests = None,
-    seed: traffic.Seed = 0,
-    time_unit: traffic.TimeUnit = None,
-    date_order: traffic.DateOrder = None,
-    columns: traffic.Columns = None,
     tp: shared.Tp = None,
     pp: shared.Pp = None,
     ep: shared.Ep = None,
@@ -79,16 +70,17 @@ def plan_serve(
     ] = None,
     as_json: shared.Json = False,
     debug: shared.Debug = False,
+    **traffic: Any,
 ) -> None:
     """Find the cheapest deployments that meet a latency target."""
-    flags = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
+    flags = {k: v for k, v in locals().items() if k not in ("traffic", "as_json", "debug")}
 
     from meshfit.report.deployments import progress, show_study, study_json
     from meshfit.report.text import make_console, say
     from meshfit.serving_api import study_serving
 
     with progress(make_console(stderr=True)) as tell:
-        study = study_serving(**flags, tell=tell)
+        study = study_serving(**flags, **traffic, tell=tell)
     if as_json:
         shared.print_json(study_json(study))
         return

@@ -1,25 +1,17 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from meshfit.cli import options, traffic
+from meshfit.cli import options
+from meshfit.cli.traffic import takes_traffic
 
 
+@takes_traffic
 def replay(
     url: Annotated[
         str, typer.Option(help="An OpenAI-compatible server. Its key comes from OPENAI_API_KEY.")
     ],
-    trace: traffic.Trace = None,
-    rate: traffic.Rate = None,
-    input_tokens: traffic.InputTokens = None,
-    output_tokens: traffic.OutputTokens = None,
-    burstiness: traffic.Burstiness = None,
-    requests: traffic.Requests = None,
-    seed: traffic.Seed = 0,
-    time_unit: traffic.TimeUnit = None,
-    date_order: traffic.DateOrder = None,
-    columns: traffic.Columns = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="The server's own unless given.")
     ] = None,
@@ -35,16 +27,17 @@ def replay(
     report: Annotated[Path | None, typer.Option(help="Write an HTML page.")] = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **traffic: Any,
 ) -> None:
     """Send traffic to a real server at its recorded times, and measure the latencies."""
-    flags = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
+    flags = {k: v for k, v in locals().items() if k not in ("traffic", "as_json", "debug")}
 
     from meshfit.errors import RunError
     from meshfit.replay_api import Replayer
     from meshfit.report.replay import replay_json, show_replay
     from meshfit.report.text import figure, make_console
 
-    replayer = Replayer(**flags)
+    replayer = Replayer(**flags, **traffic)
     whole = f"{len(replayer.trace):,} over {figure(replayer.trace.arrival_s[-1])} s"
     with make_console(stderr=True).status("Sending", refresh_per_second=2) as status:
         found = replayer.run(

@@ -1,25 +1,17 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from meshfit.cli import options, traffic
+from meshfit.cli import options
+from meshfit.cli.traffic import takes_traffic
 
 
+@takes_traffic
 def simulate(
     plan: Annotated[
         Path, typer.Argument(metavar="PLAN", help="A file from `meshfit plan serve -o`.")
     ],
-    trace: traffic.Trace = None,
-    rate: traffic.Rate = None,
-    input_tokens: traffic.InputTokens = None,
-    output_tokens: traffic.OutputTokens = None,
-    burstiness: traffic.Burstiness = None,
-    requests: traffic.Requests = None,
-    seed: traffic.Seed = 0,
-    time_unit: traffic.TimeUnit = None,
-    date_order: traffic.DateOrder = None,
-    columns: traffic.Columns = None,
     routing: Annotated[
         str | None,
         typer.Option(
@@ -31,6 +23,7 @@ def simulate(
     profile: options.Profile = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **traffic: Any,
 ) -> None:
     """Play traffic through a serving plan, and report its latencies."""
     from meshfit.cost.serving_profile import load_serving_profile
@@ -46,18 +39,7 @@ def simulate(
         deployment = deployment.replace(routing=routing_name(routing))
     if profile is not None:
         deployment = deployment.replace(profile=load_serving_profile(profile))
-    arrivals = load_traffic(
-        trace,
-        rate=rate,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        burstiness=burstiness,
-        requests=requests,
-        seed=seed,
-        time_unit=time_unit,
-        date_order=date_order,
-        columns=columns,
-    )
+    arrivals = load_traffic(**traffic)
     outcome = run.simulate(deployment, arrivals)
     if as_json:
         options.print_json(simulation_json(deployment, arrivals, outcome))

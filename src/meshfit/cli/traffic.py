@@ -1,5 +1,7 @@
-"""The flags that describe traffic. A command names them as `load_traffic` does."""
+"""The flags that describe traffic, named as `load_traffic` names them."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,21 +14,37 @@ def _flag(text: str, metavar: str = "N", default: str | bool = False) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel=_PANEL, show_default=default)
 
 
-Trace = Annotated[
-    Path | None, _flag("A CSV or JSONL file of arrival times and two lengths.", "FILE")
-]
-Rate = Annotated[float | None, _flag("Requests a second. A trace is rescaled to it.")]
-InputTokens = Annotated[int | None, _flag("Tokens in each prompt, without a trace.")]
-OutputTokens = Annotated[int | None, _flag("Tokens in each answer, without a trace.")]
-Burstiness = Annotated[
-    float | None, _flag("As in vLLM's benchmark: 1 is Poisson, and less is burstier.", "N", "1")
-]
-Requests = Annotated[int | None, _flag("How many to make, or to take from the trace's start.")]
-Seed = Annotated[int, _flag("Of the arrivals, without a trace.", "N", True)]
-TimeUnit = Annotated[
-    str | None, _flag("Of the trace's times: s, ms, us, ns, min, h, days.", "UNIT")
-]
-DateOrder = Annotated[str | None, _flag("Of the trace's dates: dmy, mdy or ymd.", "ORDER")]
-Columns = Annotated[
-    str | None, _flag("The trace's columns, if their names are unusual.", "TIME,INPUT,OUTPUT")
-]
+def _declared(
+    trace: Annotated[
+        Path | None, _flag("A CSV or JSONL file of arrival times and two lengths.", "FILE")
+    ] = None,
+    rate: Annotated[float | None, _flag("Requests a second. A trace is rescaled to it.")] = None,
+    input_tokens: Annotated[int | None, _flag("Tokens in each prompt, without a trace.")] = None,
+    output_tokens: Annotated[int | None, _flag("Tokens in each answer, without a trace.")] = None,
+    burstiness: Annotated[
+        float | None, _flag("As in vLLM's benchmark: 1 is Poisson, and less is burstier.", "N", "1")
+    ] = None,
+    requests: Annotated[
+        int | None, _flag("How many to make, or to take from the trace's start.")
+    ] = None,
+    seed: Annotated[int, _flag("Of the arrivals, without a trace.", "N", True)] = 0,
+    time_unit: Annotated[
+        str | None, _flag("Of the trace's times: s, ms, us, ns, min, h, days.", "UNIT")
+    ] = None,
+    date_order: Annotated[
+        str | None, _flag("Of the trace's dates: dmy, mdy or ymd.", "ORDER")
+    ] = None,
+    columns: Annotated[
+        str | None, _flag("The trace's columns, if their names are unusual.", "TIME,INPUT,OUTPUT")
+    ] = None,
+) -> None:
+    """Only its signature is used."""
+
+
+def takes_traffic(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer these flags in place of the command's `**traffic`, which receives them."""
+    shared, own = (inspect.signature(each).parameters.values() for each in (_declared, command))
+    named = (each for each in (*shared, *own) if each.kind is not each.VAR_KEYWORD)
+    flags = [each.replace(kind=each.KEYWORD_ONLY) for each in named]
+    command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    return command
