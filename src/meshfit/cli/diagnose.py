@@ -39,8 +39,9 @@ def diagnose(
         devices = diagnose_traces(traces)
         if as_json:
             print_json(report.trace_json(devices))
-        for device in () if as_json else devices:
-            report.show_trace(console, device)
+        else:
+            for device in devices:
+                report.show_trace(console, device)
         return
     found = diagnose_run(path)
     if not as_json:  # First, so that a path that cannot be written loses nothing.

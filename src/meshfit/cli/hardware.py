@@ -39,11 +39,11 @@ def hardware(
     from meshfit.runtime import find_prober
 
     if catalogue:
-        return (
+        if as_json:
             print_json(report.catalogue_json())
-            if as_json
-            else report.show_catalogue(make_console())
-        )
+        else:
+            report.show_catalogue(make_console())
+        return
     if refresh:
         forget_timings()
     if not (topo or nccl):
@@ -58,5 +58,6 @@ def hardware(
         write_cluster(widest, output)
     if as_json:
         alternatives = [report.cluster_json(other) for other in others]
-        return print_json(report.cluster_json(widest) | {"alternatives": alternatives})
-    return report.show_clusters(make_console(), clusters)
+        print_json(report.cluster_json(widest) | {"alternatives": alternatives})
+    else:
+        report.show_clusters(make_console(), clusters)

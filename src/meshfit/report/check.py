@@ -7,13 +7,11 @@ from typing import Any
 from rich.console import Console
 
 from meshfit.report.hardware import summary
-from meshfit.report.plans import describe_layout, details, short_layout
+from meshfit.report.plans import describe_layout, details, layout_json, short_layout
 from meshfit.report.text import count, figure, say, table
 from meshfit.runtime.run import DryRun, Parity
 from meshfit.training.plan import Plan
 from meshfit.units import GIB, plural
-
-_LAYOUT = {"stages", "schedule", "leads", "micro_batch", "pool"}
 
 
 def checks_json(results: Sequence[Parity]) -> dict[str, Any]:
@@ -28,7 +26,7 @@ def checks_json(results: Sequence[Parity]) -> dict[str, Any]:
         "passed": all(result.passed for result in results),
         "checks": [
             {name: finite(value) for name, value in result._asdict().items() if name != "plan"}
-            | result.plan.model_dump(mode="json", include=_LAYOUT)
+            | layout_json(result.plan)
             for result in results
         ],
     }
@@ -56,9 +54,9 @@ def check_failure(results: Sequence[Parity]) -> str | None:
     if not (wrong := [result for result in results if not result.passed]):
         return None
     first = wrong[0]
-    routed = " A tie in a router can do that once: try another --seed." * bool(
-        first.plan.model.fewest_experts
-    )
+    routed = ""
+    if first.plan.model.fewest_experts:
+        routed = " A tie in a router can do that once: try another --seed."
     return (
         f"{len(wrong)} of {plural(len(results), 'layout')} did not agree with one process. Under "
         f"{_named(first.plan)}, the loss is off by {first.loss_error:.1e} and the gradient of "
@@ -84,7 +82,7 @@ def _named(plan: Plan) -> str:
 
 def dry_run_json(found: DryRun) -> dict[str, Any]:
     plan = found.prediction.plan
-    return plan.model_dump(mode="json", include=_LAYOUT) | {
+    return layout_json(plan) | {
         "ranks": plan.world_size,
         "rank": found.rank,
         "stage": found.stage,

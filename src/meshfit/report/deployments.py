@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from meshfit.report.hardware import show_assumptions
-from meshfit.report.simulation import outcome_json, warnings
+from meshfit.report.simulation import describe_trace, outcome_json, warnings
 from meshfit.report.text import figure, say, table
 from meshfit.serving.plan import Pool, ServingPlan, Setup
 from meshfit.serving.price.replica import Replica, pool_replicas
@@ -124,10 +124,9 @@ def show_study(console: Console, study: ServingStudy) -> None:
     plan, trace, target = study.offers[0].plan, study.trace, study.target
     service, content = plan.service, study_json(study)
     say(console, f"{service.model.name} with {service.engine}", "bold")
-    pace = f"{figure(trace.rate)} a second" if trace.rate else "all at once"
     say(
         console,
-        f"{trace.name}: {plural(len(trace), 'request')}, {pace}. The target at "
+        f"{describe_trace(trace)}. The target at "
         f"p{target.percentile:g} is {target.ttft_ms:,g} ms to the first token and "
         f"{target.tpot_ms:,g} ms per output token. All figures are simulated.",
     )
@@ -155,7 +154,7 @@ def plans_table(
 
 
 def offer_rows(
-    number: int, offer: Offer, found: dict[str, Any], percentile: float
+    label: int | str, offer: Offer, found: dict[str, Any], percentile: float
 ) -> Iterator[list[object]]:
     """One for each pool. The first has the plan's figures."""
     plan, headroom = offer.plan, found["headroom"]
@@ -170,7 +169,7 @@ def offer_rows(
         devices = " + ".join(f"{n} x {name}" for name, n in _device_counts(plan, [pool]).items())
         role = "" if pool.role == "joint" else f" {pool.role}"
         cells = [devices, f"{len(pool.replicas)} x {_widths(pool.setup)}{role}"]
-        yield ["", *cells, *[""] * len(figures)] if index else [number, *cells, *figures]
+        yield ["", *cells, *[""] * len(figures)] if index else [label, *cells, *figures]
 
 
 def _widths(setup: Setup) -> str:

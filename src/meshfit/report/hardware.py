@@ -71,8 +71,8 @@ def show_catalogue(console: Console) -> None:
 
 
 def _name(device: Device) -> str:
-    name = f"{device.id}: {device.reported_name}" if device.kind == "cpu" else device.id
-    return f"{name.removesuffix(': None')}{' (timed)' if device.timing else ''}"
+    reported = f": {device.reported_name}" if device.kind == "cpu" and device.reported_name else ""
+    return f"{device.id}{reported}{' (timed)' if device.timing else ''}"
 
 
 def _figures(device: Device) -> list[str]:

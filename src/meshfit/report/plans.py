@@ -19,6 +19,8 @@ from meshfit.training.search.scaling import PAYING_SPEEDUP, Scaling
 from meshfit.training.study import Study
 from meshfit.units import GIB, plural
 
+_LAYOUT_FIELDS = {"stages", "schedule", "leads", "micro_batch", "pool"}
+
 
 def study_json(study: Study) -> dict[str, Any]:
     best = study.ranked[0]
@@ -46,12 +48,14 @@ def study_json(study: Study) -> dict[str, Any]:
     return content
 
 
+def layout_json(plan: Plan) -> dict[str, Any]:
+    return plan.model_dump(mode="json", include=_LAYOUT_FIELDS)
+
+
 def _plan_json(prediction: Prediction, budget: Budget | None) -> dict[str, Any]:
     return (
         prediction.as_json()
-        | prediction.plan.model_dump(
-            mode="json", include={"stages", "schedule", "leads", "micro_batch", "pool"}
-        )
+        | layout_json(prediction.plan)
         | {"left_out": prediction.plan.left_out}
         | {"runnable": not features.lacking(prediction.plan, features.RUNTIME, prediction.setting)}
         | (outlook(prediction, budget)._asdict() if budget else {})
@@ -91,7 +95,7 @@ def describe_layout(plan: Plan) -> str:
 
 
 def short_layout(plan: Plan) -> str:
-    widths = {name: cell(plan) for name, cell in list(_COLUMNS.items())[:5]}
+    widths = {name: _COLUMNS[name](plan) for name in ("dp", "tp", "pp", "cp", "ep")}
     words = [f"{name} {width}" for name, width in widths.items() if width != 1 or name == "dp"]
     return ", ".join([*words, f"ZeRO {_zero(plan)}", *offloading.short(plan)])
 
@@ -149,6 +153,12 @@ def warnings(study: Study) -> list[str]:
     return notes
 
 
+def unrunnable(ranked: Sequence[Prediction]) -> list[list[str]]:
+    """Of each plan for meshfit's own engine, what `meshfit train` cannot run."""
+    own = ranked[0].plan.engine == MESHFIT
+    return [features.lacking(p.plan, features.RUNTIME, p.setting) if own else [] for p in ranked]
+
+
 def show_study(console: Console, study: Study) -> None:
     ranked = study.ranked
     best, plan, job = ranked[0], ranked[0].plan, ranked[0].plan.job
@@ -158,10 +168,9 @@ def show_study(console: Console, study: Study) -> None:
         console,
         f"{describe_job(job)} a step, in {job.precision}. All figures are predictions.",
     )
-    lacks = [features.lacking(p.plan, features.RUNTIME, p.setting) * (not engine) for p in ranked]
-    marks = [f"{'*' if names else ''}{number}" for number, names in enumerate(lacks, start=1)]
+    lacks = unrunnable(ranked)
     console.print()
-    console.print(table(*speed_table(ranked, marks)))
+    console.print(table(*speed_table(ranked, lacks)))
     console.print()
     kinds = ["weights", "grads", "optimizer", "activations", "logits", "buffers", "other"]
     console.print(table(["#", *kinds, "GiB"], map(_memory_row, range(1, len(ranked) + 1), ranked)))
@@ -279,9 +288,10 @@ _UNUSED = {"cp": 1, "ep": 1, "order": "-", "off\nload": "-"}
 
 
 def speed_table(
-    ranked: Sequence[Prediction], marks: Sequence[str]
+    ranked: Sequence[Prediction], lacks: Sequence[Sequence[str]]
 ) -> tuple[list[str], list[list[object]]]:
-    """Columns for what no plan uses are left out."""
+    """Columns for what no plan uses are left out. `lacks` are from `unrunnable`."""
+    marks = [f"{'*' if names else ''}{number}" for number, names in enumerate(lacks, start=1)]
     shown = {
         name: cell
         for name, cell in _COLUMNS.items()
@@ -303,8 +313,7 @@ def speed_table(
 
 def _memory_row(number: int, prediction: Prediction) -> list[object]:
     memory = prediction.fullest.memory
-    digits, sizes = (
-        1 if memory.total_gib >= 10 else 2,
-        (*memory[:-2], sum(memory[-2:]), sum(memory)),
-    )
+    digits = 1 if memory.total_gib >= 10 else 2
+    *kinds, slack, context = memory
+    sizes = (*kinds, slack + context, sum(memory))
     return [number, *(f"{size / GIB:,.{digits}f}" for size in sizes)]

@@ -4,14 +4,12 @@ from typing import Any
 
 from rich.console import Console
 
-from meshfit.report.simulation import outcome_json, verdict
+from meshfit.report.simulation import LATENCIES, outcome_json, verdict
 from meshfit.report.text import figure, say, table
 from meshfit.serving.plan import Target
 from meshfit.serving.replay.comparison import Comparison
 from meshfit.serving.replay.record import FORMAT, KIND, Replay
 from meshfit.units import plural
-
-LATENCIES = {"ttft_ms": "Time to first token", "tpot_ms": "Time per output token"}
 
 
 def replay_json(found: Comparison) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from meshfit.serving.price.replica import pool_replicas
 from meshfit.serving.trace import Trace
 from meshfit.units import plural
 
+LATENCIES = {"ttft_ms": "Time to first token", "tpot_ms": "Time per output token"}
+
 
 def outcome_json(outcome: Outcome) -> dict[str, Any]:
     joules, tokens = outcome.joules, outcome.output_tokens
@@ -41,8 +43,7 @@ def show_simulation(console: Console, plan: ServingPlan, trace: Trace, outcome: 
     pools = " and ".join(_pool(plan, pool) for pool in plan.pools)
     routed = f", routed by {plan.routing}" if any(len(p.replicas) > 1 for p in plan.pools) else ""
     say(console, f"{service.model.name} under {service.engine} on {pools}{routed}.", "bold")
-    pace = f"{figure(trace.rate)} a second" if trace.rate else "all at once"
-    say(console, f"{trace.name}: {plural(outcome.requests, 'request')}, {pace}.")
+    say(console, f"{describe_trace(trace)}.")
     for note in trace.notes:
         say(console, note, "dim")
     if outcome.completed:
@@ -54,6 +55,11 @@ def show_simulation(console: Console, plan: ServingPlan, trace: Trace, outcome: 
         say(console, warning, "yellow")
 
 
+def describe_trace(trace: Trace) -> str:
+    pace = f"{figure(trace.rate)} a second" if trace.rate else "all at once"
+    return f"{trace.name}: {plural(len(trace), 'request')}, {pace}"
+
+
 def _pool(plan: ServingPlan, pool: Pool) -> str:
     names = dict.fromkeys(plan.cluster.slots[rank].device.id for rank in pool.replicas[0])
     replicas = plural(len(pool.replicas), f"{pool.role} replica".removeprefix("joint "))
@@ -62,10 +68,7 @@ def _pool(plan: ServingPlan, pool: Pool) -> str:
 
 def _show_figures(console: Console, outcome: Outcome) -> None:
     found = outcome_json(outcome)
-    rows = [
-        (name, *map(figure, found[key].values()))
-        for name, key in (("Time to first token", "ttft_ms"), ("Time per output token", "tpot_ms"))
-    ]
+    rows = [(name, *map(figure, found[key].values())) for key, name in LATENCIES.items()]
     console.print()
     console.print(table(("ms", *found["ttft_ms"]), rows, left=1))
     console.print()

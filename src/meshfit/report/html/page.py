@@ -6,6 +6,8 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+NO_PRICE = "the cluster has no price"
+
 
 class Headline(NamedTuple):
     label: str

@@ -8,6 +8,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from meshfit.report.html import chart
 from meshfit.report.html.page import Key
+from meshfit.report.simulation import LATENCIES
 from meshfit.serving.plan import Target
 
 TARGET = Key("the target", chart.INK, shape="dashes")
@@ -22,8 +23,8 @@ class Measure(NamedTuple):
 
 def measures(target: Target) -> tuple[Measure, Measure]:
     return (
-        Measure(0, "ttft", "Time to first token", target.ttft_ms),
-        Measure(1, "tpot", "Time per output token", target.tpot_ms),
+        Measure(0, "ttft", LATENCIES["ttft_ms"], target.ttft_ms),
+        Measure(1, "tpot", LATENCIES["tpot_ms"], target.tpot_ms),
     )
 
 

@@ -9,7 +9,8 @@ from meshfit.report.html import chart
 from meshfit.report.html.chart import Frame
 from meshfit.report.html.page import Headline, Key, Pictures, Table, render
 from meshfit.report.html.serving.latency import fit_scale
-from meshfit.report.replay import LATENCIES, figures_table, replay_verdict, summary
+from meshfit.report.replay import figures_table, replay_verdict, summary
+from meshfit.report.simulation import LATENCIES
 from meshfit.report.text import figure
 from meshfit.serving.outcome import Outcome, percentile
 from meshfit.serving.replay.comparison import Comparison

@@ -5,11 +5,12 @@ from statistics import fmean
 from typing import Any
 
 from meshfit.report import deployments
-from meshfit.report.html.page import Headline, Table, render
+from meshfit.report.html.page import NO_PRICE, Headline, Table, render
 from meshfit.report.html.serving import deployment, load
 from meshfit.report.html.serving.cost import cost_pictures
 from meshfit.report.html.serving.latency import measures
 from meshfit.report.html.serving.queue import queue_pictures
+from meshfit.report.simulation import describe_trace
 from meshfit.report.text import count, figure
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.price.replica import pool_replicas
@@ -18,7 +19,6 @@ from meshfit.serving.trace import Trace
 from meshfit.units import plural
 
 _MISSED_LABELS = "ABCDE"
-_NO_PRICE = "the cluster has no price"
 
 
 def serving_html(study: ServingStudy) -> str:
@@ -72,16 +72,15 @@ def _hardware(plan: ServingPlan) -> str:
 
 
 def _traffic(trace: Trace) -> str:
-    pace = f"{figure(trace.rate)} a second" if trace.rate else "all at once"
     return (
-        f"{trace.name}: {plural(len(trace), 'request')}, {pace}, with a mean of "
+        f"{describe_trace(trace)}, with a mean of "
         f"{fmean(trace.input_tokens):,.0f} tokens in and {fmean(trace.output_tokens):,.0f} out"
     )
 
 
 def _target_headlines(study: ServingStudy) -> list[Headline]:
     (plan, outcome, _), percent = study.offers[0], study.target.percentile
-    cost = Headline("Devices", f"{plan.devices:,}", note=_NO_PRICE)
+    cost = Headline("Devices", f"{plan.devices:,}", note=NO_PRICE)
     if (usd := study.offers[0].usd_per_hour) is not None:
         cost = Headline("Cost", f"${usd:,.2f}", "an hour", f"for {plural(plan.devices, 'device')}")
     latencies = [
@@ -107,6 +106,5 @@ def _alternatives(study: ServingStudy, plans: list[dict[str, Any]]) -> Table:
     headers, rows = deployments.plans_table(study, plans)
     unknown = dict.fromkeys(plans[0])
     for label, offer in zip(_MISSED_LABELS, study.missed, strict=False):
-        first, *others = deployments.offer_rows(0, offer, unknown, study.target.percentile)
-        rows += [[label, *first[1:]], *others]
+        rows += deployments.offer_rows(label, offer, unknown, study.target.percentile)
     return Table(headers, rows, chosen=0)

@@ -2,7 +2,7 @@
 
 from meshfit.report import plans
 from meshfit.report.hardware import summary
-from meshfit.report.html.page import Headline, Table, render
+from meshfit.report.html.page import NO_PRICE, Headline, Table, render
 from meshfit.report.html.training import causes
 from meshfit.report.html.training.cluster import cluster_view
 from meshfit.report.html.training.memory import memory_view
@@ -10,23 +10,15 @@ from meshfit.report.html.training.scaling import scaling_view
 from meshfit.report.html.training.timeline import timeline
 from meshfit.report.text import count, figure
 from meshfit.training import features
-from meshfit.training.engine import MESHFIT
 from meshfit.training.price.outlook import Budget, outlook
 from meshfit.training.price.prediction import Prediction
 from meshfit.training.study import Study
-
-_NO_PRICE = "the cluster has no price"
 
 
 def study_html(study: Study) -> str:
     best, budget = study.ranked[0], study.budget
     plan = best.plan
-    lacks = [
-        features.lacking(each.plan, features.RUNTIME, each.setting)
-        if plan.engine == MESHFIT
-        else []
-        for each in study.ranked
-    ]
+    lacks = plans.unrunnable(study.ranked)
     return render(
         "training.html",
         plan=plan,
@@ -67,7 +59,7 @@ def _step_headlines(best: Prediction) -> list[Headline]:
             "GiB",
             f"of the device's {figure(device_gib)}",
         ),
-        Headline("Cost", _usd(usd), note=_NO_PRICE if usd is None else "for a billion tokens"),
+        Headline("Cost", _usd(usd), note=NO_PRICE if usd is None else "for a billion tokens"),
     ]
 
 
@@ -76,7 +68,7 @@ def _job_headlines(best: Prediction, budget: Budget) -> list[Headline]:
     found = outlook(best, budget)
     low, high = (bound_s / best.step_s for bound_s in best.step_s_range)
     days = f"expect {figure(low * found.days)} to {figure(high * found.days)}"
-    usd = _NO_PRICE
+    usd = NO_PRICE
     if found.usd is not None:
         usd = f"expect {_usd(low * found.usd)} to {_usd(high * found.usd)}"
     energy = Headline("Energy", "-", note="the devices' power is unknown")
@@ -98,8 +90,7 @@ def _warnings(study: Study, lacking: list[str]) -> list[str]:
 
 def _alternatives(study: Study, lacks: list[list[str]]) -> Table:
     ranked = study.ranked
-    marks = [f"{'*' if names else ''}{number}" for number, names in enumerate(lacks, start=1)]
-    table = Table(*plans.speed_table(ranked, marks), chosen=0)
+    table = Table(*plans.speed_table(ranked, lacks), chosen=0)
     table = table.with_column("peak GiB", [figure(each.peak_memory_gib) for each in ranked])
     if study.budget:
         found = [outlook(each, study.budget) for each in ranked]
