@@ -77,7 +77,12 @@ def study_training(
     if memory_margin is not None and not 0 <= memory_margin < 1:
         raise MeshfitError(f"--memory-margin must be a share from 0 to 1, not {memory_margin:g}.")
     # A model, a cluster or data may be a name, and no file.
-    inputs = {"MODEL": model, "--cluster": cluster, "--data": data, "--profile": profile}
+    inputs: dict[str, str | Path | None] = {
+        "MODEL": model,
+        "--cluster": cluster,
+        "--data": data,
+        "--profile": profile,
+    }
     files = {flag: path for flag, path in inputs.items() if path and exists(Path(path))}
     check_outputs(files, {"-o": output, "--report": report})
     budgeted = {name: flags.pop(name, None) for name in Budget.model_fields}
