@@ -9,9 +9,8 @@ from meshfit.runtime.adapters import Adapters
 from meshfit.runtime.checkpoints.manifest import (
     MANIFEST,
     DamagedError,
+    checked_manifest,
     checkpoint_path,
-    read_files,
-    read_manifest,
     saved_steps,
 )
 from meshfit.runtime.export import CONFIG, PLAN, export_adapters, export_model
@@ -63,7 +62,7 @@ def _candidates(path: Path) -> list[Path]:
 
 
 def _convert(checkpoint: Path, output: Path, dtype: Dtype | None) -> None:
-    read_files(checkpoint, read_manifest(checkpoint))  # For their checksums.
+    checked_manifest(checkpoint)
     plan, alone = load_plan(checkpoint / PLAN), World(0, 1, 0, 0, torch.device("cpu"))
     model = build_model(read_config(checkpoint / CONFIG), alone.device, plan.model)
     precision = dtype or plan.job.precision

@@ -25,7 +25,7 @@ from meshfit.runtime.adapter_export import (
 )
 from meshfit.runtime.adapters import Adapters
 from meshfit.runtime.checkpoints.loading import StoredWeights
-from meshfit.runtime.checkpoints.manifest import read_files, read_manifest
+from meshfit.runtime.checkpoints.manifest import checked_manifest
 from meshfit.runtime.cut import Box
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, copy_tokenizer, has_tokenizer
 from meshfit.runtime.disk_names import DiskTensor, published_tensors
@@ -133,7 +133,7 @@ def _publish(
     partial = partial_folder(folder)
 
     def start() -> None:
-        read_files(checkpoint, read_manifest(checkpoint))  # For their checksums.
+        checked_manifest(checkpoint)
         describe(start_folder(folder))
         if has_tokenizer(checkpoint):
             copy_tokenizer(checkpoint, partial)

@@ -25,6 +25,7 @@ import torch
 
 from meshfit.diagnosis.hangs import Beat, Hang, HangWatch, Ticker, beat_period_s, frozen
 from meshfit.errors import MeshfitError, RunError
+from meshfit.runtime import network
 from meshfit.runtime.pulse import Pulse, signals_to_socket, stop_signals
 
 # A killed rank's peers may report their broken connections before its own is seen to close.
@@ -254,8 +255,7 @@ def _connect(
         return {centre: link}
     if not others:
         return {}
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.create_server((address, 0), family=family, backlog=len(others)) as server:
+    with network.listen(address, backlog=len(others)) as server:
         server.settimeout(2 * _SILENCE_S)
         collect(server.getsockname()[:2])
         links = [_as_link(server.accept()[0]) for _ in others]

@@ -39,6 +39,12 @@ def gloo_address(address: str) -> str:
     return next((e.address for e in entries if e.family == socket.AF_INET), address)
 
 
+def listen(address: str, backlog: int) -> socket.socket:
+    """On any free port."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=backlog)
+
+
 def _interfaces() -> dict[str, str]:
     return {e.address: name for name, entries in psutil.net_if_addrs().items() for e in entries}
 

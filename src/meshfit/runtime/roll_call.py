@@ -151,8 +151,7 @@ def _check_reach(
     if firsts[own.node].launch_rank != own.launch_rank:
         reports = _entries(store, "unreached")
     else:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        with socket.create_server((address, 0), family=family, backlog=len(firsts)) as server:
+        with network.listen(address, backlog=len(firsts)) as server:
             own_door = (own.node, *server.getsockname()[:2])
             doors = _exchange(store, "doors", own_door, len(firsts))
             with ThreadPoolExecutor(_CONNECTIONS) as pool:

@@ -12,9 +12,9 @@ from meshfit.errors import MeshfitError, RunError
 from meshfit.runtime.checkpoints.manifest import (
     DamagedError,
     Manifest,
+    checked_manifest,
     checkpoint_path,
     pruned_marker,
-    read_files,
     read_manifest,
     saved_steps,
     set_aside,
@@ -31,7 +31,8 @@ def load_newest(
     world: World, store: StateStore, root: Path, keep: int, tell: Callable[[str], None]
 ) -> Manifest | None:
     """None if the run must start from its first weights. Its moments are then zero."""
-    steps, damaged = world.on_first(lambda: saved_steps(root)), dict[Path, str]()
+    steps = world.on_first(lambda: saved_steps(root))
+    damaged: dict[Path, str] = {}
     manifest = None
     for folder in (checkpoint_path(root, step) for step in reversed(steps)):
         try:
@@ -60,12 +61,7 @@ def load_newest(
 
 def load(world: World, store: StateStore, folder: Path) -> Manifest:
     """Each rank reads only the pieces that it needs. All raise any one's error."""
-
-    def checked() -> Manifest:
-        read_files(folder, manifest := read_manifest(folder))
-        return manifest
-
-    manifest = world.on_first(checked)
+    manifest = world.on_first(lambda: checked_manifest(folder))
     reader = world.together(lambda: Reader(folder, manifest))
     shards = Shards.of(store, saving=False)
     try:

@@ -54,7 +54,7 @@ def pruned_marker(root: Path) -> Path:
 def read_manifest(folder: Path) -> Manifest:
     """The checksum comes first, so that a changed bit is never taken for a newer format."""
     try:
-        content = json.loads(read_bytes(folder, MANIFEST))
+        content = json.loads(_read_bytes(folder, MANIFEST))
         intact = content.pop("crc32") == _crc32(content)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         intact = False
@@ -64,18 +64,22 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest.parse(without_format(content, FORMAT, source), source)
 
 
-def read_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
-    return {name: read_file(folder, manifest, name) for name in manifest.files}
+def checked_manifest(folder: Path) -> Manifest:
+    """Also checks every file that it names. The shards are checked as they are read."""
+    manifest = read_manifest(folder)
+    for name in manifest.files:
+        read_file(folder, manifest, name)
+    return manifest
 
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
-    content = read_bytes(folder, name)
+    content = _read_bytes(folder, name)
     if zlib.crc32(content) != manifest.files.get(name):
         raise DamagedError(f"{name} fails its checksum")
     return content
 
 
-def read_bytes(folder: Path, name: str) -> bytes:
+def _read_bytes(folder: Path, name: str) -> bytes:
     try:
         return (folder / name).read_bytes()
     except OSError as error:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from meshfit.runtime.parallel.group import Group, Wait
+from meshfit.runtime.parallel.group import Group, Wait, nothing_to_wait_for
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.training.plan import Stage
 
@@ -28,7 +28,7 @@ class ThreadGroup(Group):
         terms = {peer: torch.empty_like(whole) for peer in range(self.size)}
         self.exchange(dict.fromkeys(terms, whole), terms)()
         whole.copy_(torch.stack(list(terms.values())).sum(0))
-        return lambda: None
+        return nothing_to_wait_for
 
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Wait:
         """Receives at once, since ranks wait for their transfers in any order."""
@@ -40,7 +40,7 @@ class ThreadGroup(Group):
                 if (arrived := self.mail[peer, self.index].get(timeout=_PATIENCE_S)) is None:
                     raise RuntimeError("another rank has failed")
                 part.copy_(arrived.view_as(part))
-        return lambda: None
+        return nothing_to_wait_for
 
 
 class ThreadMesh(Mesh):

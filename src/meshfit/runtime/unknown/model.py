@@ -59,6 +59,11 @@ def language_config(config: Config) -> Any:
     return _whole_config(config).get_text_config(decoder=True)
 
 
+def context_limit(config: Any) -> int:
+    """Families that have none say so with a negative number, with zero or not at all."""
+    return max(0, getattr(config, "max_position_embeddings", None) or 0) or NO_CONTEXT_LIMIT
+
+
 def _whole_config(config: Config) -> Any:
     return transformers.AutoConfig.for_model(**_without_code(dict(config.values)))
 
@@ -135,7 +140,7 @@ def _describe(model: Any, caches: list[Any], source: str) -> Architecture:
         name=source,
         hidden=hidden,
         vocab=vocab,
-        context=max(0, getattr(config, "max_position_embeddings", None) or 0) or NO_CONTEXT_LIMIT,
+        context=context_limit(config),
         tied_head=head.weight is embedding.weight,
         head_bias=head.bias is not None,
         rotary=any("Rotary" in type(module).__name__ for module in model.modules()),

@@ -15,6 +15,7 @@ from meshfit.model.architecture import (
     Sublayer,
 )
 from meshfit.runtime.parallel.expert import holds_experts
+from meshfit.runtime.unknown.model import context_limit
 from meshfit.runtime.unknown.sublayers import size
 
 
@@ -26,7 +27,7 @@ def outline(config: Any, name: str) -> Architecture:
         )
     table, hidden = model.get_input_embeddings(), config.hidden_size
     layers = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
-    context = max(0, getattr(config, "max_position_embeddings", None) or 0) or NO_CONTEXT_LIMIT
+    context = context_limit(config)
     tables = [name for name, m in model.named_modules() if isinstance(m, nn.Embedding)]
     described = Architecture.of_blocks(
         [_block(layer, config) for layer in layers],
