@@ -30,7 +30,8 @@ class Target(NamedTuple):
 class Adapters:
     def __init__(self, model: UnitModel, rank: int, alpha: float | None) -> None:
         self.rank, self.alpha = rank, alpha or 2 * rank
-        self.scale, self.targets = self.alpha / rank, _targets(model)  # By the weight's name.
+        self.scale = self.alpha / rank
+        self.targets = _targets(model)  # By the weight's name.
         self.names = {name + side for name in self.targets for side in SIDES}
         whole = {name: Cut.of(model.shapes[name]) for name in self.targets}
         self.shapes = {name: cut.whole for name, cut in self._cuts(whole).items()}

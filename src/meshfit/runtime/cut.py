@@ -108,9 +108,8 @@ def among(cuts: Sequence[Cut], index: int) -> Cut:
     for number, (at, run) in enumerate(_placed(own.runs[0])):
         theirs = [cut.runs[0][number] for cut in cuts]
         ends = {end for other in theirs for end in (other.start, other.stop)}
-        for start, stop in itertools.pairwise(
-            sorted(e for e in ends if run.start <= e <= run.stop)
-        ):
+        edges = sorted(end for end in ends if run.start <= end <= run.stop)
+        for start, stop in itertools.pairwise(edges):
             holders = tuple(rank for rank in everyone if start in theirs[rank])
             if len(holders) > 1:
                 first, last = (at + end - run.start for end in (start, stop))

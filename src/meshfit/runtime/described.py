@@ -14,10 +14,10 @@ from meshfit.runtime.model import read_config
 def described(model: str) -> tuple[Architecture, Any]:
     """As in planning, a model of the catalogue needs no network."""
     if (known := catalogue_id(model)) is None:
-        return admit(path := config_path(model), model), read_config(path)
-    return from_keys(
-        {key: value for key, value in catalogue()[known].items() if key != "also"}, model
-    )
+        path = config_path(model)
+        return admit(path, model), read_config(path)
+    keys = {key: value for key, value in catalogue()[known].items() if key != "also"}
+    return from_keys(keys, model)
 
 
 def from_keys(

@@ -47,8 +47,9 @@ def with_the_disk_at(
 
 def is_in_memory(path: Path) -> bool:
     device = nearest_folder(path).stat().st_dev
-    mounts = (m.mountpoint for m in psutil.disk_partitions(all=True) if m.fstype in _IN_MEMORY)
-    return any(exists(path := Path(mount)) and path.stat().st_dev == device for mount in mounts)
+    partitions = psutil.disk_partitions(all=True)
+    mounts = (Path(each.mountpoint) for each in partitions if each.fstype in _IN_MEMORY)
+    return any(exists(mount) and mount.stat().st_dev == device for mount in mounts)
 
 
 def check_room(prediction: Prediction, request: Request, saved: int) -> None:
@@ -69,9 +70,10 @@ def check_room(prediction: Prediction, request: Request, saved: int) -> None:
     for path, parts in needs.values():
         if (free := shutil.disk_usage(nearest_folder(path)).free) < sum(parts.values()):
             each = " and ".join(f"{size / GIB:,.2f} GiB for {name}" for name, size in parts.items())
-            raise NoFitError(
+            message = (
                 f"The disk of {path} has {free / GIB:,.2f} GiB free, and the run needs {each}. "
                 "Free some, or give another --out."
-                + " --scratch moves the state, and --keep-checkpoints keeps fewer."
-                * bool(state_bytes)
             )
+            if state_bytes:
+                message += " --scratch moves the state, and --keep-checkpoints keeps fewer."
+            raise NoFitError(message)

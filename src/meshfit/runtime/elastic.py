@@ -31,9 +31,8 @@ def is_restart(folder: RunFolder, agents: Sequence[str]) -> bool:
 
     torchrun's own count of restarts takes in those after a refusal, and not those for a new node.
     """
-    return not {line.decode(errors="replace") for line in read_lines(folder.agents)}.isdisjoint(
-        filter(None, agents)
-    )
+    earlier = {line.decode(errors="replace") for line in read_lines(folder.agents)}
+    return any(agent in earlier for agent in agents if agent)
 
 
 def record_agents(folder: RunFolder, agents: Sequence[str]) -> None:

@@ -66,9 +66,9 @@ def model_files(run: Run, adapters: Adapters | None) -> dict[str, bytes]:
     paths |= {CONFIG: config, _GENERATION: config.parent / _GENERATION}
     paths[PLAN] = RunFolder(run.request.out).plan
     files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
-    return files | (
-        {ADAPTER_CONFIG: adapter_config(adapters, run.request.model)} if adapters else {}
-    )
+    if adapters:
+        files[ADAPTER_CONFIG] = adapter_config(adapters, run.request.model)
+    return files
 
 
 def export_model(
@@ -80,8 +80,9 @@ def export_model(
     merged: tuple[Adapters, Sequence[Path]] | None = None,
 ) -> None:
     """Every rank must call this. `merged` are the checkpoint's adapters, and their base's files."""
-    dtype, adapters = DTYPES[precision], merged[0].names if merged else ()
-    shards = _shards([entry for entry in _entries(model, dtype) if entry.name not in adapters])
+    dtype = DTYPES[precision]
+    left_out = merged[0].names if merged else ()
+    shards = _shards([entry for entry in _entries(model, dtype) if entry.name not in left_out])
     names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
 
@@ -96,9 +97,8 @@ def export_model(
     def write(partial: Path, stored: StoredWeights) -> None:
         source: StoredWeights | MergedWeights = stored
         if merged:
-            source = MergedWeights(
-                merged[0], stored, WeightReader(model.config.model_type, merged[1])
-            )
+            adapters, base = merged
+            source = MergedWeights(adapters, stored, WeightReader(model.config.model_type, base))
         for name in list(files)[world.rank :: world.size]:
             _write_shard(partial / name, files[name], source)
 
@@ -178,11 +178,12 @@ def _entries(model: UnitModel, dtype: torch.dtype) -> list[_Entry]:
     constants = model.constants(range(len(model.units)))
     found = [(name, tuple(constant.shape), constant.dtype) for name, constant in constants.items()]
     found += [(name, shape, dtype) for name, shape in model.shapes.items()]
-    family = model.config.model_type
-    return [
-        _Entry(*each, published_tensors(family, *each[:2]) or [DiskTensor.whole(*each[:2])])
-        for each in found
-    ]
+
+    def on_disk(name: str, shape: tuple[int, ...]) -> list[DiskTensor]:
+        published = published_tensors(model.config.model_type, name, shape)
+        return published or [DiskTensor.whole(name, shape)]
+
+    return [_Entry(name, shape, kind, on_disk(name, shape)) for name, shape, kind in found]
 
 
 def _shards(entries: Sequence[_Entry]) -> list[list[_Entry]]:

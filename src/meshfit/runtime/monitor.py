@@ -64,9 +64,8 @@ class Monitor:
         """Now and then, and at the run's `last` step, which leaves no later one for a test."""
         if self._steps and (last or (time.monotonic() >= self._next_s and not disk_is_busy)):
             self._review(last)
-        if last and self._world.on_first(
-            lambda: self.suspects_links and not self._world.pulse.stop
-        ):
+        worth_testing = self.suspects_links and not self._world.pulse.stop
+        if last and self._world.on_first(lambda: worth_testing):
             self.test_links()
             if self._steps:
                 self._review(last)

@@ -108,13 +108,13 @@ class RunFolder:
         changes = differences(before, identity) if before and begun else []
         can_go_on = not (before and done) or same_state(before, identity)
         if changes and not (accepts_changes and can_go_on):
-            offer = " To go on from its checkpoint with these changes, add --accept-changes."
-            raise MeshfitError(
+            message = (
                 f"--out {self.path} holds another job ({'; '.join(changes)}), and is never "
                 "overwritten. Repeat that job's command to resume it, or give another --out."
-                + offer
-                * can_go_on
             )
+            if can_go_on:
+                message += " To go on from its checkpoint with these changes, add --accept-changes."
+            raise MeshfitError(message)
         if done > steps:
             raise MeshfitError(
                 f"{self.path} is already at step {done}, beyond --steps {steps}. Raise --steps, "

@@ -45,7 +45,8 @@ def _for_all_weights(tiers: Tiers) -> Tiers:
 
 def shrunken(plan: Plan, model: Architecture, cluster: Cluster, job: Job) -> Plan:
     """The same devices, widths, shares and schedule."""
-    chunks, count = list(itertools.pairwise([0, *range(2, layers_for(plan) + 1)])), len(plan.stages)
+    chunks = list(itertools.pairwise([0, *range(2, layers_for(plan) + 1)]))
+    count = len(plan.stages)
     stages = [
         stage.replace(
             chunks=chunks[index::count],

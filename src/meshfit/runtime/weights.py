@@ -150,7 +150,8 @@ class WeightReader:
         """That box of a parameter. Only the rows that hold it are read."""
         values = torch.empty(box.sizes, dtype=dtype)
         for source in self._find(name, tuple(shape)):
-            wanted, rows = box.overlap(source.box), _READ_VALUES // math.prod(source.box.sizes[1:])
+            wanted = box.overlap(source.box)
+            rows = _READ_VALUES // math.prod(source.box.sizes[1:])
             for part in wanted.slabs(rows) if wanted else ():
                 index = part.within(source.box)[len(box.sizes) - len(source.shape) :]
                 with safe_open(self._tensors[source.name][0], framework="pt") as file:

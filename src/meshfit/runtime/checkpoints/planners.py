@@ -49,10 +49,9 @@ class Shards:
     def of(cls, store: StateStore, saving: bool) -> "Shards":
         shards = cls()
         for state in store.states:
+            runs = state.answered_for if saving else None
             for kind, held in state.saved.items():
-                for place, box, values in state.pieces(
-                    held, state.answered_for if saving else None
-                ):
+                for place, box, values in state.pieces(held, runs):
                     for offsets, part in _pieces(box, values):
                         shards.add(kind + place.name, place.cut.whole, offsets, part)
         for name, constant in store.constants.items():  # torch writes one of the ranks' copies.

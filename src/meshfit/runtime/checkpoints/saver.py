@@ -91,8 +91,9 @@ class Saver:
 
     def _run(self, manifest: Manifest, saving: Future[Saved]) -> None:
         try:
-            start_s, failure = time.perf_counter(), self._write(manifest)
-            busy_s = time.thread_time() * (self._world.device.type == "cpu")
+            start_s = time.perf_counter()
+            failure = self._write(manifest)
+            busy_s = time.thread_time() if self._world.device.type == "cpu" else 0.0
             times = torch.tensor([self._stall_s + busy_s, time.perf_counter() - start_s])
             dist.all_reduce(times, dist.ReduceOp.MAX, self._group)
             saving.set_result(Saved(manifest.step, times[0].item(), times[1].item(), failure))

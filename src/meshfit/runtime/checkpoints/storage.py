@@ -81,7 +81,8 @@ class Writer(dcp.StorageWriter):
         with contextlib.closing(DirectFile(self._folder / _shard_name(plan.storage_data))) as file:
             for item in plan.items:
                 with self._snapshot.take(item.index) as values:
-                    place = (plan.storage_data, file.size, crc32(content := _bytes_of(values)))
+                    content = _bytes_of(values)
+                    place = (plan.storage_data, file.size, crc32(content))
                     file.write(content)
                 results.append(WriteResult(item.index, len(content), place))
                 self._on_progress()

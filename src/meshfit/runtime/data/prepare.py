@@ -99,7 +99,7 @@ def _cache_key(source: Source, encoding: Encoding) -> str:
     files = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     rows = source.name if source.dataset is not None else ""  # A split may be part of a file.
     digest = hashlib.sha256(repr((_ENCODING, rows, files, encoding[1:])).encode())
-    for name in TOKENIZER_FILES if encoding.tokenizer else ():
+    for name in TOKENIZER_FILES:
         if encoding.tokenizer and (path := encoding.tokenizer / name).is_file():
             digest.update(name.encode() + path.read_bytes())
     return digest.hexdigest()[:24]

@@ -45,7 +45,8 @@ class ContextAxis:
         self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, documents: Sequence[int]
     ) -> Tensor:
         """Ulysses (Jacobs et al., 2023): from some tokens of all heads to all tokens of some."""
-        group, (tokens, heads, width), v_width = self._group, q.shape, v.shape[2]
+        tokens, heads, width = q.shape
+        group, v_width = self._group, v.shape[2]
         key_heads = rule.key_heads or tuple(head * k.shape[1] // heads for head in range(heads))
         shares = even_runs(heads, group.size)
         # A key head goes to every rank that has one of its queries.
@@ -56,12 +57,10 @@ class ContextAxis:
         widths = [len(own) * width, keys * width, keys * v_width]
 
         arrived = self._deal(parcels, [sum(widths)] * group.size).view(-1, sum(widths))
-        q, k, v = (
-            part.unflatten(1, (count, -1))
-            for part, count in zip(
-                arrived.split(widths, dim=1), (len(own), keys, keys), strict=True
-            )
-        )
+        q, k, v = arrived.split(widths, dim=1)
+        q = q.unflatten(1, (len(own), width))
+        k = k.unflatten(1, (keys, width))
+        v = v.unflatten(1, (keys, v_width))
         output = self._whole(q, k, v, rule.for_heads(key_heads[own.start : own.stop]), documents)
 
         widths = [len(share) * v_width for share in shares]

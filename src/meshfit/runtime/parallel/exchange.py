@@ -110,9 +110,8 @@ def dealing(group: Group, sent: Sequence[int], received: Sequence[int]) -> Excha
 
 def reordering(order: Tensor) -> Exchange:
     """A permutation, whose transpose is a lookup too and needs no sum."""
-    inverse = torch.empty_like(order).scatter_(
-        0, order, torch.arange(len(order), device=order.device)
-    )
+    places = torch.arange(len(order), device=order.device)
+    inverse = torch.empty_like(order).scatter_(0, order, places)
     return Exchange(lambda r: r.index_select(-2, order), lambda r: r.index_select(-2, inverse))
 
 

@@ -120,12 +120,8 @@ class ExpertAxis:
         if self._peers.size == 1:
             return _Route(order, (), counts)
         group, split = self._group, self._split
-        table = (
-            gathering(self._peers)
-            .there(counts[None])
-            .unflatten(0, (group.size, -1))
-            .transpose(0, 1)
-        )
+        by_peer = gathering(self._peers).there(counts[None])
+        table = by_peer.unflatten(0, (group.size, -1)).transpose(0, 1)  # [split, group, experts]
         known = table.cpu().numpy()  # Only here in a layer does the host wait for the device.
         loans = self._plan_loans(known.sum((0, 1)).tolist())
         experts, runs, known = seat(known, loans)

@@ -45,10 +45,12 @@ class Mesh:
         stopwatch: Stopwatch | None = None,
     ) -> None:
         """`native` overrides the device's choice of collectives."""
-        self.device, everyone = world.device, Group.of_world(world.device)
+        self.device = world.device
+        everyone = Group.of_world(world.device)
         stages = (*plan.stages, Stage.model_construct(chunks=(), ranks=(world.rank,), dp=1))
         self.index, self.stage = next((i, s) for i, s in enumerate(stages) if world.rank in s.ranks)
-        self.place, self.replica = self.stage.ranks.index(world.rank), self._replica_of(world.rank)
+        self.place = self.stage.ranks.index(world.rank)
+        self.replica = self._replica_of(world.rank)
         self._groups = _join(plan, world, everyone.native if native is None else native)
         self.world = self._groups.get("world", everyone)
         if stopwatch:
@@ -152,16 +154,13 @@ def _join(plan: Plan, world: World, native: bool) -> dict[Hashable, Group]:
             own[purpose] = Group(ranks, ranks.index(world.rank), handle, native and in_order)
     # NCCL makes a communicator at its first use, for which all the members must be there.
     # It connects a sender and a receiver in the same way.
+    word = partial(torch.zeros, 1, device=world.device)
     for purpose, group in own.items():
-        group.all_reduce(torch.zeros(1, device=world.device))()
+        group.all_reduce(word())()
         if isinstance(purpose, Channel):
             pairs = list(_usual_pairs(plan, purpose))
-            sends = {
-                to: torch.zeros(1, device=world.device) for at, to in pairs if at == group.index
-            }
-            receives = {
-                at: torch.zeros(1, device=world.device) for at, to in pairs if to == group.index
-            }
+            sends = {to: word() for at, to in pairs if at == group.index}
+            receives = {at: word() for at, to in pairs if to == group.index}
             group.exchange(sends, receives)()
     return own
 

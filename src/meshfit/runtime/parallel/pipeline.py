@@ -42,8 +42,9 @@ class Neighbours:
         sending.append(self._mesh.group(channel).exchange(parcels, {}))
 
     def expect(self, op: Op, batch: Batch) -> None:
-        channel, tokens = self._channel(op), batch.ids.shape[1] // self._tensor.group.size
-        overlaps, hidden = batch.overlaps.get(channel.sender), self._plan.model.hidden
+        channel = self._channel(op)
+        tokens, hidden = batch.ids.shape[1] // self._tensor.group.size, self._plan.model.hidden
+        overlaps = batch.overlaps.get(channel.sender)
         sizes = {0: tokens} if overlaps is None else {p: len(rows) for p, rows in overlaps.items()}
         parcels = {
             p: batch.ids.new_empty(1, n, hidden, dtype=self._dtype) for p, n in sizes.items()

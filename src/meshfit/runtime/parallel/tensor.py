@@ -48,26 +48,27 @@ class TensorAxis:
         for name in self._model.vocabulary_names:
             cuts[name] = cuts[name].along(0, even_runs(cuts[name].whole[0], self.group.size)[rank])
         for sub in self._sublayers:
-            own = dict(zip("qk", self._shares(sub, rank), strict=True))
-            counts = {"q": sub.parts, "k": sub.key_parts}
             for child, sections in (*sub.columns.items(), (sub.row, "q")):
                 name, by_input = f"{sub.name}.{child}", child == sub.row
                 dim = int(output_dim(sub.module.get_submodule(child)) != by_input)
                 whole = cuts[f"{name}.weight"]
-                width, runs, first = (
-                    whole.whole[dim] // sum(map(counts.__getitem__, sections)),
-                    [],
-                    0,
-                )
-                for kind in sections:
-                    runs.append(
-                        range((first + own[kind].start) * width, (first + own[kind].stop) * width)
-                    )
-                    first += counts[kind]
+                runs = self._runs(sub, rank, sections, whole.whole[dim])
                 cuts[f"{name}.weight"] = whole.along(dim, *runs)
                 if f"{name}.bias" in cuts and not by_input:
                     cuts[f"{name}.bias"] = cuts[f"{name}.bias"].along(0, *runs)
         return cuts
+
+    def _runs(self, sub: Sublayer, rank: int, sections: str, size: int) -> list[range]:
+        """A rank's part of each section, where those lie side by side in `size` values."""
+        own = dict(zip("qk", self._shares(sub, rank), strict=True))
+        counts = {"q": sub.parts, "k": sub.key_parts}
+        width = size // sum(counts[kind] for kind in sections)
+        runs, first = [], 0
+        for kind in sections:
+            start, stop = first + own[kind].start, first + own[kind].stop
+            runs.append(range(start * width, stop * width))
+            first += counts[kind]
+        return runs
 
     def _shares(self, sub: Sublayer, rank: int) -> tuple[range, range]:
         """A rank's query heads, and the key heads that they read, which others may read too."""

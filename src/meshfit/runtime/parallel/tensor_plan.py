@@ -71,5 +71,6 @@ def _sublayer(name: str, module: nn.Module, config: Any, styles: Mapping[str, st
         key_heads = grouped and getattr(config, "num_key_value_heads", None)
         return Sublayer(name, module, columns, rows[0], heads, key_heads or heads, attends=True)
     row: Any = module.get_submodule(rows[0])
-    width = row.weight.shape[not output_dim(row)]
+    input_dim = 0 if output_dim(row) else 1
+    width = row.weight.shape[input_dim]
     return Sublayer(name, module, columns, rows[0], width, width, attends=False)

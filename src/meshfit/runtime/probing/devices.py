@@ -56,15 +56,14 @@ def time_devices(world: World, rounds: int = ROUNDS) -> tuple[Timing, ...]:
     thick_s, thin_s = took_s["thick"] / (3 * thick_count), took_s["thin"] / (3 * len(weights))
     row_s = max(thick_s - thin_s, thick_s / 4) / (rows - _THIN_ROWS)
     weight_s = max(thin_s - _THIN_ROWS * row_s, 4 * side**2 * byte_s)
+    host_rate = UPDATE_PASSES * _UPDATED_BYTES / took_s["host"] / GB if on_host else None
     timing = Timing(
         fp32_matmul_tflops=2 * side**2 / row_s / TFLOP,
         bf16_matmul_tflops=_bf16_tflops(world.device, side, least_s),
         matmul_gb_per_s=4 * side**2 / weight_s / GB,
         memory_gb_per_s=1 / byte_s / GB,
         launch_s=took_s["launch"] / _LAUNCHES,
-        host_update_gb_per_s=UPDATE_PASSES * _UPDATED_BYTES / took_s["host"] / GB
-        if on_host
-        else None,
+        host_update_gb_per_s=host_rate,
         **{name: _COPIED_BYTES / took_s[name] / GB for name in copies},
     )
     return tuple(world.collect(timing))

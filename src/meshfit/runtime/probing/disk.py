@@ -12,7 +12,8 @@ from meshfit.errors import RunError
 from meshfit.runtime.tiers.scratch import Scratch
 from meshfit.units import GB, MIB
 
-_CHUNK_BYTES, _THREADS, _ROUND_BYTES, _MOST_BYTES = 4 * MIB, 3, 96 * MIB, 1536 * MIB
+_CHUNK_BYTES, _ROUND_BYTES, _MOST_BYTES = 4 * MIB, 96 * MIB, 1536 * MIB
+_THREADS = 3
 _ENOUGH_S = 0.5
 
 

@@ -62,8 +62,10 @@ class OffloadedState(StreamedState, TrainedState):
         return self._gradients
 
     def reduce(self, last: bool) -> Wait:
-        whole, (shards, _, copies, sharers) = self.whole_gradient(), self._replicas
-        own, self._filling, sliced = self._slice(whole), False, shards.size > 1
+        shards, _, copies, sharers = self._replicas
+        whole = self.whole_gradient()
+        self._filling = False
+        own, sliced = self._slice(whole), shards.size > 1
         sum_shared(sharers, whole, self._shared)
         wait_for_sum = (
             shards.reduce_scatter(whole, self._edges, large=True)
@@ -87,9 +89,8 @@ class OffloadedState(StreamedState, TrainedState):
         if change:
             self._memory.wait(self._outbox.leaving)
             own = self._slice(self._gradients)
-            self._memory.wait(
-                self._memory.up.start(partial(self._recall, own, c) for c in self._chunks)
-            )
+            recalls = (partial(self._recall, own, chunk) for chunk in self._chunks)
+            self._memory.wait(self._memory.up.start(recalls))
             change(own)
             self._send_away(own, adds=False)
             self._memory.wait(self._leaving)
@@ -147,10 +148,9 @@ class OffloadedState(StreamedState, TrainedState):
             kept = [each[chunk] for each in (self.gradient, self.exp_avg, self.exp_avg_sq)]
             state = AdamState(values, *map(memory.window, kept, staging[1:]))
             _step(state, update, memory.device if on_device else None)
-            for lasting, window in zip(
-                (self.master[chunk], *kept[1:]), (values, *state[2:]), strict=True
-            ):
-                memory.commit(lasting, window)
+            memory.commit(self.master[chunk], state.weights)
+            memory.commit(self.exp_avg[chunk], state.exp_avg)
+            memory.commit(self.exp_avg_sq[chunk], state.exp_avg_sq)
         if self.master is not self._kept:
             narrow = self._kept[chunk]
             values = memory.window(narrow, staging[1], filled=False).copy_(values)
@@ -166,5 +166,6 @@ def _step(state: AdamState, update: Update, device: torch.device | None) -> None
         return
     there = AdamState(*(each.to(device, non_blocking=True, copy=True) for each in state))
     adamw_step([there], *update)
-    for name in ("weights", "exp_avg", "exp_avg_sq"):
-        getattr(state, name).copy_(getattr(there, name))
+    state.weights.copy_(there.weights)
+    state.exp_avg.copy_(there.exp_avg)
+    state.exp_avg_sq.copy_(there.exp_avg_sq)

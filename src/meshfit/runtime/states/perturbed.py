@@ -35,7 +35,9 @@ class PerturbedState(StreamedState):
     ) -> None:
         super().__init__(cuts, replicas, berth)
         self._room, self.weights = berth.reserve("expanded", self._edges[-1], berth.dtype, False)
-        self._noise, self._made = noise, (0, 0, 0)
+        self._noise = noise
+        # For which stay in the room, step and sign `weights` were made.
+        self._made: tuple[int, int, int] | None = None
         self._generator = torch.Generator(berth.memory.device)
         # The step of its noise, what multiplies the weights, and what multiplies the noise.
         self._update: tuple[int, float, float] | None = None
@@ -46,10 +48,11 @@ class PerturbedState(StreamedState):
 
     def master_changed(self) -> None:
         super().master_changed()
-        self._made = (0, 0, 0)
+        self._made = None
 
     def put_off(self, lr: float, weight_decay: float, slope: float) -> None:
-        self._update, self._made = (self._noise.step, 1 - lr * weight_decay, -lr * slope), (0, 0, 0)
+        self._update = self._noise.step, 1 - lr * weight_decay, -lr * slope
+        self._made = None
 
     def settle(self) -> None:
         if self._update:
@@ -97,8 +100,7 @@ class PerturbedState(StreamedState):
         for place in self.places:
             for number, start in enumerate(range(place.start, place.stop, NOISE_VALUES)):
                 count = min(NOISE_VALUES, place.stop - start)
-                self._generator.manual_seed(
-                    derived_seed(self._noise.seed, step, place.name, number)
-                )
+                seed = derived_seed(self._noise.seed, step, place.name, number)
+                self._generator.manual_seed(seed)
                 noise = torch.randn(count, generator=self._generator, device=self._memory.device)
                 yield slice(start, start + count), noise

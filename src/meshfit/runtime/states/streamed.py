@@ -46,7 +46,8 @@ class StreamedState(FlatState):
         super().__init__(cuts, replicas, borrowed)
         self._berth, self._memory, tier = berth, berth.memory, berth.stage.tiers.weights
         self._kept_edges, dtype = self._form()
-        self._own = slice(*self._kept_edges[replicas.shards.index :][:2])
+        index = replicas.shards.index
+        self._own = slice(self._kept_edges[index], self._kept_edges[index + 1])
         self._slot: Slot | None = None
         if tier != "device" or (berth.stage.sharding == 3 and replicas.shards.size > 1):
             self._slot, self._landing = berth.reserve("weights", self._kept_edges[-1], dtype)

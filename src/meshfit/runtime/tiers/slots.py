@@ -43,9 +43,9 @@ class Slots:
 
     def of(self, purpose: str, unit: int, overlapped: bool = True) -> Slot:
         """Unless they are filled in the background, all the blocks share one."""
-        number = slot_of(self._plan, self._stage, unit)
-        key = purpose, number * (overlapped or unit in (EMBEDDING, self._plan.head))
-        return self.all.setdefault(key, Slot(self._device))
+        apart = overlapped or unit in (EMBEDDING, self._plan.head)
+        number = slot_of(self._plan, self._stage, unit) if apart else 0
+        return self.all.setdefault((purpose, number), Slot(self._device))
 
     def clear(self) -> None:
         """Once all room is reserved."""

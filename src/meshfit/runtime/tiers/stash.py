@@ -45,16 +45,17 @@ class Parcel:
             content = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
             self.storages[storage.data_ptr()] = self.size_bytes, content
             self.size_bytes += ceil_div(len(content), _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-        start = self.storages[storage.data_ptr()][0] // tensor.itemsize
-        return Packed(
-            start + int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.dtype
-        )
+        place_bytes, _ = self.storages[storage.data_ptr()]
+        start = place_bytes // tensor.itemsize + int(tensor.storage_offset())
+        return Packed(start, tensor.shape, tensor.stride(), tensor.dtype)
 
     def unpack(self, packed: Packed | Tensor) -> Tensor:
         if isinstance(packed, Tensor):
             return packed
         assert self.returned is not None
-        return self.returned.view(packed.dtype).as_strided(*packed[1:3], packed.start)
+        return self.returned.view(packed.dtype).as_strided(
+            packed.shape, packed.stride, packed.start
+        )
 
     @contextlib.contextmanager
     def catching(self, weights: Sequence[Tensor]) -> Iterator[None]:

@@ -69,12 +69,12 @@ class Specimen:
             for name, parameter in self._model.named_parameters()
         }
         noise = _NOISE * torch.stack([each.norm() for each in expected.values()]).norm()
-        return [
-            name
-            for name, each in expected.items()
-            if not (each - sum(term[name] for term in terms)).norm()
-            <= _TOLERANCE * each.norm() + noise
-        ]
+
+        def is_right(name: str) -> bool:
+            error = (expected[name] - sum(term[name] for term in terms)).norm()
+            return bool(error <= _TOLERANCE * expected[name].norm() + noise)  # A NaN is not.
+
+        return [name for name in expected if not is_right(name)]
 
     def _step(self, lacks: Collection[Lack], mesh: Mesh) -> Step:
         rows = self._rows[mesh.replica :: mesh.stage.dp]
