@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
+from unittest import mock
 
 import pytest
 import torch
@@ -17,8 +18,9 @@ from meshfit.runtime.attention.rule import Rule
 from meshfit.runtime.cut import Box, Cut, among
 from meshfit.runtime.matmuls import Matmuls
 from meshfit.runtime.parallel.group import Group
-from meshfit.runtime.parallel.mesh import groups_of
+from meshfit.runtime.parallel.mesh import _new_group, groups_of
 from meshfit.runtime.tape import Tape
+from meshfit.runtime.world import TIMEOUT
 from meshfit.training import schedule, transfers
 from meshfit.training.hand import zigzag
 from meshfit.training.schedule import Do, Op
@@ -128,6 +130,17 @@ def test_the_calls_of_cudas_kernel_fit_its_signature(monkeypatch):
     inputs = [torch.empty(s, dtype=torch.bfloat16, device="meta").requires_grad_() for s in shapes]
     output = Ring(Group(), [1100], Rule(0.25, 600, None)).attend(*inputs, Tape())
     assert tuple(each.shape for each in torch.autograd.grad(output, inputs, output)) == shapes
+
+
+def test_a_gpu_group_over_sockets_has_options_with_its_own_timeout(monkeypatch):
+    """With any other in them, torch warns on every rank."""
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", mock.Mock(), raising=False)
+    monkeypatch.setattr(torch.distributed, "new_group", new_group := mock.Mock())
+    monkeypatch.setattr("meshfit.runtime.parallel.mesh.needs_sockets", lambda *_: True)
+    _new_group(mock.Mock(), (0, 1), torch.device("cuda"))
+    options = new_group.call_args.kwargs["pg_options"]
+    assert options.config.net_name == "Socket"
+    assert options._timeout == new_group.call_args.args[1] == TIMEOUT
 
 
 def test_experts_fold_onto_the_ranks_of_attention():

@@ -45,10 +45,7 @@ class World:
         """NCCL takes each node's fastest cards, and unlike ones cannot reach each other."""
         if self.device.type != "cuda" or len({self.kinds[r] for r in ranks if self.kinds}) < 2:
             return None
-        options = dist.ProcessGroupNCCL.Options()
-        options.config.net_name = "Socket"  # type: ignore[attr-defined]
-        options._timeout = TIMEOUT  # torch warns unless it is the group's.
-        return options
+        return socket_options()
 
     def collect(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order."""
@@ -76,6 +73,14 @@ class World:
             dist.broadcast_object_list(box, src=0)
         result: T = box[0]
         return result
+
+
+def socket_options() -> Any:
+    """For an NCCL group that must use TCP between its nodes."""
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options.config.net_name = "Socket"
+    options._timeout = TIMEOUT  # torch warns unless it is the group's.
+    return options
 
 
 def started_by_torchrun() -> bool:

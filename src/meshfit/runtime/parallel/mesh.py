@@ -13,7 +13,7 @@ from meshfit.hardware.topology import needs_sockets
 from meshfit.runtime.parallel.data import Replicas
 from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.stopwatch import Stopwatch
-from meshfit.runtime.world import TIMEOUT, World
+from meshfit.runtime.world import TIMEOUT, World, socket_options
 from meshfit.training.assignment import row_runs
 from meshfit.training.plan import Plan, Stage
 from meshfit.training.transfers import Channel
@@ -169,9 +169,7 @@ def _new_group(plan: Plan, ranks: Ranks, device: torch.device) -> Any:
     """Only a group that spans sites or kinds of network gives up RDMA, as in Holmes."""
     keys: dict[str, Any] = {"sort_ranks": False} if _KEEPS_ORDER else {}
     if device.type == "cuda" and needs_sockets(plan.cluster, ranks):
-        options: Any = dist.ProcessGroupNCCL.Options()
-        keys["pg_options"] = options
-        options.config.net_name = "Socket"
+        keys["pg_options"] = socket_options()
     return dist.new_group(list(ranks), TIMEOUT, **keys)
 
 
