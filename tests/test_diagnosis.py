@@ -10,6 +10,7 @@ from support.layouts import pinned
 from support.plans import make_plan
 
 import meshfit
+from meshfit.diagnosis.events import log_event
 from meshfit.diagnosis.hangs import Beat, HangWatch
 from meshfit.diagnosis.timings import COLUMNS, LinkRate, StepTimes, Timings, write_timings
 from meshfit.hardware.cluster_file import read_cluster
@@ -143,6 +144,26 @@ def test_hangs_are_told_apart():
     stuck, _ = watch(lambda t: dict.fromkeys(range(3), waiting), range(99))
     assert stuck.ranks == ()
     assert "a link has stopped" in stuck.text
+
+
+def test_only_a_hang_of_the_latest_start_is_a_finding(tmp_path):
+    def after(kind, text, *ranks):
+        log_event(tmp_path / "events.jsonl", kind, text, ranks)
+        return cli.meshfit("diagnose", tmp_path, "--json").json
+
+    after("start", "Started.")
+    assert causes(after("hang", "Rank 1 hangs.", 1)) == [("hang", [1])]
+    assert causes(after("checkpoint", "Saved.")) == [("hang", [1])]
+    found = after("start", "Started again.")
+    assert causes(found) == []
+    assert "after 1 hang." in found["notes"][0]
+    assert "Rank 1 hangs." in found["notes"][0]
+    assert causes(after("hang", "Rank 0 hangs.", 0)) == [("hang", [0])]
+    # These two starts fail while they load, before they are logged.
+    assert causes(after("hang", "Rank 2 hangs.", 2)) == [("hang", [2])]
+    found = after("stop", "Rank 0 was ended by SIGKILL.")
+    assert causes(found) == []
+    assert "after 3 hangs." in found["notes"][0]
 
 
 def test_slow_progress_a_long_save_and_a_suspended_job_are_no_hangs():

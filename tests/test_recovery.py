@@ -50,8 +50,10 @@ def test_a_run_outlives_a_killed_rank_a_stopped_one_and_its_own_death(
         assert run.finish() == 0, run.said
     faults.assert_same_run(out, uninterrupted)
     assert "Rank 0 was ended by SIGKILL" in run.said
-    found = cli.meshfit("diagnose", out, "--json").json["findings"]
-    assert [each["ranks"] for each in found if each["cause"] == "hang"] == [[1]]
+    found = cli.meshfit("diagnose", out, "--json").json
+    assert [each["ranks"] for each in found["events"] if each["kind"] == "hang"] == [[1]]
+    assert "hang" not in [each["cause"] for each in found["findings"]]
+    assert "after 1 hang." in found["notes"][0]
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from meshfit.diagnosis.corrections import corrected_cluster
-from meshfit.diagnosis.events import RunEvent, read_events
+from meshfit.diagnosis.events import RunEvent, read_events, split_hangs
 from meshfit.diagnosis.findings import Finding, find_causes, known_slow_devices, paces
 from meshfit.diagnosis.span import LEAST_STEPS, Array, Span
 from meshfit.diagnosis.timings import BLOCKED, OWN, read_timings
 from meshfit.errors import MeshfitError
 from meshfit.hardware.cluster import Cluster
+from meshfit.units import plural
 
 TIMINGS, EVENTS = "timings.json", "events.jsonl"
 
@@ -48,27 +49,38 @@ class Diagnosis(NamedTuple):
 
 def diagnose_run(folder: Path) -> Diagnosis:
     events = read_events(folder / EVENTS)
-    hangs = [Finding("hang", event.ranks, event.text) for event in events if event.kind == "hang"]
+    earlier, current = split_hangs(events)
+    hangs = [Finding("hang", event.ranks, event.text) for event in current]
+    notes = [_recall(earlier)] if earlier else []
     try:
         timings = read_timings(folder / TIMINGS) if (folder / TIMINGS).exists() else None
     except MeshfitError as error:
-        if not hangs:
+        if not (earlier or current):
             raise
-        return Diagnosis(hangs, events, [str(error)])
+        return Diagnosis(hangs, events, [*notes, str(error)])
     if not (timings and timings.steps):
-        return Diagnosis(hangs, events, ["No step has been timed yet."])
+        return Diagnosis(hangs, events, [*notes, "No step has been timed yet."])
     span = Span(timings)
+    if len(span.steps) < LEAST_STEPS:
+        notes.append(f"A verdict needs {LEAST_STEPS + 1} steps.")
     findings = find_causes(span)
     cluster = corrected_cluster(span, findings)
     return Diagnosis(
         [*findings, *known_slow_devices(span, findings), *hangs],
         events,
-        [f"A verdict needs {LEAST_STEPS + 1} steps."] * (len(span.steps) < LEAST_STEPS),
+        notes,
         range(span.steps[0].step, span.steps[-1].step + 1),
         _phases(span),
         _ranks(span),
         cluster,
         cluster != span.plan.cluster,
+    )
+
+
+def _recall(hangs: list[RunEvent]) -> str:
+    return (
+        f"The run has started again after {plural(len(hangs), 'hang')}. The latest was at "
+        f"{hangs[-1].time}: {hangs[-1].text}"
     )
 
 
