@@ -8,6 +8,7 @@ from meshfit.errors import MeshfitError
 from meshfit.hardware import catalogue, detect, local
 from meshfit.hardware.cluster import Link
 from meshfit.hardware.cluster_file import read_cluster, write_cluster
+from meshfit.hardware.description import merged
 from meshfit.hardware.device import Timing
 from meshfit.hardware.shorthand import parse_shorthand
 
@@ -79,6 +80,16 @@ def test_the_shorthand_assumes_the_usual_servers_and_says_so():
     assert any("1600 Gbit/s" in line for line in found["assumptions"])
     slow = cli.meshfit("hardware", "16xh100", "--network-gbps", 25, "--json").json
     assert slow["groups"][0]["network"]["gbps"] == 25
+
+
+def test_an_assumption_spells_a_device_in_full():
+    assert "A node of 1 l40s has" in " ".join(parse_shorthand("9xl40s").assumptions)
+
+
+def test_merging_nodes_moves_no_name_to_a_node_without_one():
+    (plain,) = parse_shorthand("8xh100").groups
+    groups = merged([plain, plain, plain.replace(hosts=("a",)), plain.replace(hosts=("b",))])
+    assert [(group.count, group.hosts) for group in groups] == [(2, ()), (2, ("a", "b"))]
 
 
 def test_prices():

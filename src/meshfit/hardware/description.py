@@ -70,14 +70,14 @@ Nodes = TypeVar("Nodes", NodeSpec, NodeGroup)
 
 
 def merged(nodes: Iterable[Nodes]) -> list[Nodes]:
-    """Neighbours that differ only in their names become one entry."""
-    runs = itertools.groupby(nodes, lambda each: each.replace(count=1, hosts=()))
+    """Neighbours that differ only in their names become one entry, which names all or none."""
+    runs = itertools.groupby(nodes, lambda n: (n.replace(count=1, hosts=()), bool(n.hosts)))
     return [
-        shape.replace(
+        run[0].replace(
             count=sum(each.count for each in run),
             hosts=tuple(host for each in run for host in each.hosts),
         )
-        for shape, run in ((shape, list(run)) for shape, run in runs)
+        for run in (list(run) for _, run in runs)
     ]
 
 
@@ -167,7 +167,7 @@ def _network(spec: NodeSpec, devices: list[Device], assumed: list[str]) -> Netwo
         assumed.append(f"The network that was measured is {kind}.")
     elif not (spec.network_gbps and spec.network_kind):
         assumed.append(
-            f"A node of {plural(len(devices), devices[0].id).removesuffix('s')} has "
+            f"A node of {len(devices):,} {devices[0].id} has "
             f"{gbps:g} Gbit/s of {kind}, on {plural(cards, 'card')}."
         )
     measured, latency_s = spec.network_measured, spec.network_latency_s
