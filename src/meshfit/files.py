@@ -18,7 +18,8 @@ from typing import Any, TextIO
 
 from meshfit.errors import MeshfitError
 
-_MOST_SETTINGS_BYTES, _PART_CHARS = 64_000_000, 2**22
+_MOST_SETTINGS_BYTES = 64_000_000
+_PART_CHARS = 2**22
 
 
 @contextlib.contextmanager

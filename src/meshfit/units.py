@@ -1,4 +1,7 @@
-"""Conversions. Memory is counted in binary units, rates in decimal ones."""
+"""Units, whole-number splits, and counts in words.
+
+Memory is counted in binary units, and rates in decimal ones.
+"""
 
 import heapq
 from collections.abc import Sequence

@@ -48,10 +48,8 @@ def diagnosed_ranks(cluster: Cluster) -> list[int]:
 
 def _recoveries(span: Span) -> dict[int, float]:
     """Of devices that were planned as slow, and are now quicker than that."""
-    expected_s, slow = (
-        np.median(span.predicted_compute_s, axis=0),
-        diagnosed_ranks(span.plan.cluster),
-    )
+    slow = diagnosed_ranks(span.plan.cluster)
+    expected_s = np.median(span.predicted_compute_s, axis=0)
     compute_s = np.median(span.measured["compute"], axis=0)
     ratios = {r: float(compute_s[r] / expected_s[r]) for r in span.working if expected_s[r]}
     others = [ratio for rank, ratio in ratios.items() if rank not in slow]

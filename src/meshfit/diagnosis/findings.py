@@ -45,7 +45,8 @@ def find_causes(span: Span) -> list[Finding]:
 
 def known_slow_devices(span: Span, found: Sequence[Finding]) -> Iterator[Finding]:
     """Those that were timed far below others of their model, and are not among the `found`."""
-    cluster, best = span.plan.cluster, dict[object, float]()
+    cluster = span.plan.cluster
+    best: dict[tuple[str | None, int | None], float] = {}
     for device in cluster.device_types:
         model = device.reported_name, device.cores
         best[model] = max(best.get(model, 0.0), device.timing.speed if device.timing else 0.0)
@@ -53,9 +54,8 @@ def known_slow_devices(span: Span, found: Sequence[Finding]) -> Iterator[Finding
     for rank, (device, *_) in enumerate(cluster.slots):
         if not device.timing or rank in named:
             continue
-        if (
-            slowdown := best[device.reported_name, device.cores] / device.timing.speed
-        ) > _SLOW_ALONE:
+        slowdown = best[device.reported_name, device.cores] / device.timing.speed
+        if slowdown > _SLOW_ALONE:
             text = (
                 f"Slow device: rank {rank} on {span.timings.hosts[rank]} was timed {slowdown:.1f} "
                 "times slower than others of its model. The plan allows for that."

@@ -34,7 +34,10 @@ class Ticker:
     """A clock that stands still while its own process does, as when a whole job is suspended."""
 
     def __init__(self, period_s: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._most_s, self._clock, self._last_s, self._now_s = 2 * period_s, clock, clock(), 0.0
+        self._clock = clock
+        self._most_s = 2 * period_s  # That it moves on between two readings.
+        self._last_s = clock()
+        self._now_s = 0.0
 
     def now_s(self) -> float:
         before_s, self._last_s = self._last_s, self._clock()
@@ -45,9 +48,12 @@ class Ticker:
 class HangWatch:
     def __init__(self, names: Sequence[str], clock: Callable[[], float] = time.monotonic) -> None:
         """`names` are the ranks', as in "Rank 3 on beta"."""
-        self._names, self._period_s = names, beat_period_s(len(names))
-        self._ticker, self._moved_s = Ticker(self._period_s, clock), 0.0
-        self._beats, self._heard_s = [Beat()] * len(names), [0.0] * len(names)
+        self._names = names
+        self._period_s = beat_period_s(len(names))
+        self._ticker = Ticker(self._period_s, clock)
+        self._beats = [Beat()] * len(names)
+        self._heard_s = [0.0] * len(names)
+        self._moved_s = 0.0  # When any rank last got on.
 
     def hear(self, rank: int, beat: Beat) -> None:
         self._heard_s[rank] = self._ticker.now_s()

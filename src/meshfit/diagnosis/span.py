@@ -8,8 +8,9 @@ from meshfit.diagnosis.timings import BLOCKED, COLUMNS, Timings
 Array = NDArray[np.float64]
 
 WINDOWS = 3
-# A verdict needs the first, and the second outlasts a passing disturbance.
-LEAST_STEPS, _ENOUGH_STEPS, _ENOUGH_S = 3, 15, 20.0
+LEAST_STEPS = 3  # For a verdict.
+# A span that has both outlasts a passing disturbance.
+_ENOUGH_STEPS, _ENOUGH_S = 15, 20.0
 
 
 class Span:

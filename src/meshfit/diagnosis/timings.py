@@ -28,7 +28,7 @@ class StepTimes(Value):
 
     def column(self, name: str) -> tuple[float, ...]:
         """A run that does not offload need not list that."""
-        absent = (0.0,) * len(self.predicted_compute_s) * (name == "offload")
+        absent = (0.0,) * len(self.predicted_compute_s) if name == "offload" else ()
         return self.measured.get(name, absent)
 
 

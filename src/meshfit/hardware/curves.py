@@ -57,7 +57,8 @@ def fit_link(curves: Sequence[Curve], kind: str, added_byte_s: float = 0.0) -> L
     sent_bytes = took_s = other_s = 0.0
     for curve in curves:
         sent = curve.sent_bytes(curve.largest)
-        sent_bytes, took_s = sent_bytes + sent, took_s + curve.largest.time_s
+        sent_bytes += sent
+        took_s += curve.largest.time_s
         added = {"reduce-scatter": sent, "all-reduce": sent / 2}.get(curve.collective, 0.0)
         other_s += (curve.empty_s or 0.0) + added * added_byte_s
     hops = [curve.empty_s / curve.hops for curve in curves if curve.empty_s]

@@ -23,7 +23,7 @@ from meshfit.hardware.device import Device
 from meshfit.units import plural
 from meshfit.values import Count, NonNegative, Positive, Value
 
-_ETHERNET_GBPS = 25.0
+ETHERNET_GBPS = 25.0  # Of a node without faster cards.
 PCIE_GB_PER_S = 32.0  # Generation 4, 16 lanes.
 _LOOPBACK_GB_PER_S = 1.5
 _COUNTED = re.compile(r"(\d{1,12})\s*[x*\N{MULTIPLICATION SIGN}]\s*(.+)", re.IGNORECASE)
@@ -108,8 +108,9 @@ class Description(NamedTuple):
         return self._replace(specs=[spec.replace(**override) for spec in self.specs])
 
     def build(self) -> Cluster:
-        links = {"between_sites": self.between_sites, "links": self.links}
-        return build_cluster(self.name, self.specs, self.own, self.notes, **links)
+        return build_cluster(
+            self.name, self.specs, self.own, self.notes, self.between_sites, self.links
+        )
 
 
 def build_cluster(
@@ -117,7 +118,8 @@ def build_cluster(
     specs: Sequence[NodeSpec],
     own: Mapping[str, Device] | None = None,
     notes: Sequence[str] = (),
-    **links: object,
+    between_sites: Link | None = None,
+    links: Sequence[NodePairLink] = (),
 ) -> Cluster:
     """Fills in what the specs leave out, and lists what it assumed after `notes`."""
     assumed = list(notes)
@@ -138,8 +140,15 @@ def build_cluster(
         except MeshfitError as error:
             raise MeshfitError(f"{name}, nodes[{index}]: {error}") from error
         types |= {device.id: device for device in devices}
-    fields = {"name": name, "device_types": tuple(types.values()), "groups": groups}
-    return Cluster.parse(fields | links | {"assumptions": tuple(dict.fromkeys(assumed))}, name)
+    fields = {
+        "name": name,
+        "device_types": tuple(types.values()),
+        "groups": groups,
+        "between_sites": between_sites,
+        "links": links,
+        "assumptions": tuple(dict.fromkeys(assumed)),
+    }
+    return Cluster.parse(fields, name)
 
 
 def _from_instance(spec: NodeSpec, assumed: list[str]) -> NodeSpec:
@@ -158,7 +167,7 @@ def _from_instance(spec: NodeSpec, assumed: list[str]) -> NodeSpec:
 
 def _network(spec: NodeSpec, devices: list[Device], assumed: list[str]) -> Network:
     card_gbps = devices[0].card_gbps
-    usual_gbps = card_gbps * len(devices) if card_gbps else _ETHERNET_GBPS
+    usual_gbps = card_gbps * len(devices) if card_gbps else ETHERNET_GBPS
     gbps = spec.network_gbps or usual_gbps
     # Below 100 Gbit/s, a network is rarely one with remote memory access.
     kind = spec.network_kind or ("infiniband" if gbps >= 100 else "ethernet")

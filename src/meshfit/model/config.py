@@ -32,7 +32,7 @@ class Config:
     def with_defaults(self, **defaults: object) -> "Config":
         """Fills absent keys as the family's class in transformers does. A null stays null."""
         for key in defaults:
-            self.get(key)
+            self.get(key)  # Refuses a misspelling, which the default would hide.
         spelt = {self._spelt(key): value for key, value in defaults.items()}
         return replace(self, values={**spelt, **self.values})
 

@@ -11,9 +11,8 @@ _BITS_IN_NAME = {"fp8": 8, "int8": 8, "fp4": 4, "int4": 4}
 
 def read_quantisation(config: Config) -> Quantisation | None:
     # Multimodal checkpoints keep the settings at either level.
-    settings = config.values.get("quantization_config") or _table(
-        config.values.get("text_config")
-    ).get("quantization_config")
+    text = _table(config.values.get("text_config"))
+    settings = config.values.get("quantization_config") or text.get("quantization_config")
     if not settings:
         return None
     if not isinstance(settings, dict):

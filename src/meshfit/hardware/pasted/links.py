@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from meshfit.hardware.cluster import Link, NodeGroup
 from meshfit.hardware.curves import fit_link
-from meshfit.hardware.description import NodeSpec
+from meshfit.hardware.description import ETHERNET_GBPS, NodeSpec
 from meshfit.hardware.device import Device
 from meshfit.hardware.pasted.nccl import Run
 from meshfit.hardware.pasted.topo import Matrix
@@ -13,7 +13,7 @@ from meshfit.units import plural
 _NVLINK_GB_PER_S = {"blackwell": 50.0}  # One link, one way.
 _USUAL_NVLINK_GB_PER_S = 25.0
 _MOST_NVLINKS = 18
-_USUAL_CARD_GBPS, _ETHERNET_GBPS = 100.0, 25.0
+_USUAL_CARD_GBPS = 100.0
 # A gather's rate is the link's. Switches may speed up an all-reduce, and an all-to-all is slower.
 _TRUST = {"gather": 2, "reduce-scatter": 2, "all-reduce": 1, "all-to-all": 0}
 
@@ -44,7 +44,7 @@ def wired(
     if spec.instance or spec.network_gbps:
         return spec
     cards = min(matrix.cards, matrix.size)
-    gbps = cards * (device.card_gbps or _USUAL_CARD_GBPS) or _ETHERNET_GBPS
+    gbps = cards * (device.card_gbps or _USUAL_CARD_GBPS) or ETHERNET_GBPS
     return spec.replace(network_gbps=gbps, network_cards=max(cards, 1))
 
 
