@@ -131,4 +131,7 @@ def main():
 
 
 if __name__ == "__main__":
-    on_a_rank(Path(sys.argv[2])) if sys.argv[1:2] == ["--rank"] else main()
+    if sys.argv[1:2] == ["--rank"]:
+        on_a_rank(Path(sys.argv[2]))
+    else:
+        main()

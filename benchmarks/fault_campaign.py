@@ -148,17 +148,8 @@ def local_faults(folder, job, kinds, rng):
     struck, runs = Counter(), 0
     while kinds:
         layout = LAYOUTS[runs % len(LAYOUTS)].split()
-        flags = (
-            *job,
-            *layout,
-            "--even",
-            "--micro-batch",
-            2,
-            "--recompute",
-            "none",
-            "--steps",
-            STEPS,
-        )
+        pins = (*layout, "--even", "--micro-batch", 2, "--recompute", "none")
+        flags = (*job, *pins, "--steps", STEPS)
         if not (whole := folder / f"uninterrupted-{runs % len(LAYOUTS)}").exists():
             assert cli.spawn(cli.command("train", *flags, "--out", whole)).status == 0
         runs += 1

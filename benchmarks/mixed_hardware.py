@@ -210,9 +210,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["MESHFIT_CACHE"] = scratch
         for name in arguments.cases or cases:
-            (folder := Path(arguments.keep or scratch).resolve() / name).mkdir(
-                parents=True, exist_ok=True
-            )
+            folder = Path(arguments.keep or scratch).resolve() / name
+            folder.mkdir(parents=True, exist_ok=True)
             rows += cases[name](folder)
     print_table(["Case", "meshfit", "Best rival", "Gain", "Prediction", "Also"], rows)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from meshfit.diagnosis.timings import COLUMNS
 from meshfit.model.source import load_model
 from meshfit.runtime import inputs
 from meshfit.runtime.checkpoints.manifest import Position
@@ -35,10 +34,7 @@ def main():
                 before_s = time.thread_time()
                 record = trainer.step()
                 busy_s = world.collect(time.thread_time() - before_s)
-                times = [
-                    dict(zip(COLUMNS, each, strict=True)) for each in world.collect(trainer.times)
-                ]
-                records.append(record.model_dump() | {"cpu_s": busy_s, "times": times})
+                records.append(record.model_dump() | {"cpu_s": busy_s})
             found[path] = records
             del trainer
         if world.rank == 0:

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from tables import percent
 
 COLUMNS = {
     "Step time, fitted": ("after", "step_error"),
@@ -16,10 +17,6 @@ COLUMNS = {
 }
 PANELS = (("source", "step_s", "Step time, s"), ("model", "peak_memory_gib", "Peak memory, GiB"))
 MARKERS = "os^"
-
-
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.1%}"
 
 
 def print_tables(checks: dict) -> None:

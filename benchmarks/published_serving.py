@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from tables import print_table
+from tables import percent, print_table
 
 from meshfit.calibration.commands import predict_runs
 from meshfit.cost.serving_profile import load_serving_profile
@@ -49,10 +49,6 @@ def run_meshfit(*arguments: object) -> dict:
     if bad := [run for run in found.get("skipped", found.get("runs")) if "error" in run]:
         sys.exit(bad[0]["error"])
     return found
-
-
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.1%}"
 
 
 def show_checks(checks: dict) -> None:

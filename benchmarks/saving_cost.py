@@ -1,7 +1,6 @@
 """What saving, recording and a restart cost a run of SmolLM2-135M on two ranks."""
 
 import argparse
-import contextlib
 import random
 import statistics
 import sys
@@ -131,10 +130,8 @@ def restarts(folder, flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="on the disk that is to be written to")
-    with contextlib.ExitStack() as stack:
-        folder = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(dir=parser.parse_args().folder))
-        )
+    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as scratch:
+        folder = Path(scratch)
         rng = random.Random(0)
         rows = [{"input_ids": rng.choices(range(49152), k=rng.randint(48, 80))} for _ in range(64)]
         data = tiny.write_jsonl(folder / "rows.jsonl", rows)

@@ -34,17 +34,12 @@ def write_trace(path, seed, count, prompt, answer, rate=1.0):
     """Poisson arrivals, with log-normal lengths of those medians."""
     rng = random.Random(seed)
     times = itertools.accumulate(rng.expovariate(rate) for _ in range(count))
-    rows = (
-        (
-            at,
-            *(
-                math.ceil(median * min(4, rng.lognormvariate(0, 0.6)))
-                for median in (prompt, answer)
-            ),
-        )
-        for at in times
-    )
-    lines = ["arrival_s,input_tokens,output_tokens", *(",".join(map(str, row)) for row in rows)]
+
+    def length(median):
+        return math.ceil(median * min(4, rng.lognormvariate(0, 0.6)))
+
+    lines = ["arrival_s,input_tokens,output_tokens"]
+    lines += (f"{at},{length(prompt)},{length(answer)}" for at in times)
     path.write_text("\n".join(lines))
     return path
 

@@ -194,4 +194,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    _be_a_rank(*sys.argv[1:]) if started_by_torchrun() else main()
+    if started_by_torchrun():
+        _be_a_rank(*sys.argv[1:])
+    else:
+        main()
