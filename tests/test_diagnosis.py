@@ -153,17 +153,13 @@ def test_only_a_hang_of_the_latest_start_is_a_finding(tmp_path):
 
     after("start", "Started.")
     assert causes(after("hang", "Rank 1 hangs.", 1)) == [("hang", [1])]
-    assert causes(after("checkpoint", "Saved.")) == [("hang", [1])]
+    assert causes(after("stop", "Rank 0 lost its network.")) == [("hang", [1])]
     found = after("start", "Started again.")
     assert causes(found) == []
     assert "after 1 hang." in found["notes"][0]
     assert "Rank 1 hangs." in found["notes"][0]
     assert causes(after("hang", "Rank 0 hangs.", 0)) == [("hang", [0])]
-    # These two starts fail while they load, before they are logged.
-    assert causes(after("hang", "Rank 2 hangs.", 2)) == [("hang", [2])]
-    found = after("stop", "Rank 0 was ended by SIGKILL.")
-    assert causes(found) == []
-    assert "after 3 hangs." in found["notes"][0]
+    assert "after 2 hangs." in after("start", "Started again.")["notes"][0]
 
 
 def test_slow_progress_a_long_save_and_a_suspended_job_are_no_hangs():

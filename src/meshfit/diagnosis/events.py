@@ -30,11 +30,10 @@ def log_event(path: Path, kind: Kind, text: str, ranks: Sequence[int] = ()) -> N
 
 
 def split_hangs(events: Sequence[RunEvent]) -> tuple[list[RunEvent], list[RunEvent]]:
-    """The hangs of a run's earlier starts, and the one that ended its latest start, if one did."""
-    # A start that fails before its weights are loaded logs only its end.
-    turns = [event for event in events if event.kind in ("start", "hang", "stop")]
-    earlier = [event for event in turns[:-1] if event.kind == "hang"]
-    return earlier, [event for event in turns[-1:] if event.kind == "hang"]
+    """Those of a run's earlier starts, and those of its latest, which two nodes may each log."""
+    latest = max((i for i, event in enumerate(events) if event.kind == "start"), default=0)
+    earlier = [event for event in events[:latest] if event.kind == "hang"]
+    return earlier, [event for event in events[latest:] if event.kind == "hang"]
 
 
 def read_events(path: Path) -> list[RunEvent]:
