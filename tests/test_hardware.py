@@ -6,10 +6,11 @@ from support import cli
 
 from meshfit.errors import MeshfitError
 from meshfit.hardware import catalogue, detect, local
-from meshfit.hardware.cluster import Link
+from meshfit.hardware.cluster import Disk, Link
 from meshfit.hardware.cluster_file import read_cluster, write_cluster
 from meshfit.hardware.description import merged
 from meshfit.hardware.device import Timing
+from meshfit.hardware.hosts import Hosts
 from meshfit.hardware.shorthand import parse_shorthand
 
 LAB = """\
@@ -90,6 +91,19 @@ def test_merging_nodes_moves_no_name_to_a_node_without_one():
     (plain,) = parse_shorthand("8xh100").groups
     groups = merged([plain, plain, plain.replace(hosts=("a",)), plain.replace(hosts=("b",))])
     assert [(group.count, group.hosts) for group in groups] == [(2, ()), (2, ("a", "b"))]
+
+
+def test_a_stated_size_keeps_the_rates_of_the_disk():
+    cluster, disk = parse_shorthand("8xh100"), Disk(gib=900, gb_per_s=2, read_gb_per_s=3)
+    cluster = cluster.replace(groups=[cluster.groups[0].replace(disk=disk)])
+    assert Hosts(disk=100).of(cluster).groups[0].disk == disk.replace(gib=100)
+    assert Hosts(disk=100, disk_gb_per_s=1).of(cluster).groups[0].disk == Disk(gib=100, gb_per_s=1)
+
+
+def test_no_two_devices_answer_to_one_name():
+    for device in catalogue.devices().values():
+        for name in (device.reported_name or device.id, *device.aliases):
+            assert catalogue.match_device(name) == device, name
 
 
 def test_prices():

@@ -27,5 +27,9 @@ class Hosts(Value):
         return cluster.replace(groups=list(map(self._of_group, cluster.groups)))
 
     def _of_group(self, group: NodeGroup) -> NodeGroup:
-        disk = Disk(gib=self.disk, gb_per_s=self.disk_gb_per_s) if self.disk else group.disk
+        disk = group.disk
+        if self.disk and disk and not self.disk_gb_per_s:
+            disk = disk.replace(gib=self.disk)
+        elif self.disk:
+            disk = Disk(gib=self.disk, gb_per_s=self.disk_gb_per_s)
         return group.replace(host_memory_gib=self.host_memory or group.host_memory_gib, disk=disk)
