@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 
 import pytest
 from support import cli
@@ -60,6 +61,15 @@ def test_no_prediction_depends_on_what_was_measured(tmp_path):
     told = {"id": "b", "source": "x", "sweep": "y", "note": "z", "outcome": "oom", "step_s": 99}
     runs = predicted(tmp_path, {}, told | {"peak_memory_gib": ""})
     assert len({(run["fits"], run["step_s"], run["peak_memory_gib"]) for run in runs}) == 1
+
+
+def test_a_table_may_come_through_a_pipe(tmp_path):
+    expected = predicted(tmp_path, {})
+    reader, writer = os.pipe()
+    os.write(writer, (tmp_path / "runs.csv").read_bytes())
+    os.close(writer)
+    with os.fdopen(reader):
+        assert cli.meshfit("predict", f"/dev/fd/{reader}", "--json").json["runs"] == expected
 
 
 def test_kinds_of_memory_nest(tmp_path):
@@ -166,6 +176,13 @@ def test_a_bad_row_gets_its_own_error(tmp_path, change, words):
 def test_a_bad_file_is_refused(tmp_path, text, words):
     (tmp_path / "runs.csv").write_text(text)
     cli.meshfit("predict", tmp_path / "runs.csv").assert_refused("runs.csv", *words)
+
+
+def test_a_rows_error_speaks_of_cells_and_spares_other_words(tmp_path):
+    config = {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 4, "n_positions": 4096}
+    (tmp_path / "alpine.json").write_text(json.dumps(config | {"vocab_size": 256}))
+    (bad,) = predicted(tmp_path, {"model": "alpine.json", "ep": 2})
+    assert "alpine.json has no experts. Drop the cell." in bad["error"]
 
 
 def test_a_bad_measurement_or_an_unknown_engine_only_warns(tmp_path):

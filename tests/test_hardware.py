@@ -6,9 +6,11 @@ from support import cli
 
 from meshfit.errors import MeshfitError
 from meshfit.hardware import catalogue, detect, local
-from meshfit.hardware.cluster import Link
+from meshfit.hardware.cluster import Disk, Link
 from meshfit.hardware.cluster_file import read_cluster, write_cluster
+from meshfit.hardware.description import merged
 from meshfit.hardware.device import Timing
+from meshfit.hardware.hosts import Hosts
 from meshfit.hardware.shorthand import parse_shorthand
 
 LAB = """\
@@ -79,6 +81,29 @@ def test_the_shorthand_assumes_the_usual_servers_and_says_so():
     assert any("1600 Gbit/s" in line for line in found["assumptions"])
     slow = cli.meshfit("hardware", "16xh100", "--network-gbps", 25, "--json").json
     assert slow["groups"][0]["network"]["gbps"] == 25
+
+
+def test_an_assumption_spells_a_device_in_full():
+    assert "A node of 1 l40s has" in " ".join(parse_shorthand("9xl40s").assumptions)
+
+
+def test_merging_nodes_moves_no_name_to_a_node_without_one():
+    (plain,) = parse_shorthand("8xh100").groups
+    groups = merged([plain, plain, plain.replace(hosts=("a",)), plain.replace(hosts=("b",))])
+    assert [(group.count, group.hosts) for group in groups] == [(2, ()), (2, ("a", "b"))]
+
+
+def test_a_stated_size_keeps_the_rates_of_the_disk():
+    cluster, disk = parse_shorthand("8xh100"), Disk(gib=900, gb_per_s=2, read_gb_per_s=3)
+    cluster = cluster.replace(groups=[cluster.groups[0].replace(disk=disk)])
+    assert Hosts(disk=100).of(cluster).groups[0].disk == disk.replace(gib=100)
+    assert Hosts(disk=100, disk_gb_per_s=1).of(cluster).groups[0].disk == Disk(gib=100, gb_per_s=1)
+
+
+def test_no_two_devices_answer_to_one_name():
+    for device in catalogue.devices().values():
+        for name in (device.reported_name or device.id, *device.aliases):
+            assert catalogue.match_device(name) == device, name
 
 
 def test_prices():

@@ -29,5 +29,12 @@ def log_event(path: Path, kind: Kind, text: str, ranks: Sequence[int] = ()) -> N
         file.write(b"\n" * cut_short + line.encode() + b"\n")
 
 
+def split_hangs(events: Sequence[RunEvent]) -> tuple[list[RunEvent], list[RunEvent]]:
+    """Those of a run's earlier starts, and those of its latest, which two nodes may each log."""
+    latest = max((i for i, event in enumerate(events) if event.kind == "start"), default=0)
+    earlier = [event for event in events[:latest] if event.kind == "hang"]
+    return earlier, [event for event in events[latest:] if event.kind == "hang"]
+
+
 def read_events(path: Path) -> list[RunEvent]:
     return RunEvent.of_lines(read_lines(path))

@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
+from meshfit.export.command import Command, writing
 from meshfit.export.exported import Exported
 from meshfit.export.torchtitan_model import Flavor, find_flavor
-from meshfit.export.uniform import Uniform, heading, uniform
+from meshfit.export.uniform import BALANCED_ROUTING_NOTE, Uniform, heading, uniform
 from meshfit.training.plan import Plan
 from meshfit.training.recipe import Recipe
 
@@ -80,6 +81,16 @@ def export(plan: Plan, source: str) -> Exported:
     return Exported(NAME, "\n".join(lines), f"torchtitan {VERSION}", _notes(run, flavor))
 
 
+def command(exported: Exported) -> Command:
+    setup = (
+        *writing(exported, f"{MODULE}.py"),
+        'export PYTHONPATH="$folder${PYTHONPATH:+:$PYTHONPATH}"',
+    )
+    words = f'-m torchtitan.train --module {MODULE} --config {FUNCTION} "$@"'
+    note = "The recipe is inside the script, whose arguments go to torchtitan.train."
+    return Command(setup, words, (*exported.notes, note), (exported.checked_against,))
+
+
 def _uses(lines: list[str], module: str) -> bool:
     return any(re.search(rf"\b{module}\.", line) for line in lines)
 
@@ -139,7 +150,7 @@ def _model(run: Uniform, flavor: Flavor, code: _Source) -> list[str]:
     if "compiled" not in plan.options:
         regions = ["loss"] if "fused-loss" in plan.options else []
         lines.append(f"model.local_compile_regions = {json.dumps(regions)}")
-    if "balanced-routing" in plan.options and plan.model.fewest_experts:
+    if run.balances_routing:
         experts = code.name("models.common.moe", "MoE.Config")
         router = code.name("models.common.moe", "RoundRobinTokenChoiceTopKRouter.Config")
         lines += [
@@ -237,11 +248,8 @@ def _notes(run: Uniform, flavor: Flavor) -> tuple[str, ...]:
             "TorchTitan has no ring, so the same keys travel in one all-gather. That takes more "
             "memory and overlaps less than predicted."
         )
-    if "balanced-routing" in run.plan.options and run.plan.model.fewest_experts:
-        notes.append(
-            "The option balanced-routing overrides the router's choices. It is for timing, not for "
-            "training."
-        )
+    if run.balances_routing:
+        notes.append(BALANCED_ROUTING_NOTE)
     notes.append(
         "A plan has no data, tokenizer or learning rate, so the recipe's are placeholders. Set "
         "hf_assets_path, dataloader, optim, training.steps and checkpointer in it."

@@ -23,7 +23,7 @@ from meshfit.hardware.device import Device
 from meshfit.units import plural
 from meshfit.values import Count, NonNegative, Positive, Value
 
-_ETHERNET_GBPS = 25.0
+ETHERNET_GBPS = 25.0  # Of a node without faster cards.
 PCIE_GB_PER_S = 32.0  # Generation 4, 16 lanes.
 _LOOPBACK_GB_PER_S = 1.5
 _COUNTED = re.compile(r"(\d{1,12})\s*[x*\N{MULTIPLICATION SIGN}]\s*(.+)", re.IGNORECASE)
@@ -70,14 +70,14 @@ Nodes = TypeVar("Nodes", NodeSpec, NodeGroup)
 
 
 def merged(nodes: Iterable[Nodes]) -> list[Nodes]:
-    """Neighbours that differ only in their names become one entry."""
-    runs = itertools.groupby(nodes, lambda each: each.replace(count=1, hosts=()))
+    """Neighbours that differ only in their names become one entry, which names all or none."""
+    runs = itertools.groupby(nodes, lambda n: (n.replace(count=1, hosts=()), bool(n.hosts)))
     return [
-        shape.replace(
+        run[0].replace(
             count=sum(each.count for each in run),
             hosts=tuple(host for each in run for host in each.hosts),
         )
-        for shape, run in ((shape, list(run)) for shape, run in runs)
+        for run in (list(run) for _, run in runs)
     ]
 
 
@@ -108,8 +108,9 @@ class Description(NamedTuple):
         return self._replace(specs=[spec.replace(**override) for spec in self.specs])
 
     def build(self) -> Cluster:
-        links = {"between_sites": self.between_sites, "links": self.links}
-        return build_cluster(self.name, self.specs, self.own, self.notes, **links)
+        return build_cluster(
+            self.name, self.specs, self.own, self.notes, self.between_sites, self.links
+        )
 
 
 def build_cluster(
@@ -117,7 +118,8 @@ def build_cluster(
     specs: Sequence[NodeSpec],
     own: Mapping[str, Device] | None = None,
     notes: Sequence[str] = (),
-    **links: object,
+    between_sites: Link | None = None,
+    links: Sequence[NodePairLink] = (),
 ) -> Cluster:
     """Fills in what the specs leave out, and lists what it assumed after `notes`."""
     assumed = list(notes)
@@ -138,8 +140,15 @@ def build_cluster(
         except MeshfitError as error:
             raise MeshfitError(f"{name}, nodes[{index}]: {error}") from error
         types |= {device.id: device for device in devices}
-    fields = {"name": name, "device_types": tuple(types.values()), "groups": groups}
-    return Cluster.parse(fields | links | {"assumptions": tuple(dict.fromkeys(assumed))}, name)
+    fields = {
+        "name": name,
+        "device_types": tuple(types.values()),
+        "groups": groups,
+        "between_sites": between_sites,
+        "links": links,
+        "assumptions": tuple(dict.fromkeys(assumed)),
+    }
+    return Cluster.parse(fields, name)
 
 
 def _from_instance(spec: NodeSpec, assumed: list[str]) -> NodeSpec:
@@ -158,7 +167,7 @@ def _from_instance(spec: NodeSpec, assumed: list[str]) -> NodeSpec:
 
 def _network(spec: NodeSpec, devices: list[Device], assumed: list[str]) -> Network:
     card_gbps = devices[0].card_gbps
-    usual_gbps = card_gbps * len(devices) if card_gbps else _ETHERNET_GBPS
+    usual_gbps = card_gbps * len(devices) if card_gbps else ETHERNET_GBPS
     gbps = spec.network_gbps or usual_gbps
     # Below 100 Gbit/s, a network is rarely one with remote memory access.
     kind = spec.network_kind or ("infiniband" if gbps >= 100 else "ethernet")
@@ -167,7 +176,7 @@ def _network(spec: NodeSpec, devices: list[Device], assumed: list[str]) -> Netwo
         assumed.append(f"The network that was measured is {kind}.")
     elif not (spec.network_gbps and spec.network_kind):
         assumed.append(
-            f"A node of {plural(len(devices), devices[0].id).removesuffix('s')} has "
+            f"A node of {len(devices):,} {devices[0].id} has "
             f"{gbps:g} Gbit/s of {kind}, on {plural(cards, 'card')}."
         )
     measured, latency_s = spec.network_measured, spec.network_latency_s
