@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from typing import get_args
 
 import pytest
 import torch
@@ -12,11 +13,13 @@ from support.plans import assigned, make_plan
 
 from meshfit.training import schedule
 from meshfit.training.assignment import even_counts
+from meshfit.training.features import missing_from
 from meshfit.training.job import Lengths
-from meshfit.training.layout import Layout
+from meshfit.training.layout import Layout, Schedule
 from meshfit.training.price.pipeline import StageClock, run_table
+from meshfit.training.price.setting import Setting
 from meshfit.training.recipe import Recipe, step_samples
-from meshfit.training.schedule import Do
+from meshfit.training.schedule import TRAITS, Do
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -56,24 +59,26 @@ def test_the_other_schedules_by_hand():
     assert spell(interleaved, 1, 4) == "F0 F1 F0' B0' F1' B1' F2 B0 F3 B1 F2' B2' F3' B3' B2 B3"
 
 
+KINDS = [(name, n) for name, traits in TRAITS.items() for n in (1, 2, 3, 5) if traits.takes(n)]
+
+
+def test_every_schedule_has_its_traits():
+    assert tuple(TRAITS) == get_args(Schedule)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_engine_with_only_1f1b_is_offered_no_other_schedule(kind):
+    """The table lists what engines lack, so a schedule without a row would count as everyone's."""
+    layout, setting = Layout(pp=2, schedule=kind[0], chunks=kind[1]), Setting.of(make_plan())
+    rows = [feature for feature in missing_from("deepspeed") if feature.pin == "schedule"]
+    assert any(feature.used(layout, setting) for feature in rows) == (kind[0] != "1f1b")
+
+
 @quick
-@given(
-    st.sampled_from(
-        [
-            ("gpipe", 1),
-            ("1f1b", 1),
-            ("interleaved", 2),
-            ("interleaved", 5),
-            ("zero-bubble", 1),
-            ("zero-bubble", 3),
-        ]
-    ),
-    st.integers(2, 7),
-    st.integers(1, 23),
-)
+@given(st.sampled_from(KINDS), st.integers(2, 7), st.integers(1, 23))
 def test_no_table_deadlocks_or_holds_more_than_is_counted(kind, stages, count):
     layout = Layout(pp=stages, schedule=kind[0], chunks=kind[1])
-    passes, last = kind[1] * count, Do.WEIGHTS if kind[0] == "zero-bubble" else Do.BACKWARD
+    passes, last = kind[1] * count, Do.WEIGHTS if TRAITS[kind[0]].defers_weights else Do.BACKWARD
     ends = run_table(layout, [StageClock([1.0] * 3 * passes, 0, 0, 0)] * stages, count)
     for index in range(stages):
         turns = schedule.turns(layout, index, count)

@@ -8,11 +8,32 @@ import itertools
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from meshfit.training.layout import Layout
+from meshfit.training.layout import Layout, Schedule
 from meshfit.training.plan import EMBEDDING, Plan, Stage
 from meshfit.training.tiers import block_slots
+
+
+class Traits(NamedTuple):
+    """How a schedule differs from 1F1B. Its order, its price and the search's bounds follow."""
+
+    chunks: Literal["one", "several", "any"] = "one"  # On each stage.
+    # All the forward turns come before any backward one, so a stage holds every micro-batch.
+    forwards_first: bool = False
+    # A backward turn leaves the weights' gradients to a later turn, which no other stage waits for.
+    defers_weights: bool = False
+
+    def takes(self, chunks: int) -> bool:
+        return self.chunks in ("any", "several" if chunks > 1 else "one")
+
+
+TRAITS: dict[Schedule, Traits] = {
+    "gpipe": Traits(forwards_first=True),
+    "1f1b": Traits(),
+    "interleaved": Traits(chunks="several"),
+    "zero-bubble": Traits(chunks="any", defers_weights=True),
+}
 
 
 class Do(Enum):
@@ -48,7 +69,7 @@ class Turn(NamedTuple):
 def ahead(layout: Layout, index: int, micro_batches: int) -> int:
     """The forward turns that stage `index` takes before its first backward one."""
     later, everything = layout.pp - 1 - index, micro_batches * layout.chunks
-    if layout.schedule == "gpipe":
+    if TRAITS[layout.schedule].forwards_first:
         return everything
     if layout.chunks == 1:
         return min(layout.depth(index), everything)
@@ -66,9 +87,10 @@ def turn_numbers(layout: Layout, index: int, micro_batches: int) -> list[int]:
     forwards, backwards = _passes(layout.pp, layout.chunks, micro_batches)
     lead = ahead(layout, index, len(forwards) // layout.chunks)
     lanes = [backwards, forwards[lead:]]
-    if layout.schedule == "zero-bubble":
-        kind = layout.chunks * micro_batches
-        lanes.insert(1, (*[None] * index, *(n and n + kind for n in backwards)))
+    if TRAITS[layout.schedule].defers_weights:
+        passes = layout.chunks * micro_batches
+        weights = (None if n is None else n + passes for n in backwards)
+        lanes.insert(1, (*[None] * index, *weights))
     steady = itertools.chain.from_iterable(itertools.zip_longest(*lanes))
     return [n for n in itertools.chain(forwards[:lead], steady) if n is not None]
 
@@ -100,7 +122,7 @@ def turns(layout: Layout, index: int, micro_batches: int) -> list[Turn]:
 def turns_in_flight(layout: Layout, index: int, micro_batches: int) -> int:
     """The most forward turns whose activations stage `index` holds at once."""
     # They stay until their weights' gradients are done.
-    deferred = index if layout.schedule == "zero-bubble" else 0
+    deferred = index if TRAITS[layout.schedule].defers_weights else 0
     return min(ahead(layout, index, micro_batches) + deferred, micro_batches * layout.chunks)
 
 
@@ -127,7 +149,7 @@ def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list
         batches = range(micro_batches) if plan.by_layer else [turn.micro_batch]
         return list(_streamed(plan, stage, turn, units, batches, ends=(first, last)))
     gathered, released = _fetched(plan, stage, turn, units)
-    finishes = turn.do is (Do.WEIGHTS if plan.schedule == "zero-bubble" else Do.BACKWARD)
+    finishes = turn.do is (Do.WEIGHTS if TRAITS[plan.schedule].defers_weights else Do.BACKWARD)
     due = stage.sharding >= 2 or turn.micro_batch == micro_batches - 1
     reduces = finishes and due and len(stage.ranks) > 1
 
@@ -166,7 +188,8 @@ def _streamed(
     ends: tuple[int, int],
 ) -> Iterator[Op]:
     """A unit sets out as soon as its buffer is free."""
-    backward, (_, released) = turn.do is Do.BACKWARD, _fetched(plan, stage, turn, units)
+    backward = turn.do is Do.BACKWARD
+    _, released = _fetched(plan, stage, turn, units)
     op = partial(Op, micro_batch=turn.micro_batch, backward=backward)
     slots, fetched = [slot_of(plan, stage, unit) for unit in units], 0
     if backward and plan.shares_embedding:

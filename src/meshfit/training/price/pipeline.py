@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshfit.training.layout import Layout
-from meshfit.training.schedule import turn_numbers
+from meshfit.training.schedule import TRAITS, turn_numbers
 
 
 class StageClock(NamedTuple):
@@ -73,12 +73,13 @@ def earliest_ends(layout: Layout, paces: Sequence[Pace], count: int, alike: bool
     """
     hops = (pace.forward + pace.delays[0] for pace in paces)
     arrivals = list(itertools.accumulate(hops, initial=paces[0].start))
-    in_turn = alike and layout.chunks == 1 and layout.schedule == "1f1b"
+    traits = TRAITS[layout.schedule]
+    in_turn = alike and layout.chunks == 1 and not traits.defers_weights
     ends, trip_s, drained_s = [], 0.0, 0.0  # The trip is through the later stages and back.
     for index in reversed(range(len(paces))):
         forward_s, backward_s, busy_s, start_s, delays = paces[index]
         end_s, lead = max(arrivals[index], start_s) + busy_s, layout.depth(index)
-        if layout.schedule == "gpipe":
+        if traits.forwards_first:
             end_s += trip_s
         elif in_turn and count > lead:  # The first backward waits for a trip, and so does the last.
             end_s += max(0.0, trip_s - (lead - 1) * forward_s)
@@ -86,7 +87,7 @@ def earliest_ends(layout: Layout, paces: Sequence[Pace], count: int, alike: bool
         elif layout.chunks == 1:  # Only forwards can come before the first backward.
             end_s += max(0.0, trip_s - (min(lead, count) - 1) * forward_s) if alike else 0.0
         ends.append(max(end_s, drained_s + backward_s))
-        # A zero-bubble stage ends on turns that no other stage waits for.
-        drained_s = 0.0 if layout.schedule == "zero-bubble" else ends[-1] + delays[1]
+        # No other stage waits for the turns that were put off.
+        drained_s = 0.0 if traits.defers_weights else ends[-1] + delays[1]
         trip_s += forward_s + backward_s + delays[1] + paces[index - 1].delays[0]
     return ends[::-1]

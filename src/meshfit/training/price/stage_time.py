@@ -13,6 +13,7 @@ from meshfit.training.price.setting import Content, Setting
 from meshfit.training.price.state_time import Skew, State
 from meshfit.training.price.tier_time import TieredState
 from meshfit.training.price.volumes import hidden_bytes
+from meshfit.training.schedule import TRAITS
 
 # What each of some replicas, which wait for each other in every turn, has in one micro-batch.
 Loads = tuple[Load, ...]
@@ -157,7 +158,7 @@ class StageTime:
         for content in set(self._contents):
             compute = replica.turns(content, load, layout.selective)
             forward_s, backward_s, weights_s = self._state.turns(content, compute)
-            if layout.schedule != "zero-bubble":
+            if not TRAITS[layout.schedule].defers_weights:
                 backward_s, weights_s = backward_s + weights_s, 0.0
             priced[content] = Turns(forward_s + onward_s, backward_s + back_s, weights_s)
         return [priced[content] for content in self._contents]

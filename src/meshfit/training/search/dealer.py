@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 
 from meshfit.training.layout import Layout
-from meshfit.training.schedule import ahead, turns_in_flight
+from meshfit.training.schedule import TRAITS, ahead, turns_in_flight
 from meshfit.training.search.lines import Line
-from meshfit.training.search.space import Space
+from meshfit.training.search.space import Space, pinned_traits
 from meshfit.units import ceil_div
 
 Counts = tuple[int, ...]  # Each stage's layers.
@@ -73,7 +73,7 @@ class Dealer:
         """Whether some schedule might have to recompute. It errs towards yes."""
         stages, held = self._layout.pp, float(self._most_held)
         most = max(self._by_time) + (stages > 1)
-        if self._space.pins.schedule != "gpipe":
+        if not pinned_traits(self._space.pins).forwards_first:
             held = min(held, 1.5 * stages if stages > 1 else 1.0)
         return any(
             _CROWDED * (most * (r.state + held * max(r.kept, r.deferred)) + r.embedding + r.head)
@@ -109,7 +109,7 @@ class Dealer:
 
     def _is_roomy(self, layout: Layout) -> bool:
         free = self._space.pins.recompute is None
-        return free and layout.schedule != "gpipe" and not self.crowded
+        return free and not TRAITS[layout.schedule].forwards_first and not self.crowded
 
     @cached_property
     def _by_time(self) -> Counts:

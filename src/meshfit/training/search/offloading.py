@@ -14,6 +14,7 @@ from meshfit.training.plan import Plan, Stage
 from meshfit.training.price.plan_time import replica_kinds
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.price.stage_time import replica_of
+from meshfit.training.schedule import TRAITS
 from meshfit.training.search.lines import places
 from meshfit.training.search.placement import chunks_of, plan_of, stage_of
 from meshfit.training.search.space import Space
@@ -106,7 +107,11 @@ def _layouts(space: Space, smallest: bool = False) -> Iterator[Layout]:
             sizes = list(space.with_micro_batch(split))
             doubling = {at.micro_batch.bit_length(): at for at in reversed(sizes)}
             for sized in sizes[:1] if smallest else doubling.values():
-                each = [at for at in space.with_schedule(sized) if at.schedule != "zero-bubble"]
+                each = [
+                    at
+                    for at in space.with_schedule(sized)
+                    if not TRAITS[at.schedule].defers_weights
+                ]
                 yield from [at for at in each if at.schedule == "1f1b"] or each[:1]
 
 

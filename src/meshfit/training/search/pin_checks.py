@@ -7,7 +7,7 @@ from meshfit.model.architecture import Architecture, Experts
 from meshfit.training.engine import OTHER
 from meshfit.training.feature_table import LACKED
 from meshfit.training.job import Method, Pins
-from meshfit.training.search.space import Space
+from meshfit.training.search.space import Space, asks_for_pipeline, fewest_chunks, pinned_traits
 from meshfit.units import ceil_div, plural
 
 _WIDTHS = ("dp", "tp", "pp", "cp", "layers_per_stage")
@@ -58,7 +58,7 @@ def check_layouts(space: Space) -> None:
         rules = f"dp x tp x pp x cp must equal {size}"
         if pins.cp_kind == "all-to-all":
             rules += ", and unless it is pinned, cp must divide a tensor rank's heads"
-        if pins.layout.chunks > 1 or pins.schedule not in (None, "1f1b"):
+        if asks_for_pipeline(pins):
             rules += ", with 2 stages or more and a layer for each chunk"
         else:
             flags = " ".join(pins.flags[name] for name in _WIDTHS if name in pins.flags)
@@ -87,7 +87,7 @@ def check_pins_suit(pins: Pins, model: Architecture, for_runtime: bool = True) -
         if isinstance(value := getattr(pins, name), int) and value > most:
             raise MeshfitError(f"{pins.flags[name]} exceeds the {most} {noun}. Lower it.")
     layout = pins.layout
-    chunks = pins.least_stages * (pins.virtual_stages or 1 + (pins.schedule == "interleaved"))
+    chunks = pins.least_stages * fewest_chunks(pins)
     if chunks > model.layers:
         raise MeshfitError(
             f"{' '.join(pins.flags.values())} needs {chunks} chunks, but there are only "
@@ -106,8 +106,7 @@ def check_method(method: Method, pins: Pins, model: Architecture, for_runtime: b
     flag = f"--lora {method.lora}" if method.lora else "--optimizer zeroth-order"
     if not for_runtime:
         raise MeshfitError(f"{flag} is planned for meshfit's own runtime only. Drop --engine.")
-    if "units" in model.lacks:
-        raise MeshfitError(f"{flag}: meshfit cannot take {model.name} apart by layer. Drop it.")
+    _check_has_units(flag, model)
     if not method.forward_only:
         return
     allowed = {"dp", "micro_batch", "even", *("offload",) * (pins.offload != "optimizer")}
@@ -121,20 +120,29 @@ def check_method(method: Method, pins: Pins, model: Architecture, for_runtime: b
             )
 
 
-def _check_offloads(pins: Pins, model: Architecture, for_runtime: bool) -> None:
-    flag = pins.flags["offload_activations" if pins.offload in (None, "none") else "offload"]
-    if not for_runtime:
-        raise MeshfitError(f"{flag} is only for meshfit's own runtime. Drop it, or --engine.")
+def _clash(pins: Pins, one: str, other: str) -> MeshfitError:
+    return MeshfitError(f"{pins.flags[one]} contradicts {pins.flags[other]}. Drop one of the two.")
+
+
+def _check_has_units(flag: str, model: Architecture) -> None:
     if "units" in model.lacks:
         raise MeshfitError(f"{flag}: meshfit cannot take {model.name} apart by layer. Drop it.")
+
+
+def _check_offloads(pins: Pins, model: Architecture, for_runtime: bool) -> None:
+    pin = "offload_activations" if pins.offload in (None, "none") else "offload"
+    flag = pins.flags[pin]
+    if not for_runtime:
+        raise MeshfitError(f"{flag} is only for meshfit's own runtime. Drop it, or --engine.")
+    _check_has_units(flag, model)
     stashes = pins.offload_activations not in (None, "none")
     for name, clashes in (
         ("rank_tokens", pins.rank_tokens),
-        ("schedule", pins.schedule == "zero-bubble"),
+        ("schedule", pinned_traits(pins).defers_weights),
         ("recompute", stashes and pins.recompute == "selective"),
     ):
         if clashes:
-            raise MeshfitError(f"{flag} contradicts {pins.flags[name]}. Drop one of the two.")
+            raise _clash(pins, pin, name)
 
 
 def check_hot_share(share: float | None, model: Architecture) -> None:
@@ -197,7 +205,7 @@ def _check_pool(space: Space) -> None:
         raise MeshfitError(f"{flag}: only meshfit's own runtime pools its replicas. Drop the pin.")
     for name, clashes in ("cp", (pins.cp or 1) > 1), ("micro_batch", True), ("even", pins.even):
         if clashes and name in pins.flags:
-            raise MeshfitError(f"{flag} contradicts {pins.flags[name]}. Drop one of the two.")
+            raise _clash(pins, "rank_tokens", name)
     replicas = pins.dp or max(1, setting.cluster.size // ((pins.tp or 1) * pins.least_stages))
     reason = f"{plural(replicas, 'replica')} of that size cannot hold"
     if "cp" in setting.model.lacks:
@@ -211,21 +219,14 @@ def _check_pool(space: Space) -> None:
 
 def _check_choices(space: Space) -> None:
     pins, engine = space.pins, space.setting.engine
-    chunked = (pins.virtual_stages or 1) > 1
-    chunks_fixed = pins.virtual_stages and pins.schedule not in (None, "zero-bubble")
-    if chunks_fixed and chunked != (pins.schedule == "interleaved"):
-        clash = ("schedule", "virtual_stages")
-    elif pins.pp == 1 and (chunked or pins.schedule == "interleaved"):
-        clash = ("pp", "virtual_stages" if chunked else "schedule")
-    elif pins.zero == 0 and pins.shard_width:
-        clash = ("zero", "shard_width")
-    elif pins.ep == 1 and pins.lend_experts:
-        clash = ("ep", "lend_experts")
-    else:
-        clash = None
-    if clash:
-        first, second = (pins.flags[name] for name in clash)
-        raise MeshfitError(f"{first} contradicts {second}. Drop one of the two.")
+    if pins.schedule and not pinned_traits(pins).takes(fewest_chunks(pins)):
+        raise _clash(pins, "schedule", "virtual_stages")
+    if pins.pp == 1 and fewest_chunks(pins) > 1:
+        raise _clash(pins, "pp", "virtual_stages" if pins.virtual_stages else "schedule")
+    if pins.zero == 0 and pins.shard_width:
+        raise _clash(pins, "zero", "shard_width")
+    if pins.ep == 1 and pins.lend_experts:
+        raise _clash(pins, "ep", "lend_experts")
     cluster = space.setting.cluster
     # CUDA's normal values depend on the number of multiprocessors, so replicas would drift apart.
     if space.setting.job.forward_only and not cluster.on_cpu and len(cluster.device_types) > 1:

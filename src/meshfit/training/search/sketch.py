@@ -10,6 +10,7 @@ from meshfit.training.price.replica_time import Turns
 from meshfit.training.price.stage_time import Hop, sends_of, wires_s
 from meshfit.training.price.state_time import Ends
 from meshfit.training.price.step_time import once_s, straggling, updated_s
+from meshfit.training.schedule import TRAITS
 from meshfit.training.search.dealer import Counts, Dealer
 from meshfit.training.search.lines import draw_line, places
 from meshfit.training.search.space import Space
@@ -51,7 +52,7 @@ class Sketch:
     def scheduled_s(self, layout: Layout) -> float:
         """A bound under that schedule, with any split."""
         stages, share = layout.pp, 1 / (self._count * layout.chunks) if self._alike else 0.0
-        if layout.schedule == "zero-bubble":
+        if TRAITS[layout.schedule].defers_weights:
             share *= min(k.layer.forward / (sum(k.layer) + k.redo_s) for k in self._kinds)
         filled_s = self._count * self.dealer.mean_s * waiting(stages, share) * self._scale
         return max(self.bottleneck_s, filled_s) + self._outside_s(layout)
@@ -85,7 +86,7 @@ class Sketch:
         layers, heads = ceil_div(count, layout.chunks), is_last and layout.chunks == 1
         parts = list(zip(line.layer, line.embedding, line.head, strict=True))
         first = [layers * a + (index == 0) * b + heads * c for a, b, c in parts]
-        backward_s = first[1] + first[2] * (layout.schedule != "zero-bubble")
+        backward_s = first[1] + first[2] * (not TRAITS[layout.schedule].defers_weights)
         backward_s += redone // layout.chunks * line.redo_s
         quickest = (first[0] + blocked[0], backward_s + blocked[1]) if self._alike else (0.0, 0.0)
         # All its chunks.

@@ -15,6 +15,7 @@ from meshfit.training.feature_table import Feature
 from meshfit.training.job import Pins
 from meshfit.training.layout import ContextKind, Layout, Schedule, Split
 from meshfit.training.price.setting import Setting
+from meshfit.training.schedule import TRAITS, Traits
 from meshfit.units import ceil_div
 
 T = TypeVar("T")
@@ -22,6 +23,8 @@ T = TypeVar("T")
 # stage one of these numbers of chunks.
 FEWEST_TOKENS = 256
 _CHUNKS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20)
+# What an observed run used, where it does not say.
+_USUAL_SCHEDULES: tuple[Schedule, ...] = ("1f1b", "interleaved")
 
 
 def _divisors(number: int, most: int) -> list[int]:
@@ -30,6 +33,21 @@ def _divisors(number: int, most: int) -> list[int]:
 
 def _or_pinned(pinned: T | None, choices: Iterable[T]) -> Iterable[T]:
     return choices if pinned is None else [pinned]
+
+
+def pinned_traits(pins: Pins) -> Traits:
+    """Without a pin, those of 1F1B, which bar nothing."""
+    return TRAITS[pins.schedule or "1f1b"]
+
+
+def fewest_chunks(pins: Pins) -> int:
+    """That a stage may have."""
+    return pins.virtual_stages or (1 if pinned_traits(pins).takes(1) else 2)
+
+
+def asks_for_pipeline(pins: Pins) -> bool:
+    """Whether the pinned schedule or chunks mean nothing on a lone stage."""
+    return fewest_chunks(pins) > 1 or pins.schedule not in (None, "1f1b")
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +83,7 @@ class Space:
 
     @property
     def may_stream(self) -> bool:
-        return not self.pins.rank_tokens and self.pins.schedule != "zero-bubble"
+        return not self.pins.rank_tokens and not pinned_traits(self.pins).defers_weights
 
     @property
     def must_stream(self) -> bool:
@@ -108,36 +126,35 @@ class Space:
     def widths(self) -> list[Layout]:
         """The ways to use every device."""
         pins, model, size = self.pins, self.setting.model, self.setting.cluster.size
-        most_cp = max(1, self.setting.job.longest // FEWEST_TOKENS)
-        deepest = model.layers // (pins.virtual_stages or 1 + (pins.schedule == "interleaved"))
-        pipelined = pins.layout.chunks > 1 or pins.schedule not in (None, "1f1b")
-        found = list(
-            self._allowed(
-                Layout(size // (tp * cp * pp), pp, split)
-                for tp in _or_pinned(pins.tp, _divisors(size, model.fewest_heads))
-                for cp in _or_pinned(pins.cp, _divisors(size // tp, most_cp))
-                for split in self._splits(tp, cp)
-                for pp in _or_pinned(pins.stages, _divisors(size // (tp * cp), deepest)[pipelined:])
-                if size % (tp * cp * pp) == 0 and pins.dp in (None, size // (tp * cp * pp))
-                if size // (tp * cp * pp) >= self.least_dp
-            )
+        deepest, piped = model.layers // fewest_chunks(pins), asks_for_pipeline(pins)
+        every = (
+            Layout(replicas // pp, pp, split)
+            for split, replicas in self._replicas(size)
+            for pp in _or_pinned(pins.stages, _divisors(replicas, deepest)[piped:])
+            if replicas % pp == 0 and self._allows_dp(replicas // pp)
         )
+        found = list(self._allowed(every))
         # Whoever pins a ZeRO level means something to be sharded, where that is possible.
         sharded = [at for at in found if at.copies > 1 and pins.zero and not self.observed]
         return sharded or found
 
     def stage_widths(self, size: int, pp: int) -> list[Layout]:
         """The ways to use so many devices as one of `pp` stages."""
-        pins, most_cp = self.pins, max(1, self.setting.job.longest // FEWEST_TOKENS)
         found = self._allowed(
-            Layout(size // (tp * cp), pp, split)
-            for tp in _or_pinned(pins.tp, _divisors(size, self.setting.model.fewest_heads))
-            for cp in _or_pinned(pins.cp, _divisors(size // tp, most_cp))
-            if size % (tp * cp) == 0 and pins.dp in (None, size // (tp * cp))
-            if size // (tp * cp) >= self.least_dp
-            for split in self._splits(tp, cp)
+            Layout(dp, pp, split) for split, dp in self._replicas(size) if self._allows_dp(dp)
         )
-        return [at for at in found if at.copies > 1 or not pins.zero]
+        return [at for at in found if at.copies > 1 or not self.pins.zero]
+
+    def _replicas(self, size: int) -> Iterator[tuple[Split, int]]:
+        """Each way to split a replica, and how many such replicas `size` devices make."""
+        pins, most_cp = self.pins, max(1, self.setting.job.longest // FEWEST_TOKENS)
+        for tp in _or_pinned(pins.tp, _divisors(size, self.setting.model.fewest_heads)):
+            for cp in _or_pinned(pins.cp, _divisors(size // tp, most_cp)):
+                if size % (tp * cp) == 0:
+                    yield from ((split, size // (tp * cp)) for split in self._splits(tp, cp))
+
+    def _allows_dp(self, dp: int) -> bool:
+        return self.pins.dp in (None, dp) and dp >= self.least_dp
 
     def pinned_redone(self, layers: int) -> int | None:
         """How many of a stage's layers the pins have it recompute, if they say."""
@@ -228,16 +245,15 @@ class Space:
 
     @cached_property
     def _schedules(self) -> list[tuple[Schedule, int]]:
-        pins, names = self.pins, ("1f1b", "interleaved") if self.observed else get_args(Schedule)
+        pins, names = self.pins, _USUAL_SCHEDULES if self.observed else TRAITS
         # Such an engine recomputes equally many layers in each chunk.
         alike = self.setting.engine.recomputes == "same" and not self.observed
         redone = pins.recompute if alike and isinstance(pins.recompute, int) else 0
         return [
             (name, chunks)
             for name in _or_pinned(pins.schedule, names)
-            for chunks in _or_pinned(pins.virtual_stages, _CHUNKS if name == "interleaved" else [1])
-            if name == "zero-bubble" or (chunks > 1) == (name == "interleaved")
-            if redone % chunks == 0
+            for chunks in _or_pinned(pins.virtual_stages, [1] if TRAITS[name].takes(1) else _CHUNKS)
+            if TRAITS[name].takes(chunks) and redone % chunks == 0
         ]
 
     @cached_property
@@ -261,8 +277,8 @@ class Space:
 
     @cached_property
     def defers(self) -> bool:
-        """Whether `with_schedule` could give the zero-bubble schedule."""
-        return any(name == "zero-bubble" for name, _ in self._engine_schedules)
+        """Whether `with_schedule` could give a schedule that puts the weights' gradients off."""
+        return any(TRAITS[name].defers_weights for name, _ in self._engine_schedules)
 
     def highest_zero(self, layout: Layout) -> int:
         """That `with_sharding` could give."""

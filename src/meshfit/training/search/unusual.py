@@ -4,6 +4,7 @@ import math
 
 from meshfit.training.engine import MESHFIT
 from meshfit.training.layout import Layout
+from meshfit.training.schedule import TRAITS
 from meshfit.training.search.space import Space
 from meshfit.units import ceil_div
 
@@ -49,7 +50,7 @@ def micro_batch(space: Space, layout: Layout) -> bool:
 
 
 def schedule(space: Space, layout: Layout) -> bool:
-    if space.pins.schedule is None and layout.schedule == "gpipe":
+    if space.pins.schedule is None and TRAITS[layout.schedule].forwards_first:
         return True
     finest = layout.chunks * layout.pp == space.setting.model.layers
     return space.pins.virtual_stages is None and not (layout.chunks in _CHUNKS or finest)

@@ -15,6 +15,7 @@ from meshfit.training.price.setting import Setting
 from meshfit.training.price.stage_time import Hop
 from meshfit.training.price.step_time import once_s
 from meshfit.training.price.volumes import hidden_bytes
+from meshfit.training.schedule import TRAITS
 from meshfit.training.search.dealer import Held, held_by_stage
 from meshfit.training.search.space import Space
 from meshfit.training.search.uneven.shapes import Shape
@@ -161,15 +162,16 @@ def _joining(
     order: Layout, index: int, choice: Choice, wires: Sequence[Hop]
 ) -> Callable[[_Tail], _Tail]:
     """What puts stage `index`, with that choice, before the later ones."""
+    traits = TRAITS[order.schedule]
     count, onward_s = choice.way.team.count * order.chunks, wires[index].wire_s
     sends_s = count * (wires[index].lost_s + wires[index - 1].lost_s)
     own_s = max(choice.turns_s + sends_s, count * onward_s)
     # The later stages wait for one micro-batch's way through this one.
-    share = choice.way.forward_share if order.schedule == "zero-bubble" else 1.0
+    share = choice.way.forward_share if traits.defers_weights else 1.0
     wait_s = share * choice.turns_s / count + onward_s
     exposed_s = choice.once_s - index * wait_s
     # It starts a micro-batch only when an earlier one is back (Yim et al., 2024).
-    in_turn = order.chunks == 1 and order.schedule != "gpipe"
+    in_turn = order.chunks == 1 and not traits.forwards_first
     trips = in_turn * (count // order.depth(index))
     through_s = choice.turns_s / count * min(1.0, 2 * share) + 2 * onward_s
 

@@ -12,6 +12,7 @@ from meshfit.training.layout import Layout
 from meshfit.training.plan import Plan
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.price.step_time import straggling
+from meshfit.training.schedule import TRAITS
 from meshfit.training.search.space import Space
 from meshfit.training.search.uneven.dealing import Draft, Menu, deal, hop_of, leads, seats
 from meshfit.training.search.uneven.nearby import nearby
@@ -188,10 +189,11 @@ class Drafts:
         for shape in orders(self._setting, parts):
             ahead = leads(self._space, shape, [self._menu(crew.like, sizing) for crew in shape])
             for order in self._space.with_schedule(Layout(pp=len(shape))):
-                usual = order.chunks <= 2 and order.schedule != "gpipe"
+                alternates = not TRAITS[order.schedule].forwards_first
+                usual = order.chunks <= 2 and alternates
                 if usual or pinned or (self._thorough and order.chunks <= 4):
                     yield from self._dealt(shape, sizing, order)
-                if ahead and order.chunks == 1 and order.schedule != "gpipe":
+                if ahead and order.chunks == 1 and alternates:
                     yield from self._dealt(shape, sizing, order._replace(leads=ahead))
 
     def _dealt(self, shape: Shape, sizing: Sizing, order: Layout) -> Iterator[Node]:
