@@ -58,7 +58,8 @@ class Kernels:
         wide: Precision = "bf16" if precision == "fp8" else precision
         best = peak_tflops(device, wide) * best_share(device)
         memory = device.memory_gb_per_s * constants.memory_efficiency
-        weights, launch_s = memory / max(constants.operand_share, 1e-9), constants.launch_s
+        weights = memory / max(constants.operand_share, 1e-9)
+        launch_s = constants.launch_s
         if timing := device.timing:
             timed = {"fp32": timing.fp32_matmul_tflops, "tf32": None}
             best = min(timed.get(wide, timing.bf16_matmul_tflops) or best, peak)
@@ -85,6 +86,11 @@ class Kernels:
             launch_s=launch_s,
         )
 
+    @property
+    def narrow_flops_per_s(self) -> float:
+        """Of the matmuls that run in fp8, if any do."""
+        return self.fp8_flops_per_s or self.flops_per_s
+
     def linear_s(
         self, rows: float, inputs: int, outputs: int, batch: float = 1, narrow: bool = False
     ) -> Linear:
@@ -94,7 +100,7 @@ class Kernels:
         size, and has no corner where the two meet. `narrow` allows fp8.
         """
         size, constants = self.value_bytes, self.constants
-        rate = (narrow and self.fp8_flops_per_s) or self.flops_per_s
+        rate = self.narrow_flops_per_s if narrow else self.flops_per_s
         arithmetic_s = 2 * batch * rows * inputs * outputs / rate
         traffic_s = batch * inputs * outputs * size / self.weight_bytes_per_s
         traffic_s += self.memory_s(

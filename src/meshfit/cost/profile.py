@@ -177,7 +177,8 @@ class BaseProfile(Value):
     def values(
         self, engine: str, year: int | None, device: Device, lender: str | None = None
     ) -> dict[str, float]:
-        values = self.uncapped(engine, year, kind := generation(device), lender)
+        kind = generation(device)
+        values = self.uncapped(engine, year, kind, lender)
         # Those are against the best measured matmul, and the kernels cap them at the data sheet.
         capped = (
             name for name in values if is_capped(name, kind) and name not in _AGAINST_THE_BEST

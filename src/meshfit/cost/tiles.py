@@ -8,7 +8,7 @@ _TILES = ((128, 256, 1.0), (256, 128, 1.0), (128, 128, 0.9), (128, 64, 0.75), (6
 _DEPTH = 32  # A tile sums over the inner dimension in steps of this many.
 # A deep matmul with few tiles is cut along its depth, into pieces no shallower than this.
 _SPLIT_DEPTH, _MOST_SPLITS = 2048, 4
-VECTOR_BYTES, LINE_BYTES = 16, 128
+_LINE_BYTES = 128
 
 
 @lru_cache(maxsize=2**14)
@@ -25,4 +25,4 @@ def waste(rows: float, columns: float, depth: float, batch: float, cores: int) -
 
 def misalignment(*row_bytes: int) -> float:
     """0 for rows of whole cache lines, and a third more each time that their alignment halves."""
-    return math.log2(LINE_BYTES / math.gcd(LINE_BYTES, *row_bytes)) / 3
+    return math.log2(_LINE_BYTES / math.gcd(_LINE_BYTES, *row_bytes)) / 3

@@ -22,6 +22,10 @@ class Split(NamedTuple):
     # Whether a crowded expert's excess tokens, and its weights, go to ranks with less to do.
     lend_experts: bool = False
 
+    @property
+    def widths(self) -> tuple[int, int, int, int]:
+        return self.tp, self.cp, self.ep, self.expert_tp
+
 
 class Layout(NamedTuple):
     """The defaults are the neutral choices, which every engine can run."""

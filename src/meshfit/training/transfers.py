@@ -87,12 +87,13 @@ def _in_step(tables: Tables) -> list[Starts]:
     for table, positions, waits, sent in zip(tables, computing, idle, arrivals, strict=True):
         ticks = [n + waits[bisect_left(waits, (n + 1,)) - 1][1] for n in range(len(positions))]
         # Straight after the computation before, and after its send.
-        gaps = [
-            0,
-            *(at + 1 + (Do.SEND in (o.do for o in table[at + 1 : at + 2])) for at in positions),
-        ]
+        gaps = [0, *(at + 1 + _sends_at(table, at + 1) for at in positions)]
         found.append([(gaps[bisect_left(ticks, tick)], op) for tick, op in sent])
     return found
+
+
+def _sends_at(table: Sequence[Op], position: int) -> bool:
+    return position < len(table) and table[position].do is Do.SEND
 
 
 def _in_an_order_that_runs(tables: Tables, kinds: Sequence[Do]) -> Iterator[tuple[int, int, Op]]:

@@ -128,7 +128,7 @@ def _kernels(setting: Setting, ranks: Sequence[int]) -> list[Kernels]:
 
 
 def _rates(setting: Setting, ranks: Sequence[int]) -> list[float]:
-    return [each.fp8_flops_per_s or each.flops_per_s for each in _kernels(setting, ranks)]
+    return [each.narrow_flops_per_s for each in _kernels(setting, ranks)]
 
 
 def _in_rows(setting: Setting, split: Split, ranks: Sequence[int]) -> tuple[int, int]:

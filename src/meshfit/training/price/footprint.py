@@ -37,6 +37,17 @@ class Holding(NamedTuple):
     drifts: bool = False  # As `Plan.drifts`.
 
 
+class _StateBytes(NamedTuple):
+    weights: float
+    gradients: float
+    optimizer: float
+    update: float  # Temporaries.
+
+    @property
+    def lasting(self) -> float:
+        return self.weights + self.gradients + self.optimizer
+
+
 class Footprint:
     """The memory of a layout's stages on one kind of device, whichever layers they hold."""
 
@@ -51,10 +62,8 @@ class Footprint:
         """`state_share` and `holding` are this replica's, where replicas differ."""
         job, split = setting.job, layout.split
         self._setting, self._layout, self._level = setting, layout, setting.level(layout)
-        self._device, self._constants = (
-            setting.device(device_id),
-            setting.kernels(device_id).constants,
-        )
+        self._device = setting.device(device_id)
+        self._constants = setting.kernels(device_id).constants
         self._usable_gib = self._device.memory_gib * self._constants.usable_share
         if limit_gib := job.memory_limit:
             if setting.cluster.on_cpu:
@@ -75,7 +84,7 @@ class Footprint:
         kind = StreamedPeak if layout.tiers or job.forward_only else kind
         self._peak = kind(setting, layout, device_id, max(1, holding.rows), holding.micro_batches)
         self._stream_bytes = self._constants.stream_slack * self._peak.hidden_bytes
-        self._states: dict[object, tuple[float, float, float, float]] = {}
+        self._states: dict[object, _StateBytes] = {}
 
     def at(self, index: int, chunks: tuple[Chunk, ...], recomputed: Redone) -> RankMemory:
         """Stage `index`, with those layers."""
@@ -84,9 +93,9 @@ class Footprint:
         key = tuple(counts.items())
         if key not in self._states:
             self._states[key] = self._with_slots(counts)
-        *state, update_bytes = self._states[key]
+        weights, gradients, optimizer, update_bytes = self._states[key]
         host_bytes, disk_bytes = self._offloaded(index, contents)
-        state[2] += host_bytes * self._setting.cluster.on_cpu
+        state = weights, gradients, optimizer + host_bytes * self._setting.cluster.on_cpu
         activations, logits, buffers = self._peak.at(index, contents, tuple(counts))
         # The update's temporaries take the activations' room.
         buffers = max(buffers, update_bytes - activations - logits)
@@ -101,12 +110,13 @@ class Footprint:
         limits = self._usable_gib, needed_gib, self._allowed_gib
         return RankMemory(memory, self._device, *limits, host_bytes, disk_bytes)
 
-    def _with_slots(self, counts: dict[int, int]) -> tuple[float, float, float, float]:
+    def _with_slots(self, counts: dict[int, int]) -> _StateBytes:
         """As `_state`, of what is on the device."""
         setting, layout, tiers = self._setting, self._layout, self._layout.tiers
-        weights, gradients, optimizer, update = self._state(counts)
+        state = self._state(counts)
         if setting.job.trains_all and not tiers:
-            return weights, gradients, optimizer, update
+            return state
+        weights, gradients, optimizer, update = state
         if tiers and tiers.weights != "device":
             weights -= frozen_bytes(setting, layout, counts, self._shares)
         if tiers and tiers.gradients != "device":
@@ -114,7 +124,7 @@ class Footprint:
             weights = (kept.frozen + kept.weights) * (tiers.weights == "device")
             gradients, optimizer, update = 0.0, visiting_bytes(setting, tiers), 0.0
         for_weights, for_gradients = slot_bytes(setting, layout, counts)
-        return weights + for_weights, gradients + for_gradients, optimizer, update
+        return _StateBytes(weights + for_weights, gradients + for_gradients, optimizer, update)
 
     def _offloaded(self, index: int, contents: Sequence[Content]) -> tuple[float, float]:
         """To the host, and to the disk."""
@@ -146,23 +156,23 @@ class Footprint:
         kept = churned * sum(n * peak.layers[k].kept for k, n in blocks.items()) / layers
         return Room(
             spare=self._allowed_gib * GIB - taken,
-            state=lasting * sum(self._state(blocks)[:3]) / layers,
+            state=lasting * self._state(blocks).lasting / layers,
             kept=kept,
             input=churned * peak.input_bytes,
             deferred=churned * sum(n * peak.layers[k].deferred for k, n in blocks.items()) / layers,
             saving=max(kept - churned * peak.input_bytes, 1.0),
-            embedding=lasting * sum(self._state({EMBEDDING_KIND: 1})[:3]),
-            head=lasting * sum(self._state({head: 1})[:3]) + churned * logits,
+            embedding=lasting * self._state({EMBEDDING_KIND: 1}).lasting,
+            head=lasting * self._state({head: 1}).lasting + churned * logits,
             buffers=churned * buffers,
         )
 
     @cached_property
     def _context_bytes(self) -> float:
         layout, constants = self._layout, self._constants
-        sizes = [layout.copies, layout.pp, *layout.split[:4]]
+        sizes = [layout.copies, layout.pp, *layout.split.widths]
         if self._setting.engine.own_runtime:  # The groups of `runtime/parallel/mesh.py`.
             model, split, shards = self._setting.model, layout.split, layout.shards
-            sizes = [layout.pp * layout.stage_size, shards, layout.copies // shards, *split[:4]]
+            sizes = [layout.pp * layout.stage_size, shards, layout.copies // shards, *split.widths]
             sizes += [layout.pp] * (4 if layout.pp > 2 or layout.chunks > 1 else 2)
             if model.fewest_experts:
                 shards = layout.expert_shards
@@ -170,8 +180,7 @@ class Footprint:
         groups = sum(size > 1 for size in sizes)
         return (constants.context_gib + groups * constants.communicator_gib) * GIB
 
-    def _state(self, counts: dict[int, int]) -> tuple[float, float, float, float]:
-        """Weights, gradients, the optimizer's state, and the update's temporaries."""
+    def _state(self, counts: dict[int, int]) -> _StateBytes:
         setting, level, size = self._setting, self._level, self._setting.value_bytes
         dense = sum(count * self._works[kind].parameters for kind, count in counts.items())
         experts = sum(count * self._works[kind].expert_parameters for kind, count in counts.items())
@@ -181,15 +190,15 @@ class Footprint:
         if not setting.job.trains_all:
             frozen = frozen_bytes(setting, self._layout, counts, self._shares)
         if level == 3:
-            return frozen + owned * wide, owned * wide, owned * 2 * wide, 0.0
+            return _StateBytes(frozen + owned * wide, owned * wide, owned * 2 * wide, 0.0)
         gradient_bytes = setting.gradient_bytes
         if setting.engine.keeps_narrow_gradients and gradient_bytes > size:
             gradient_bytes += size
-        return (
-            frozen + whole * size,
-            (owned if level == 2 else whole) * gradient_bytes,
-            owned * wide * (2 + (wide > size)),
-            owned * wide * max(wide > setting.gradient_bytes, self._terms),
+        return _StateBytes(
+            weights=frozen + whole * size,
+            gradients=(owned if level == 2 else whole) * gradient_bytes,
+            optimizer=owned * wide * (2 + (wide > size)),
+            update=owned * wide * max(wide > setting.gradient_bytes, self._terms),
         )
 
 
@@ -214,10 +223,10 @@ def holdings(plan: Plan, stage: Stage) -> list[Holding | None]:
 
 def as_held(setting: Setting, plan: Plan) -> Setting:
     """The setting in which a row is as long as the plan's replicas hold."""
-    return setting.kept(cut_to, plan.pool.rank_tokens) if plan.pool else setting
+    return setting.kept(_cut_to, plan.pool.rank_tokens) if plan.pool else setting
 
 
-def cut_to(setting: Setting, tokens: int) -> Setting:
+def _cut_to(setting: Setting, tokens: int) -> Setting:
     return setting.changed(job=setting.job.cut_to(tokens))
 
 
@@ -227,9 +236,8 @@ def replica_memories(plan: Plan, setting: Setting, index: int) -> dict[str, Rank
     kinds = setting.kept(replica_kinds, stage.ranks, stage.cp * stage.tp)
     parts = [part / stage.cp if stage.state_shares else None for part in stage.state_fractions]
     found: dict[str, RankMemory] = {}
-    for names, part, holding in dict.fromkeys(
-        zip(kinds, parts, holdings(plan, stage), strict=True)
-    ):
+    replicas = zip(kinds, parts, holdings(plan, stage), strict=True)
+    for names, part, holding in dict.fromkeys(replicas):
         for name in names:
             footprint = held.kept(Footprint, plan.layout(stage), name, part, holding)
             rank = footprint.at(index, stage.chunks, stage.redone)

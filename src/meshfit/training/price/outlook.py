@@ -64,7 +64,8 @@ def outlook(prediction: Prediction, budget: Budget) -> Outlook:
     plan, step_s = prediction.plan, prediction.step_s
     cluster = plan.cluster
     steps = math.ceil(budget.tokens / (plan.job.global_batch * plan.job.typical_load.tokens))
-    save_s, ranks = budget.checkpoint_s, [rank for stage in plan.stages for rank in stage.ranks]
+    ranks = [rank for stage in plan.stages for rank in stage.ranks]
+    save_s = budget.checkpoint_s
     if save_s is None:
         rates = [
             (g.disk and g.disk.gb_per_s) or _NODE_GB_PER_S
@@ -76,9 +77,8 @@ def outlook(prediction: Prediction, budget: Budget) -> Outlook:
     between_s = budget.mtbf_hours * SECONDS_PER_HOUR / cluster.size
 
     def wall_s(every: int) -> float:
-        return (
-            steps / every * stretch_s(every * step_s + save_s, between_s, budget.restart_s + save_s)
-        )
+        each_s = stretch_s(every * step_s + save_s, between_s, budget.restart_s + save_s)
+        return steps / every * each_s
 
     near = int(_best_interval_s(save_s, between_s) / step_s)
     every = min((min(max(n, 1), steps) for n in (near, near + 1)), key=wall_s)
@@ -87,7 +87,8 @@ def outlook(prediction: Prediction, budget: Budget) -> Outlook:
             f"The job would never end: it fails every {between_s:,.0f} s, and a checkpoint takes "
             f"{save_s:,.0f} s. Use fewer devices, or check --mtbf-hours and --checkpoint-s."
         )
-    hours, watts = wall_s(every) / SECONDS_PER_HOUR, {d.id: d.watts for d in cluster.device_types}
+    hours = wall_s(every) / SECONDS_PER_HOUR
+    watts = {device.id: device.watts for device in cluster.device_types}
     used = prediction.setting.topology.count(ranks)
     kilowatts = sum(n * (watts[name] or 0) for name, n in used.items()) / 1000
     return Outlook(
@@ -118,7 +119,8 @@ def _best_interval_s(save_s: float, between_s: float) -> float:
     low, high = 0.0, 1.0
     for _ in range(50):
         middle = (low + high) / 2
-        low, high = (
-            (middle, high) if middle < -math.expm1(-middle - save_s / between_s) else (low, middle)
-        )
+        if middle < -math.expm1(-middle - save_s / between_s):
+            low = middle
+        else:
+            high = middle
     return low * between_s

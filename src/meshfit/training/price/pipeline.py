@@ -42,12 +42,12 @@ def run_table(layout: Layout, clocks: Sequence[StageClock], count: int) -> list[
         while position < last and (arrival := inputs[turn := order[position]]) >= 0:
             ended[turn] = now = (now if now > arrival else arrival) + durations[turn]
             if turn + up < passes:
-                ready[after][turn + up] = sent[0] = (now if now > sent[0] else sent[0]) + onward_s
+                sent[0] = (now if now > sent[0] else sent[0]) + onward_s
+                ready[after][turn + up] = sent[0]
                 waiting.add(after)
             elif passes + down <= turn < 2 * passes:
-                ready[before][turn - down] = sent[1] = (
-                    now if now > sent[1] else sent[1]
-                ) + backward_s
+                sent[1] = (now if now > sent[1] else sent[1]) + backward_s
+                ready[before][turn - down] = sent[1]
                 waiting.add(before)
             position += 1
         free_at[index], done[index] = now, position

@@ -48,11 +48,18 @@ def replica_kinds(setting: Setting, ranks: Sequence[int], width: int) -> list[tu
     return [tuple(device.id for device in topology.devices(run)) for run in runs]
 
 
-def skew_of(setting: Setting, kinds: Sequence[tuple[str, ...]], parts: Sequence[float]) -> Skew:
-    """`parts` are the shares of the state that one rank of each replica has."""
-    rates = {
+def memory_rates(
+    setting: Setting, kinds: Sequence[tuple[str, ...]]
+) -> dict[tuple[str, ...], float]:
+    """For each kind of replica, its slowest device's bytes a second."""
+    return {
         kind: min(setting.kernels(name).memory_bytes_per_s for name in kind) for kind in set(kinds)
     }
+
+
+def skew_of(setting: Setting, kinds: Sequence[tuple[str, ...]], parts: Sequence[float]) -> Skew:
+    """`parts` are the shares of the state that one rank of each replica has."""
+    rates = memory_rates(setting, kinds)
     pairs = set(zip(kinds, parts, strict=True))
     return Skew(max(parts), min(rates.values()) * max(part / rates[kind] for kind, part in pairs))
 

@@ -106,9 +106,12 @@ class Prediction:
     def _nodes_gib(self) -> list[tuple[NodeGroup, float, float]]:
         """For each node that offloads, its ranks' host memory and their disk."""
         cluster, host, disk = self.plan.cluster, Counter[int](), Counter[int]()
-        process_bytes, groups = PROCESS_GIB * GIB * (not cluster.on_cpu), {}
+        process_bytes = PROCESS_GIB * GIB * (not cluster.on_cpu)
+        groups = {}
         for stage, memory in zip(self.plan.stages, self.stage_memory, strict=True):
-            for slot in (cluster.slots[rank] for rank in stage.ranks) if stage.tiers.used else ():
+            if not stage.tiers.used:
+                continue
+            for slot in (cluster.slots[rank] for rank in stage.ranks):
                 groups[slot.node] = slot.group
                 host[slot.node] += round(memory.host_bytes + process_bytes)
                 disk[slot.node] += round(memory.disk_bytes)
@@ -179,14 +182,10 @@ class Prediction:
         return f"The limit is {loss}, with matmuls and attention taking only {arithmetic:.0%}."
 
     def _describe(self, cause: str) -> str:
-        layout, ranks = placed_stages(self.plan, self.setting)[self.step.busiest][:2]
-        replica, state = (
-            replica_of(self.setting, layout, ranks),
-            state_of(self.setting, layout, ranks),
-        )
-        data_link = next(
-            (group.link for group in reversed(state.dense) if group.link), "the network"
-        )
+        stage = placed_stages(self.plan, self.setting)[self.step.busiest]
+        replica = replica_of(self.setting, stage.layout, stage.ranks)
+        shards, copies = state_of(self.setting, stage.layout, stage.ranks).dense
+        data_link = copies.link or shards.link or "the network"
         expert_link = replica.expert.link or replica.expert_tensor.link
         return {
             "memory": "the memory traffic of element-wise operators",

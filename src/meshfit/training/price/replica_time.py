@@ -144,7 +144,7 @@ class Replica:
 
         there, back = waits(unit.forward, False), waits(unit.backward, True)
         causes = Times(
-            arithmetic=sum(each.matmul + each.attention for each in unit[:2]),
+            arithmetic=sum(each.matmul + each.attention for each in (unit.forward, unit.backward)),
             memory=unit.forward.memory + unit.backward.memory,
             launch=unit.forward.launch + unit.backward.launch,
             tensor=there[0] + back[0],

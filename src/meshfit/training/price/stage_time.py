@@ -46,8 +46,11 @@ def state_of(
 ) -> State:
     if layout.tiers or setting.job.forward_only:
         return setting.kept(TieredState, layout, as_range(tuple(ranks)), skew, own)
-    layout = Layout(*layout[:3], zero=layout.zero, shard_width=layout.shard_width)
-    return setting.kept(State, layout, setting.topology.first_like(ranks), skew, own)
+    # Layouts that differ in nothing else share one.
+    plain = Layout(
+        layout.dp, layout.pp, layout.split, zero=layout.zero, shard_width=layout.shard_width
+    )
+    return setting.kept(State, plain, setting.topology.first_like(ranks), skew, own)
 
 
 class Sends(NamedTuple):
@@ -75,7 +78,7 @@ class Hop(NamedTuple):
         return self.wire_s * (1 - self.hidden)
 
 
-def wires_s(
+def even_hops(
     setting: Setting, layout: Layout, ranks: Sequence[Sequence[int]], tokens: int
 ) -> list[Hop]:
     """A micro-batch's way from each stage to the next, and from the last to the first."""
@@ -87,11 +90,11 @@ def wires_s(
         0.0 if layout.split.sequence_parallel else setting.axis(ranks[0], 1, tp).gather_s(size)
     )
     routes = list(map(setting.topology.sends, ranks, [*ranks[1:], ranks[0]]))
-    each_s = {route: Hop.over(setting, route, size / tp, again_s) for route in set(routes)}
-    return [each_s[route] for route in routes]
+    hops = {route: Hop.over(setting, route, size / tp, again_s) for route in set(routes)}
+    return [hops[route] for route in routes]
 
 
-def regrouped_s(setting: Setting, ends: Sequence[tuple[Layout, Sequence[int], int]]) -> Hop:
+def regrouping_hop(setting: Setting, ends: Sequence[tuple[Layout, Sequence[int], int]]) -> Hop:
     """Between two stages that do not line up. Each has its layout, ranks and a replica's tokens.
 
     The one whose ranks hold the most tokens sets the pace.
@@ -135,13 +138,10 @@ class StageTime:
         self._slowest: dict[Loads, tuple[Replica, Load]] = {}
         self._turns: dict[Loads, list[Turns]] = {}
         for loads in counts:
-            pairs = zip(replicas, loads, strict=True)
-            if rings:
-                pairs = zip(
-                    [rings(load.ring) if load.ring else own for own, load in pairs],
-                    loads,
-                    strict=True,
-                )
+            pairs = (
+                (rings(load.ring) if rings and load.ring else own, load)
+                for own, load in zip(replicas, loads, strict=True)
+            )
             each = {pair: self._chunks(*pair) for pair in dict.fromkeys(pairs)}
             self._slowest[loads] = max(each, key=lambda pair: _total_s(each[pair]))
             self._turns[loads] = each[self._slowest[loads]]
@@ -151,10 +151,12 @@ class StageTime:
         real = (turns for loads, turns in self._turns.items() if any(at.tokens for at in loads))
         whole = Turns._make(map(sum, zip(*min(real, key=_total_s, default=lightest), strict=True)))
         self.ends = state.ends(contents, whole, layout.chunks, counts.total())
-        self.pace = Pace(*lightest[0][:2], busy_s, self.ends.before_s, sends.delays)
+        first = lightest[0]
+        self.pace = Pace(first.forward, first.backward, busy_s, self.ends.before_s, sends.delays)
 
     def _chunks(self, replica: Replica, load: Load) -> list[Turns]:
-        layout, (onward_s, back_s), priced = self._layout, self._sends.blocked, {}
+        layout, priced = self._layout, {}
+        onward_s, back_s = self._sends.blocked
         for content in set(self._contents):
             compute = replica.turns(content, load, layout.selective)
             forward_s, backward_s, weights_s = self._state.turns(content, compute)
@@ -167,11 +169,10 @@ class StageTime:
         durations: list[float] = []
         alike = len(self._turns) == 1
         each = [self._turns[loads] for loads in micro_batches[: 1 if alike else None]]
+        repeats = len(micro_batches) // len(each)
         for kind in range(len(Turns._fields)):
             for chunk in range(len(self._contents)):
-                durations += [turns[chunk][kind] for turns in each] * (
-                    len(micro_batches) // len(each)
-                )
+                durations += [turns[chunk][kind] for turns in each] * repeats
         return StageClock(durations, self.ends.before_s, *self._sends.delays)
 
     def causes(self, turn_s: float) -> Times:

@@ -85,8 +85,8 @@ class State:
             return compute
         share, gathers = self._hidden, self._level == 3
         whole = self._wire(content)
-        (first, span), last = self._edge(content, edges), self._unit(content[-1][0])
-        last = last if edges else Wire()
+        first, span = self._edge(content, edges)
+        last = self._unit(content[-1][0]) if edges else Wire()
         # The head's backward follows its forward at once, so its weights stay gathered.
         kept_s = sum(self._unit(kind).gather for kind in stays_gathered(self._setting, content))
         edge_s = gathers * first.gather
@@ -114,7 +114,8 @@ class State:
         """`turn` is one micro-batch's time in all the chunks."""
         setting, layout, level = self._setting, self._layout, self._level
         units = tuple(unit for content in contents for unit in content)
-        whole, (first, span) = self._wire(units), self._edge(units, edges)
+        whole = self._wire(units)
+        first, span = self._edge(units, edges)
         gather_s = whole.gather * (level in (1, 2))
         reduce_s = whole.across + (whole.reduce if level < 2 else 0.0)
         local_s = whole.local if level < 2 else 0.0

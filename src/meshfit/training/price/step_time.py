@@ -17,12 +17,12 @@ from meshfit.training.price.setting import Setting
 from meshfit.training.price.stage_time import (
     Hop,
     StageTime,
-    regrouped_s,
+    even_hops,
+    regrouping_hop,
     replica_of,
     ring_of,
     sends_of,
     state_of,
-    wires_s,
 )
 from meshfit.training.price.state_time import Ends, Skew
 from meshfit.training.price.volumes import tied_bytes
@@ -84,7 +84,8 @@ class _Crew:
     """Some replicas of a stage that wait for each other in every turn."""
 
     def __init__(self, lanes: Sequence[Lane]) -> None:
-        self.lanes, self.micro_batches = lanes, list(zip(*(x.loads for x in lanes), strict=True))
+        self.lanes = lanes
+        self.micro_batches = list(zip(*(lane.loads for lane in lanes), strict=True))
         self.counts = Counter(self.micro_batches)
         loads = [load for loads in self.counts for load in loads]
         self.devices = (lanes[0].devices or ()) if len(lanes) == 1 else ()
@@ -100,10 +101,8 @@ class Step:
         self._setting, self._layout = setting, placed[0].layout
         crews = {key: _Crew(each) for key, each in {id(each): each for each in lanes}.items()}
         self._crews = [crews[id(each)] for each in lanes]
-        self.micro_batches, wires = (
-            len(lanes[0][0].loads),
-            _sharing_sites(setting, placed, self._wires_s(placed)),
-        )
+        self.micro_batches = len(lanes[0][0].loads)
+        wires = _sharing_sites(setting, placed, self._hops(placed))
         priced: dict[Hashable, StageTime] = {}  # Most stages are alike.
         self._stages = []
         for index, (stage, crew) in enumerate(zip(placed, self._crews, strict=True)):
@@ -119,24 +118,23 @@ class Step:
                 rings = partial(ring_of, setting, layout, ranks) if crew.has_rings else None
                 priced[parts, crew] = StageTime(*parts, crew.counts, rings)
             self._stages.append(priced[parts, crew])
-        paces, alike = (
-            [s.pace for s in self._stages],
-            all(len(c.counts) == 1 for c in crews.values()),
-        )
+        paces = [stage.pace for stage in self._stages]
+        alike = all(len(crew.counts) == 1 for crew in crews.values())
         self._earliest = earliest_ends(self._layout, paces, self.micro_batches, alike)
         first, last = placed[0], placed[-1]
         self._once_s = once_s(setting, first.layout, first.ranks, last.ranks)
         if last.layout != first.layout:
             self._once_s = max(self._once_s, once_s(setting, last.layout, last.ranks, first.ranks))
 
-    def _wires_s(self, placed: Sequence[Placed]) -> list[Hop]:
+    def _hops(self, placed: Sequence[Placed]) -> list[Hop]:
         ends = [
             (s.layout, s.ranks, c.most_tokens) for s, c in zip(placed, self._crews, strict=True)
         ]
         if len({(at.dp, at.split, tokens) for at, _, tokens in ends}) == 1:
-            return wires_s(self._setting, self._layout, [s.ranks for s in placed], ends[0][2])
+            return even_hops(self._setting, self._layout, [s.ranks for s in placed], ends[0][2])
         return [
-            self._setting.kept(regrouped_s, pair) for pair in itertools.pairwise([*ends, ends[0]])
+            self._setting.kept(regrouping_hop, pair)
+            for pair in itertools.pairwise([*ends, ends[0]])
         ]
 
     def loads(self, index: int) -> Counter[Load]:
@@ -181,10 +179,8 @@ class Step:
         before_s, reduce_s, update_s, after_s, offload_s = stage.ends
         data_s = before_s + reduce_s + after_s
         ends = Times(launch=constants.step_s, update=update_s, offload=offload_s, data=data_s)
-        times, level_s = (
-            stage.causes(constants.turn_s).plus(ends),
-            self.total_s / straggling(self._setting),
-        )
+        times = stage.causes(constants.turn_s).plus(ends)
+        level_s = self.total_s / straggling(self._setting)
         waiting = "pipeline" if self._layout.pp > 1 else "data"
         rest = {waiting: max(0.0, level_s - sum(times)), "stragglers": self.total_s - level_s}
         return times.plus(Times(**rest))

@@ -20,16 +20,12 @@ class StreamedPeak(OwnPeak):
         return self._layout.tiers or Tiers()
 
     def at(self, index: int, contents: Sequence[Content], kinds: Kinds) -> Held:
-        layers, count, forward_only = (
-            self.layers,
-            self._micro_batches,
-            self._setting.job.forward_only,
-        )
+        layers, count = self.layers, self._micro_batches
         blocks = [unit for content in contents for unit in content if unit[0] >= 0]
         logits, in_block, at_loss, *_ = self.buffers(kinds)
         # Between two units, each micro-batch has its hidden state or that one's gradient.
         carried = (count if self._by_layer else 1) * self.input_bytes
-        if forward_only:
+        if self._setting.job.forward_only:
             working = _FORWARD_SHARE * max(layers[kind].saved for kind, _, _ in blocks)
             return max(
                 Held(2 * carried + working, 0, 0), Held(2 * carried, logits, at_loss), key=sum

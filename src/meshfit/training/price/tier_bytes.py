@@ -109,21 +109,16 @@ def staging_bytes(setting: Setting, tiers: Tiers) -> float:
 
 def visiting_bytes(setting: Setting, tiers: Tiers) -> float:
     """Of the optimizer's chunks on the device."""
+    if not tiers.device_update_share:
+        return 0.0
     staging = Staging.of(setting.cluster.on_cpu)
-    return (
-        bool(tiers.device_update_share)
-        * BUFFERS_AN_UPDATE
-        * staging.up_threads
-        * staging.chunk_bytes
-    )
+    return BUFFERS_AN_UPDATE * staging.up_threads * staging.chunk_bytes
 
 
 def stashed_bytes(setting: Setting, layout: Layout, content: Content, tokens: float) -> float:
     """What the blocks keep of a micro-batch, in whole pages."""
-    layers, page = (
-        setting.kept(layers_of, layout.split, False, tokens),
-        stash_page_bytes(setting, layout),
-    )
+    layers = setting.kept(layers_of, layout.split, False, tokens)
+    page = stash_page_bytes(setting, layout)
     input_bytes = tokens * residual_bytes(setting.model, layout.split, setting.value_bytes)
     return page * sum(
         redone * ceil_div(round(input_bytes), page)

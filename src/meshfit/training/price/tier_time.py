@@ -135,9 +135,8 @@ class TieredState(State):
             draws = 3 * kept.frozen / FP32_BYTES  # For the update, and for each sign.
             each = _NOISE_BYTES[setting.cluster.on_cpu] * self._threads + 3 * FP32_BYTES
             noise = Traffic(device=draws * each)
-            return _arriving(tiers.weights, kept.frozen), _leaving(tiers.weights, kept.frozen).plus(
-                noise
-            )
+            back = _leaving(tiers.weights, kept.frozen).plus(noise)
+            return _arriving(tiers.weights, kept.frozen), back
         size = min(rows, layout.micro_batch)
         tokens = size * setting.job.typical_load.tokens / layout.split.cp
         stashed = stashed_bytes(setting, layout, content, tokens) * rows / size

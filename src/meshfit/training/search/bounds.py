@@ -34,7 +34,7 @@ class Bounds:
         """Before the experts' widths are chosen: their arithmetic alone, at the best rate."""
         setting, job = self._setting, self._setting.job
         kernels = (setting.kernels(device.id) for device in setting.cluster.device_types)
-        rate = max(each.fp8_flops_per_s or each.flops_per_s for each in kernels)
+        rate = max(each.narrow_flops_per_s for each in kernels)
         flops = job.global_batch * job.typical_load.tokens * self._expert_flops
         return self._per_row_s(self._without_experts, layout) + flops / rate / setting.cluster.size
 
@@ -62,12 +62,12 @@ class Bounds:
         found = []
         for ranks in setting.kept(places, layout.pp, layout.stage_size).kinds:
             replica, state = replica_of(setting, layout, ranks), state_of(setting, layout, ranks)
-            redo = (
-                0.0 if layout.selective else self._redo_share(setting, layout, ranks, counts[0][0])
-            )
+            redo = 0.0
+            if not layout.selective:
+                redo = self._redo_share(setting, layout, ranks, counts[0][0])
             each = [replica.turns(self._blocks, load.times(r), layout.selective) for r, _ in counts]
-            both_s = []
-            for share in {0.0: 0, redo: 0}:
+            both_s = []  # Without recomputation, and with the least of it.
+            for share in dict.fromkeys((0.0, redo)):
                 longer = (t._replace(backward=t.backward + share * sum(t)) for t in each)
                 waited = [state.turns(self._blocks, turns, edges=False) for turns in longer]
                 ends = state.ends([self._blocks], waited[0], chunks, count, edges=False)
@@ -83,7 +83,7 @@ class Bounds:
         self, setting: Setting, layout: Layout, ranks: Sequence[int], rows: int
     ) -> float:
         """The least that recomputation adds to the layers' time, with the leanest sharding."""
-        layout = Layout(*layout[:4])
+        layout = Layout(layout.dp, layout.pp, layout.split, layout.micro_batch)
         key = (setting, layout, ranks)
         if key not in self._redo_shares:
             replica, load = replica_of(setting, layout, ranks), setting.job.typical_load.times(rows)

@@ -12,9 +12,13 @@ from meshfit.training.search.space import Space
 from meshfit.units import GIB
 
 
+def _unscheduled(layout: Layout) -> Layout:
+    return layout._replace(schedule="1f1b", chunks=1)
+
+
 def _footprint(space: Space, layout: Layout) -> Footprint:
     roomiest = max(space.setting.cluster.device_types, key=lambda device: device.memory_gib)
-    return space.setting.kept(Footprint, layout._replace(schedule="1f1b", chunks=1), roomiest.id)
+    return space.setting.kept(Footprint, _unscheduled(layout), roomiest.id)
 
 
 def leanest_room(space: Space, layout: Layout) -> Room:
@@ -31,19 +35,15 @@ def leanest(
     space: Space, enough_gib: float = -math.inf, worst_gib: float = math.inf
 ) -> Candidate | None:
     """The candidate with the least excess below `worst_gib`, or the first within `enough_gib`."""
-    best, bounds = (
-        None,
-        {
-            at: _footprint(space, at).room.least_excess(space.setting.model.layers, at.pp) / GIB
-            for at in _lean_layouts(space)
-        },
-    )
+    bounds = {
+        at: _footprint(space, at).room.least_excess(space.setting.model.layers, at.pp) / GIB
+        for at in _lean_layouts(space)
+    }
+    best = None
     for layout in sorted(bounds, key=bounds.__getitem__):
         if bounds[layout] >= worst_gib or worst_gib <= enough_gib:
             break
-        for counts in Sketch(space, layout._replace(schedule="1f1b", chunks=1)).dealer.splits(
-            layout
-        ):
+        for counts in Sketch(space, _unscheduled(layout)).dealer.splits(layout):
             candidate = place_to_fit(space, layout, counts)
             if candidate.tightest.excess_gib < worst_gib:
                 best, worst_gib = candidate, candidate.tightest.excess_gib

@@ -7,7 +7,7 @@ from meshfit.training.assignment import even_counts
 from meshfit.training.layout import Layout
 from meshfit.training.price.pipeline import Pace, earliest_ends
 from meshfit.training.price.replica_time import Turns
-from meshfit.training.price.stage_time import Hop, sends_of, wires_s
+from meshfit.training.price.stage_time import Hop, even_hops, sends_of
 from meshfit.training.price.state_time import Ends
 from meshfit.training.price.step_time import once_s, straggling, updated_s
 from meshfit.training.schedule import TRAITS
@@ -118,7 +118,7 @@ class Sketch:
 
     @cached_property
     def _wires(self) -> list[Hop]:
-        return wires_s(self._setting, self._layout, self._ranks, self._tokens)
+        return even_hops(self._setting, self._layout, self._ranks, self._tokens)
 
     @cached_property
     def _least_between_s(self) -> list[float]:

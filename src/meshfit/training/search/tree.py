@@ -36,17 +36,12 @@ class Tree:
     def __init__(self, space: Space, every_zero: bool) -> None:
         self._space, self._setting, self._bounds = space, space.setting, Bounds(space)
         self._every_zero = every_zero
+        self._dense = not space.setting.model.fewest_experts
 
     def roots(self) -> Iterator[Node]:
-        dense = not self._setting.model.fewest_experts
         for layout in self._space.widths:
-            yield from self._put_off(
-                unusual.widths(self._space, layout),
-                layout,
-                partial(self._root, layout),
-                "width",
-                dense,
-            )
+            odd = unusual.widths(self._space, layout)
+            yield from self._put_off(odd, layout, partial(self._root, layout), "width", self._dense)
 
     def _put_off(
         self,
@@ -60,8 +55,8 @@ class Tree:
         return [Node(0.0, layout, bounded, kind, has_widths)] if odd else bounded()
 
     def _root(self, layout: Layout) -> Iterator[Node]:
-        below, dense = partial(self._experts, layout), not self._setting.model.fewest_experts
-        yield Node(self._bounds.of_widths(layout), layout, below, has_widths=dense)
+        below = partial(self._experts, layout)
+        yield Node(self._bounds.of_widths(layout), layout, below, has_widths=self._dense)
 
     def _experts(self, parent: Layout) -> Iterator[Node]:
         for layout in self._space.with_experts(parent):
@@ -94,9 +89,8 @@ class Tree:
         """Selective recomputation and ZeRO 2 and 3 only cost time, until memory is short."""
         overlaps, families = self._setting.engine.overlaps_data, defaultdict(list)
         for layout in self._space.with_sharding(parent):
-            families[layout.shard_width, min(layout.zero, 1) if overlaps else layout.zero].append(
-                layout
-            )
+            level = min(layout.zero, 1) if overlaps else layout.zero
+            families[layout.shard_width, level].append(layout)
         for first, *leaner in families.values():
             odd = not first.zero and len(families) > 1
             yield from self._put_off(odd, first, partial(self._sharding, first, leaner))
@@ -116,12 +110,8 @@ class Tree:
     def _schedules(self, sketch: Sketch, parent: Layout) -> Iterator[Node]:
         for layout in self._space.with_schedule(parent):
             below = partial(self._splits, sketch, layout)
-            yield Node(
-                sketch.scheduled_s(layout),
-                layout,
-                below,
-                "detail" if unusual.schedule(self._space, layout) else None,
-            )
+            odd = unusual.schedule(self._space, layout)
+            yield Node(sketch.scheduled_s(layout), layout, below, "detail" if odd else None)
 
     def _splits(self, sketch: Sketch, layout: Layout) -> Iterator[Node]:
         balanced = sketch.dealer.splits(layout)

@@ -16,87 +16,16 @@ from meshfit.training.price.stage_time import Hop
 from meshfit.training.price.step_time import once_s
 from meshfit.training.price.volumes import hidden_bytes
 from meshfit.training.schedule import TRAITS
-from meshfit.training.search.dealer import Held, held_by_stage
 from meshfit.training.search.space import Space
+from meshfit.training.search.uneven.menus import Choice, Menu, Seat, seats
 from meshfit.training.search.uneven.shapes import Shape
-from meshfit.training.search.uneven.teams import Sizing, Team, teams
-from meshfit.training.search.uneven.ways import Way, ways
+from meshfit.training.search.uneven.teams import Sizing
+from meshfit.training.search.uneven.ways import Way
 from meshfit.training.transfers import SENDS_IN_FLIGHT
 
 # In a pipeline of more stages than this, each stays within a few layers of the balanced split.
 _SHORT, _REACH = 4, 2
 _BEARABLE = 0.03  # The share of a turn that waiting for links may add, before stages run ahead.
-
-
-class Seat(NamedTuple):
-    """What a stage's place in the pipeline means to it."""
-
-    first: bool
-    last: bool
-    holds: Held
-
-
-class Choice(NamedTuple):
-    turns_s: float
-    once_s: float
-    way: Way
-    layers: int
-
-
-class Menu:
-    """The ways of one kind of crew."""
-
-    def __init__(self, space: Space, ranks: Sequence[int], sizing: Sizing, thorough: bool) -> None:
-        self._space, self.teams = space, teams(space, ranks, sizing, thorough)
-        self._thorough = thorough
-        self.teams.sort(key=lambda team: team.least_layer_s)
-        self._ways: dict[Team, list[Way]] = {}
-        self._too_many: dict[tuple[Way, Seat], int] = {}
-        self._best: dict[tuple[Seat, int], Choice | None] = {}
-
-    @property
-    def size(self) -> int:
-        """How many teams and ways have been priced."""
-        return len(self.teams) + sum(map(len, self._ways.values()))
-
-    def refuse(self, way: Way, seat: Seat, layers: int) -> None:
-        """The lines err on the roomy side, and these layers have turned out not to fit."""
-        self._too_many[way, seat] = min(layers, self._too_many.get((way, seat), layers))
-        self._best = {key: found for key, found in self._best.items() if key[0] != seat}
-
-    def ways(self, team: Team) -> list[Way]:
-        if team not in self._ways:
-            self._ways[team] = sorted(ways(team, self._thorough), key=lambda way: sum(way.layer))
-        return self._ways[team]
-
-    def best(self, seat: Seat, layers: int) -> Choice | None:
-        """The fastest way that fits so many layers."""
-        if (seat, layers) not in self._best:
-            best, best_s = None, math.inf
-            for team in self.teams:
-                for way in self.ways(team) if layers * team.least_layer_s < best_s else ():
-                    if layers * sum(way.layer) >= best_s:
-                        break
-                    found = self.choice(way, seat, layers)
-                    if found and found.turns_s + found.once_s < best_s:
-                        best, best_s = found, found.turns_s + found.once_s
-            self._best[seat, layers] = best
-        return self._best[seat, layers]
-
-    def choice(self, way: Way, seat: Seat, layers: int) -> Choice | None:
-        needed = max(room.least_redone(layers, *seat) for room in way.rooms)
-        redone = self._space.pinned_redone(layers)
-        redone = min(layers, math.ceil(needed)) if redone is None else redone
-        if needed > redone or layers >= self._too_many.get((way, seat), math.inf):
-            return None
-        ends = (
-            [cost for cost, here in zip(way.ends, seat, strict=False) if here]
-            if any(seat[:2])
-            else []
-        )
-        turns_s = layers * way.layer.turns_s + (redone and redone * way.redo_s)
-        once = layers * way.layer.once_s + sum(cost.once_s for cost in ends)
-        return Choice(turns_s + sum(cost.turns_s for cost in ends), once, way, layers)
 
 
 class Draft(NamedTuple):
@@ -106,11 +35,6 @@ class Draft(NamedTuple):
     order: Layout  # Only its stages, schedule, chunks and leads mean anything.
     ways: tuple[Way, ...]
     layers: tuple[int, ...]
-
-
-def seats(order: Layout, micro_batches: int) -> list[Seat]:
-    held = held_by_stage(order, micro_batches)
-    return [Seat(index == 0, index == order.pp - 1, each) for index, each in enumerate(held)]
 
 
 class _Tail(NamedTuple):
@@ -153,7 +77,8 @@ def deal(
     if not best:
         return None
     (whole,) = best.values()
-    _, _, chosen, counts = zip(*whole.choices, strict=True)
+    chosen = tuple(choice.way for choice in whole.choices)
+    counts = tuple(choice.layers for choice in whole.choices)
     tied_s = once_s(setting, chosen[0].layout, shape[0].ranks, shape[-1].ranks)
     return whole.step_s + tied_s, Draft(shape, order, chosen, counts)
 

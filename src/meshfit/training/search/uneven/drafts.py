@@ -14,7 +14,8 @@ from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.price.step_time import straggling
 from meshfit.training.schedule import TRAITS
 from meshfit.training.search.space import Space
-from meshfit.training.search.uneven.dealing import Draft, Menu, deal, hop_of, leads, seats
+from meshfit.training.search.uneven.dealing import Draft, deal, hop_of, leads
+from meshfit.training.search.uneven.menus import Menu, seats
 from meshfit.training.search.uneven.nearby import nearby
 from meshfit.training.search.uneven.outlines import (
     Crews,
@@ -79,9 +80,8 @@ class Drafts:
         self._space, self._setting, self._best_s, self._work = space, space.setting, best_s, work
         devices, rows = space.setting.cluster.size, space.setting.job.global_batch
         self._thorough = (devices <= _FEW_DEVICES and rows <= _FEW_ROWS) or work == math.inf
-        self._margin = straggling(self._setting) * (
-            _LINE_MARGIN if self._thorough else _LARGE_MARGIN
-        )
+        margin = _LINE_MARGIN if self._thorough else _LARGE_MARGIN
+        self._margin = straggling(self._setting) * margin
         self._menus: dict[tuple[Sequence[int], Sizing], Menu] = {}
         self._priced: dict[Draft, Prediction | None] = {}
         self._dealt_once: set[object] = set()
@@ -222,14 +222,16 @@ class Drafts:
         if draft not in self._priced:
             # About how many stages could be dealt in the same time.
             self._work -= 2 + 2 * len(draft.shape)
-            self._priced[draft], found = None, settle(self._space, draft)
+            found = settle(self._space, draft)
             if isinstance(found, Plan):
                 self._work -= 8 + 2 * len(draft.shape) + found.world_size / 8
                 self._priced[draft] = predict(found, self._setting)
             else:
+                self._priced[draft] = None
                 self._refuse(draft, found)
         prediction = self._priced[draft]
-        self._best_s = min(self._best_s, step_s := prediction.step_s if prediction else math.inf)
+        step_s = prediction.step_s if prediction else math.inf
+        self._best_s = min(self._best_s, step_s)
         return step_s
 
     def _refuse(self, draft: Draft, overfull: Sequence[int]) -> None:

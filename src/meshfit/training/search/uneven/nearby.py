@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from meshfit.training.search.space import Space
-from meshfit.training.search.uneven.dealing import Draft, Menu, seats
+from meshfit.training.search.uneven.dealing import Draft
+from meshfit.training.search.uneven.menus import Menu, seats
 from meshfit.training.search.uneven.ways import Way
 
 _SHORT = 4  # Stages, among any two of which a layer is moved.

@@ -10,7 +10,7 @@ from meshfit.training.price.setting import Setting
 from meshfit.training.price.stage_time import replica_of
 from meshfit.training.search.sketch import waiting
 from meshfit.training.search.space import Space
-from meshfit.training.search.uneven.dealing import Menu, Seat
+from meshfit.training.search.uneven.menus import Menu, Seat
 from meshfit.units import ceil_div
 
 # Of a turn. Under zero-bubble, a stage waits only for those before it to go forward.

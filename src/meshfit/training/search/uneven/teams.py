@@ -43,7 +43,8 @@ class Team:
         rows: tuple[int, ...] | None = None,
     ) -> None:
         self.space, self.ranks, self.sizing, self._layout = space, ranks, sizing, layout
-        setting, job, (size, piped) = space.setting, space.setting.job, sizing
+        setting, job = space.setting, space.setting.job
+        size, piped = sizing
         self.kinds = setting.kept(replica_kinds, ranks, layout.split.cp * layout.split.tp)
         ((first, *blocks, last),) = setting.contents(((0, setting.model.layers),))
         self.embedding: Content = (first,)
@@ -89,10 +90,8 @@ class Team:
 
     def _turns(self, kind: Kind, rows: int, content: Content, selective: bool) -> Turns:
         setting, total = self.space.setting, Turns()
-        replica, load = (
-            replica_of(setting, self._layout, self.ranks, kind),
-            setting.job.typical_load,
-        )
+        replica = replica_of(setting, self._layout, self.ranks, kind)
+        load = setting.job.typical_load
         for size, count in spread_counts(rows, ceil_div(rows, self._capacity)) if rows else ():
             each = replica.turns(content, load.times(size * self._samples), selective)
             total = Turns._make(a + count * b for a, b in zip(total, each, strict=True))

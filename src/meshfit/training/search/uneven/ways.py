@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from meshfit.training.layout import Layout
 from meshfit.training.price.footprint import Footprint
 from meshfit.training.price.memory import Room
-from meshfit.training.price.plan_time import skew_of
+from meshfit.training.price.plan_time import memory_rates, skew_of
 from meshfit.training.price.replica_time import Turns
 from meshfit.training.price.setting import Content
 from meshfit.training.price.stage_time import state_of
@@ -40,7 +40,7 @@ class Way:
     def usual_parts(self) -> list[float]:
         """Each replica's ranks' share of the state, where memory is no concern."""
         setting, kinds = self.team.space.setting, self.team.kinds
-        rates = {k: min(setting.kernels(name).memory_bytes_per_s for name in k) for k in set(kinds)}
+        rates = memory_rates(setting, kinds)
         weights = [rates[kind] if self.sharing == "speed" else 1.0 for kind in kinds]
         total = sum(weights) * self.layout.split.cp
         return [weight / total for weight in weights]
@@ -54,10 +54,9 @@ class Way:
     @cached_property
     def ends(self) -> tuple[Cost, Cost]:
         """The embedding's, whose transfers nothing hides, and the head's."""
-        first, last = (
-            self.team.turns(units, False) for units in (self.team.embedding, self.team.head)
-        )
-        return self._cost(self.team.embedding, first), self._cost(self.team.head, last)
+        team = self.team
+        embedding = self._cost(team.embedding, team.turns(team.embedding, False))
+        return embedding, self._cost(team.head, team.turns(team.head, False))
 
     @cached_property
     def rooms(self) -> list[Room]:
