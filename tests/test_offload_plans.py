@@ -46,6 +46,17 @@ def test_what_cannot_work_says_what_would():
     short.assert_refused("GiB of disk, and has 465.66", status=3)
 
 
+def test_a_host_of_unknown_size_is_named_as_the_cause():
+    refused = plan(LARGE, "1x4090", "--optimizer", "zeroth-order")
+    refused.assert_refused("--host-memory is not given", "offload to the host, with", status=3)
+
+
+def test_the_pin_to_drop_is_one_that_was_typed():
+    node = ("--host-memory", "8GB", "--disk", "2TB")
+    refused = plan(LLAMA, "1x4090", *node, "--offload-activations", "host")
+    refused.assert_refused("A node needs", "drop --offload-activations host.", status=3)
+
+
 def test_the_state_on_a_tier_is_18_bytes_a_parameter():
     """bf16 weights, and fp32 master weights, gradients and two moments."""
     found = plan(LARGE, "1xh100", "--offload", "disk", "--offload-activations", "none").json

@@ -22,6 +22,7 @@ from meshfit.units import GIB, ceil_div, plural
 _SHORTEST_USEFUL = 16
 _MOST_COPIES, _MOST_COUNTS = 1024, 16
 _LEAST_STATE_BYTES = 8  # Of a parameter, in pure bf16.
+_TIER_PINS = ("offload", "offload_activations")
 
 Change = Callable[[Space], Space]
 
@@ -59,10 +60,13 @@ def _explain_offloaded(spaces: Sequence[Space]) -> NoFitError:
     space, setting = spaces[0], spaces[0].setting
     start = f"{setting.model.name} does not fit {setting.cluster.name}."
     if roomy := _frugal(space):
-        free = replace(space, pins=space.pins.replace(offload=None, offload_activations=None))
-        fixes = ["drop --offload"] * bool(offloaded(free)) or list(_offloading(free))
-        lacks = " and ".join(roomy.host_shortfalls)
-        return NoFitError(f"{start} A node needs {lacks}. To fit, {'; or '.join(fixes)}.")
+        free = replace(space, pins=space.pins.replace(**dict.fromkeys(_TIER_PINS)))
+        typed = [flag for name, flag in space.pins.flags.items() if name in _TIER_PINS]
+        fixes = [f"drop {' and '.join(typed)}"] if offloaded(free) else list(_offloading(free))
+        cause = "It has to offload, but its --host-memory is not given"
+        if roomy.host_shortfalls:
+            cause = f"A node needs {' and '.join(roomy.host_shortfalls)}"
+        return NoFitError(f"{start} {cause}. To fit, {'; or '.join(fixes)}.")
     if (lean := leanest_offloaded(space)) is None:
         return NoFitError(f"{start} No layout that offloads meets the pins. Drop one.")
     fixes = ["use a shorter --seq-len", *["raise --memory-limit"] * bool(setting.job.memory_limit)]
