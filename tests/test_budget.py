@@ -6,9 +6,11 @@ import random
 
 import pytest
 from support import cli
+from support.plans import make_plan
 
 import meshfit
-from meshfit.training.price.outlook import stretch_s
+from meshfit.training.price.outlook import Budget, outlook, stretch_s
+from meshfit.training.price.prediction import predict
 
 LLAMA = "meta-llama/Llama-3.1-8B"
 
@@ -44,6 +46,12 @@ def test_the_checkpoint_interval_is_the_best_one():
     each = (plan["steps"] / n * stretch_s(n * step_s + 60, between_s, 300) for n in range(1, 3000))
     assert plan["days"] * 86400 == pytest.approx(min(each))
     assert plan["failures"] == pytest.approx(plan["days"] * 2.4)
+
+
+def test_devices_that_are_left_out_interrupt_nothing():
+    on_half = predict(make_plan(cluster="16xh100-sxm", dp=8))
+    job = outlook(on_half, Budget(tokens=1e11, mtbf_hours=24 * 8))
+    assert job.failures == pytest.approx(job.days)
 
 
 def test_an_unknown_price_is_null():

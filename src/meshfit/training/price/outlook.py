@@ -74,7 +74,7 @@ def outlook(prediction: Prediction, budget: Budget) -> Outlook:
         ]
         nodes = [rates[node] for node in prediction.setting.topology.nodes(ranks)]
         save_s = checkpoint_bytes(prediction) / (min(sum(nodes), _STORAGE_GB_PER_S) * GB)
-    between_s = budget.mtbf_hours * SECONDS_PER_HOUR / cluster.size
+    between_s = budget.mtbf_hours * SECONDS_PER_HOUR / len(ranks)
 
     def wall_s(every: int) -> float:
         each_s = stretch_s(every * step_s + save_s, between_s, budget.restart_s + save_s)
