@@ -245,7 +245,7 @@ class Space:
 
     @cached_property
     def _schedules(self) -> list[tuple[Schedule, int]]:
-        pins, names = self.pins, _USUAL_SCHEDULES if self.observed else TRAITS
+        pins, names = self.pins, _USUAL_SCHEDULES if self.observed else tuple(TRAITS)
         # Such an engine recomputes equally many layers in each chunk.
         alike = self.setting.engine.recomputes == "same" and not self.observed
         redone = pins.recompute if alike and isinstance(pins.recompute, int) else 0
