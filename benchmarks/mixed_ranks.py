@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from meshfit.model.source import load_model
-from meshfit.runtime import inputs
 from meshfit.runtime.checkpoints.manifest import Position
+from meshfit.runtime.data import inputs
+from meshfit.runtime.ranks.world import join
 from meshfit.runtime.run import Request, Run
 from meshfit.runtime.trainer import Trainer
-from meshfit.runtime.world import join
 from meshfit.training.plan_file import load_plan
 
 

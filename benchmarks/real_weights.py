@@ -19,14 +19,14 @@ import transformers
 
 from meshfit.hardware.local import local_clusters
 from meshfit.model.source import load_model, model_folder
-from meshfit.runtime import probe
 from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.data.prepare import Encoding, prepare_corpus
 from meshfit.runtime.data.sources import find_source
-from meshfit.runtime.launch import launch
-from meshfit.runtime.model import read_config
+from meshfit.runtime.huggingface.weights import load_weights, weight_files
+from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.parallel.mesh import Mesh
-from meshfit.runtime.weights import load_weights, weight_files
+from meshfit.runtime.probing import probe
+from meshfit.runtime.ranks.launch import launch
 from meshfit.runtime.worker import Worker
 from meshfit.training.job import Job
 from meshfit.training.plan import Plan, Stage

@@ -17,10 +17,12 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import faults, tiny
 
 from meshfit import runtime
-from meshfit.runtime import loop, monitor, session, stopwatch, trainer
+from meshfit.runtime import loop, session, trainer
 from meshfit.runtime.checkpoints.manifest import Manifest
 from meshfit.runtime.checkpoints.saver import Saver, Shelf
-from meshfit.runtime.launch import launch
+from meshfit.runtime.folder import monitor
+from meshfit.runtime.ranks import stopwatch
+from meshfit.runtime.ranks.launch import launch
 from meshfit.runtime.run import Request
 from meshfit.units import GIB
 

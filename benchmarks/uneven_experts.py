@@ -30,12 +30,13 @@ from support.testbed import Bed, Node, mixed_hardware
 
 from meshfit.cli.main import main as meshfit
 from meshfit.model.source import load_model
-from meshfit.runtime import probe
-from meshfit.runtime.model import read_config
+from meshfit.runtime.huggingface.weights import load_weights, weight_files
+from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.parallel.mesh import Mesh
-from meshfit.runtime.weights import load_weights, weight_files
+from meshfit.runtime.probing import probe
+from meshfit.runtime.ranks.fork_server import started_by_torchrun
+from meshfit.runtime.ranks.world import World, join
 from meshfit.runtime.worker import Worker
-from meshfit.runtime.world import World, join, started_by_torchrun
 from meshfit.units import MIB
 
 # The quotas leave room on two cores, or the system's own work would eat into them.

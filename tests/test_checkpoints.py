@@ -19,7 +19,7 @@ from support import cli, parity, reference, saving, tiny, uneven
 from support.layouts import pinned
 
 from meshfit.errors import RunError
-from meshfit.runtime import export, session
+from meshfit.runtime import session
 from meshfit.runtime.checkpoints import direct_file, planners
 from meshfit.runtime.checkpoints.keeper import interval_s
 from meshfit.runtime.checkpoints.manifest import (
@@ -29,7 +29,8 @@ from meshfit.runtime.checkpoints.manifest import (
     saved_steps,
 )
 from meshfit.runtime.checkpoints.snapshot import Snapshot
-from meshfit.runtime.cut import Box
+from meshfit.runtime.huggingface import export
+from meshfit.runtime.states.cut import Box
 from meshfit.training.plan_file import load_plan
 from meshfit.training.price.prediction import predict
 from meshfit.training.recipe import step_samples

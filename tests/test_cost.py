@@ -12,11 +12,11 @@ from meshfit.cost import tiles
 from meshfit.cost.profile import shipped_profile
 from meshfit.hardware.shorthand import parse_shorthand
 from meshfit.model.source import catalogue, load_model
-from meshfit.runtime.batch import Batch
-from meshfit.runtime.model import UnitModel
+from meshfit.runtime.data.batch import Batch
+from meshfit.runtime.models.tape import Tape
+from meshfit.runtime.models.unit_model import UnitModel
 from meshfit.runtime.parallel.context import ContextAxis
 from meshfit.runtime.parallel.group import Group
-from meshfit.runtime.tape import Tape
 from meshfit.training.job import Load, Sample
 from meshfit.training.layout import Split
 from meshfit.training.price.plan_time import price_step

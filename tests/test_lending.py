@@ -12,8 +12,8 @@ from support import cli, crowded, division, parity, ranks, reference, tiny
 from support.division_cases import CROWDED
 from support.layouts import EXPERT_FAMILIES, assert_ran, pinned, random_layout
 
-from meshfit.runtime import checking
-from meshfit.runtime.launch import launch
+from meshfit.runtime.checks import gradients
+from meshfit.runtime.ranks.launch import launch
 
 matrix = partial(pytest.param, marks=pytest.mark.matrix)
 
@@ -132,7 +132,7 @@ def test_meshfit_check_notices_gradients_that_never_come_home(monkeypatch, tiny_
     def broken(work, *rest):
         return launch(partial(ranks.check_without_the_borrowers_gradients, work), *rest)
 
-    monkeypatch.setattr(checking, "launch", broken)
+    monkeypatch.setattr(gradients, "launch", broken)
     result = cli.meshfit("check", tiny_model("mixtral"), "--nproc", 2, "--lend-experts", "--json")
     result.assert_refused("experts.", "lent experts", status=1)
     (found,) = json.loads(result.out)["checks"]

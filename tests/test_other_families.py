@@ -14,10 +14,11 @@ import meshfit
 from meshfit.errors import MeshfitError
 from meshfit.model.families import FAMILIES
 from meshfit.model.source import read_config_file
-from meshfit.runtime import admission, find_reader
-from meshfit.runtime.disk_names import published_tensors
-from meshfit.runtime.model import read_config
-from meshfit.runtime.shrink import random_model, shrunk_config
+from meshfit.runtime import find_reader
+from meshfit.runtime.huggingface.disk_names import published_tensors
+from meshfit.runtime.models import admission
+from meshfit.runtime.models.shrink import random_model, shrunk_config
+from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.trial.verdict import find_lacks
 
 VOCAB = 251
@@ -244,7 +245,7 @@ def test_a_model_that_cannot_be_taken_apart(tmp_path):
     """Cohere, with its logit scale hidden, stands for a family whose head meshfit gets wrong."""
     model = saved(tmp_path, "cohere")
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
-    with mock.patch("meshfit.runtime.model.UnitModel._setting", return_value=None):
+    with mock.patch("meshfit.runtime.models.unit_model.UnitModel._setting", return_value=None):
         for flags in ({"pp": 2}, {"dp": 2, "zero": 2}, {"recompute": "full"}):
             with pytest.raises(MeshfitError, match="takes --dp and --zero 1"):
                 parity.run(model, data, tmp_path / "out", **flags)

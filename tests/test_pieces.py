@@ -15,12 +15,12 @@ from meshfit.errors import RunError
 from meshfit.runtime.attention import kernels, tiles
 from meshfit.runtime.attention.ring import Ring
 from meshfit.runtime.attention.rule import Rule
-from meshfit.runtime.cut import Box, Cut, among
-from meshfit.runtime.matmuls import Matmuls
+from meshfit.runtime.models.matmuls import Matmuls
+from meshfit.runtime.models.tape import Tape
 from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.parallel.mesh import _new_group, groups_of
-from meshfit.runtime.tape import Tape
-from meshfit.runtime.world import TIMEOUT
+from meshfit.runtime.ranks.world import TIMEOUT
+from meshfit.runtime.states.cut import Box, Cut, among
 from meshfit.training import schedule, transfers
 from meshfit.training.hand import zigzag
 from meshfit.training.schedule import Do, Op

@@ -12,9 +12,9 @@ from support import parity, ranks, reference, tiny, uneven
 
 from meshfit.errors import RunError
 from meshfit.runtime import session
-from meshfit.runtime.cut import boxes
-from meshfit.runtime.launch import launch
-from meshfit.runtime.loss import Gradients, Head, cross_entropy_sum
+from meshfit.runtime.models.loss import Gradients, Head, cross_entropy_sum
+from meshfit.runtime.ranks.launch import launch
+from meshfit.runtime.states.cut import boxes
 from meshfit.training.price.prediction import predict
 
 

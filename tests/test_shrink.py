@@ -9,7 +9,7 @@ from support.parity import relative_errors
 
 from meshfit.errors import MeshfitError
 from meshfit.model.source import catalogue
-from meshfit.runtime.shrink import random_model, shrunk_config
+from meshfit.runtime.models.shrink import random_model, shrunk_config
 
 DEEPSEEK = "deepseek-ai/DeepSeek-V3"
 LLAMA = "meta-llama/Llama-3.1-405B"

@@ -14,7 +14,7 @@ from meshfit.model.source import load_model
 from meshfit.report.model import model_json
 from meshfit.report.plans import study_json
 from meshfit.runtime import find_prober, find_reader, read_lengths
-from meshfit.runtime.disk_room import with_the_disk_at
+from meshfit.runtime.folder.disk_room import with_the_disk_at
 from meshfit.training.engine import MESHFIT, OTHER, Engine, Option, engine_names, find_engine
 from meshfit.training.features import RUNTIME, computes_in
 from meshfit.training.job import Job, Method, Pins, default_precision

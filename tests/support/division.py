@@ -14,13 +14,13 @@ from torch.profiler import record_function
 
 from meshfit.hardware.local import local_clusters
 from meshfit.model.source import load_model
-from meshfit.runtime import inputs
-from meshfit.runtime.launch import launch
+from meshfit.runtime.data import inputs
+from meshfit.runtime.huggingface.weights import weight_files
 from meshfit.runtime.parallel.mesh import groups_of
-from meshfit.runtime.probe import untimed_prober
+from meshfit.runtime.probing.probe import untimed_prober
+from meshfit.runtime.ranks.launch import launch
 from meshfit.runtime.run import Request, Run
 from meshfit.runtime.trainer import Trainer
-from meshfit.runtime.weights import weight_files
 from meshfit.training.price.crowding import crowd_of
 from meshfit.training.price.prediction import predict
 from meshfit.training.price.replay import redone_matmuls

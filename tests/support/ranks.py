@@ -5,12 +5,12 @@ import itertools
 
 import torch
 
-from meshfit.runtime import export
+from meshfit.runtime.huggingface import export
 from meshfit.runtime.loop import train_rank
 from meshfit.runtime.parallel import group
 from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.parallel.lending import Loans
-from meshfit.runtime.store import StateStore
+from meshfit.runtime.states.store import StateStore
 from meshfit.runtime.trainer import Trainer
 
 

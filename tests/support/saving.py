@@ -8,8 +8,8 @@ from meshfit.runtime.checkpoints import planners, storage
 from meshfit.runtime.checkpoints.keeper import Keeper
 from meshfit.runtime.checkpoints.loading import load_newest
 from meshfit.runtime.checkpoints.saver import Saver, Shelf
+from meshfit.runtime.folder.run_folder import RunFolder
 from meshfit.runtime.loop import train_rank
-from meshfit.runtime.run_folder import RunFolder
 from meshfit.runtime.trainer import Trainer
 
 

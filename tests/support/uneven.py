@@ -4,7 +4,7 @@ import itertools
 
 from meshfit.hardware.local import local_clusters
 from meshfit.model.source import load_model
-from meshfit.runtime.probe import untimed_prober
+from meshfit.runtime.probing.probe import untimed_prober
 from meshfit.training.job import Job
 from meshfit.training.plan import Plan, Pool, SampleTime, Stage
 from meshfit.training.plan_file import save_plan

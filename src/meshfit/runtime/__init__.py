@@ -1,7 +1,6 @@
 """Executes plans. The only package that imports torch or transformers."""
 
 import importlib.util
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,15 @@ from meshfit.hardware.surveyed import Probed
 from meshfit.model.architecture import Architecture
 from meshfit.model.config import Config
 from meshfit.model.families import Reader
-from meshfit.runtime.run import CheckRequest, DryRun, Event, LayoutRequest, Outcome, Parity, Request
+from meshfit.runtime.run import (
+    CheckRequest,
+    DryRun,
+    Emit,
+    LayoutRequest,
+    Outcome,
+    Parity,
+    Request,
+)
 from meshfit.training.job import Lengths
 
 _TRAIN_PACKAGES = ("torch", "transformers")
@@ -23,7 +30,7 @@ def find_prober() -> Prober | None:
     """What times this machine, or None without torch."""
     if importlib.util.find_spec("torch") is None:
         return None
-    from meshfit.runtime.probe import local_prober
+    from meshfit.runtime.probing.probe import local_prober
 
     return local_prober()
 
@@ -49,18 +56,16 @@ def _missing_packages() -> list[str]:
     return [name for name in _TRAIN_PACKAGES if importlib.util.find_spec(name) is None]
 
 
-def probe_hardware(
-    nproc: int | None, folder: Path, timeout_s: float, emit: Callable[[Event], None]
-) -> Probed | None:
+def probe_hardware(nproc: int | None, folder: Path, timeout_s: float, emit: Emit) -> Probed | None:
     """Under torchrun, only rank 0 emits events and has a result."""
     if importlib.util.find_spec("torch") is None:
         raise MeshfitError(f"Probing needs torch. {_INSTALL}")
-    from meshfit.runtime.probe import probe
+    from meshfit.runtime.probing.probe import probe
 
     return probe(nproc, folder, timeout_s, emit)
 
 
-def train(request: Request, emit: Callable[[Event], None]) -> Outcome | None:
+def train(request: Request, emit: Emit) -> Outcome | None:
     """Under torchrun, only rank 0 emits events and has an outcome. The same goes for `check`."""
     _prepare(starts_ranks=True)
     from meshfit.runtime import session
@@ -68,44 +73,43 @@ def train(request: Request, emit: Callable[[Event], None]) -> Outcome | None:
     return session.train(request, emit)
 
 
-def check(request: CheckRequest, emit: Callable[[Event], None]) -> list[Parity] | None:
+def check(request: CheckRequest, emit: Emit) -> list[Parity] | None:
     _prepare(starts_ranks=True)
-    from meshfit.runtime import checking
+    from meshfit.runtime.checks import gradients
 
-    return checking.check(request, emit)
+    return gradients.check(request, emit)
 
 
 def export_checkpoint(path: Path, output: Path | None, dtype: str | None) -> tuple[Path, list[str]]:
     """Gives the checkpoint that was written as a Hugging Face model, and notes."""
     _prepare(starts_ranks=False)
-    from meshfit.runtime.conversion import convert
+    from meshfit.runtime.huggingface.conversion import convert
 
     return convert(path, output, dtype)
 
 
-def dry_run(request: LayoutRequest, emit: Callable[[Event], None]) -> DryRun:
+def dry_run(request: LayoutRequest, emit: Emit) -> DryRun:
     _prepare(starts_ranks=False)
-    from meshfit.runtime import rehearsal
+    from meshfit.runtime.checks import dry_run as dry
 
-    return rehearsal.dry_run(request, emit)
+    return dry.dry_run(request, emit)
 
 
 def _prepare(starts_ranks: bool) -> None:
     if missing := _missing_packages():
         raise MeshfitError(f"Training needs {' and '.join(missing)}. {_INSTALL}")
-    from meshfit.runtime.launch import preload
-    from meshfit.runtime.world import started_by_torchrun
+    from meshfit.runtime.ranks.fork_server import preload, started_by_torchrun
 
     # The ranks' imports overlap our own, and reading the data.
     if starts_ranks and not started_by_torchrun():
         preload(training=True)
     if starts_ranks:
-        importlib.import_module("meshfit.runtime.without_torchao")
+        importlib.import_module("meshfit.runtime.ranks.without_torchao")
 
 
 def read_lengths(model: str, vocab: int, data: str, seq_len: int, **flags: Any) -> Lengths:
     """Of the data's samples, tokenised as `train` would, into the same cache."""
     _prepare(starts_ranks=False)
-    from meshfit.runtime import inputs
+    from meshfit.runtime.data import inputs
 
     return inputs.lengths_of(Request(model=model, data=data, out=Path(), **flags), vocab, seq_len)

@@ -11,19 +11,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshfit.runtime.batch import Batch
-from meshfit.runtime.heap import Trimmer
-from meshfit.runtime.loss import Gradients, cross_entropy_sum
-from meshfit.runtime.matmuls import Addition
-from meshfit.runtime.model import BlockCall
-from meshfit.runtime.opaque_model import OpaqueModel
+from meshfit.runtime.data.batch import Batch
+from meshfit.runtime.models.loss import Gradients, cross_entropy_sum
+from meshfit.runtime.models.matmuls import Addition
+from meshfit.runtime.models.opaque_model import OpaqueModel
+from meshfit.runtime.models.rank_model import RankModel
+from meshfit.runtime.models.tape import Kept
+from meshfit.runtime.models.unit_model import BlockCall
 from meshfit.runtime.parallel.group import Wait
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.parallel.pipeline import Neighbours
-from meshfit.runtime.rank_model import RankModel
+from meshfit.runtime.ranks.heap import Trimmer
 from meshfit.runtime.states.flat import TrainedState
-from meshfit.runtime.store import StateStore
-from meshfit.runtime.tape import Kept
+from meshfit.runtime.states.store import StateStore
 from meshfit.runtime.tiers.stash import Packed, Parcel, Stash, hollow
 from meshfit.training.plan import EMBEDDING, Plan
 from meshfit.training.price.setting import Setting
@@ -211,7 +211,9 @@ class Executor:
                 for each in (head.weight, head.bias)
             )
             gradients = Gradients(scale, torch.empty_like(inputs), *totals)
-        loss = cross_entropy_sum(inputs, head, flow.batch.targets, self._chunk_tokens, gradients, self._compiles)
+        loss = cross_entropy_sum(
+            inputs, head, flow.batch.targets, self._chunk_tokens, gradients, self._compiles
+        )
         if gradients is not None:
             self._backpropagate(flow, self._head, inputs, gradients.hidden, hidden)
         return loss

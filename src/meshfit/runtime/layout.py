@@ -21,8 +21,8 @@ from meshfit.hardware.local import (
 from meshfit.hardware.source import is_local, load_clusters
 from meshfit.hardware.survey import Seat
 from meshfit.model.architecture import Architecture
+from meshfit.runtime.ranks.fork_server import started_by_torchrun
 from meshfit.runtime.run import LayoutRequest
-from meshfit.runtime.world import started_by_torchrun
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT
 from meshfit.training.job import Job, Lengths, Method, Pins, default_precision

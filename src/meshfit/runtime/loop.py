@@ -10,21 +10,21 @@ import torch.distributed as dist
 
 from meshfit.diagnosis.events import Kind
 from meshfit.errors import RunError
-from meshfit.runtime import heap
 from meshfit.runtime.checkpoints.keeper import Keeper
 from meshfit.runtime.checkpoints.loading import load_newest
 from meshfit.runtime.checkpoints.manifest import Manifest, Position, checkpoint_path
 from meshfit.runtime.checkpoints.saver import Saver, Shelf
 from meshfit.runtime.data.corpus import Corpus
-from meshfit.runtime.export import export_adapters, export_model, model_files
-from meshfit.runtime.identity import identity, same_order
-from meshfit.runtime.metrics_log import MetricsLog
-from meshfit.runtime.monitor import Monitor
-from meshfit.runtime.pulse import PATIENCE_S
-from meshfit.runtime.run import Event, Note, Resumed, Run, Status, StepRecord
-from meshfit.runtime.run_folder import RunFolder
+from meshfit.runtime.folder.identity import identity, same_order
+from meshfit.runtime.folder.metrics_log import MetricsLog
+from meshfit.runtime.folder.monitor import Monitor
+from meshfit.runtime.folder.run_folder import RunFolder
+from meshfit.runtime.huggingface.export import export_adapters, export_model, model_files
+from meshfit.runtime.ranks import heap
+from meshfit.runtime.ranks.pulse import PATIENCE_S
+from meshfit.runtime.ranks.world import World
+from meshfit.runtime.run import Emit, Note, Resumed, Run, Status, StepRecord
 from meshfit.runtime.trainer import NotFiniteError, Trainer
-from meshfit.runtime.world import World
 from meshfit.units import plural
 
 # Without --hang-timeout. The first step also connects the ranks, and loads kernels.
@@ -43,7 +43,7 @@ class _Word(NamedTuple):
     tests_links: float
 
 
-def train_rank(run: Run, world: World, emit: Callable[[Event], None]) -> int:
+def train_rank(run: Run, world: World, emit: Emit) -> int:
     """Gives the step that the run went on from."""
     request, folder = run.request, RunFolder(run.request.out)
     world.pulse.silence_s = request.hang_timeout or world.pulse.silence_s
@@ -69,7 +69,7 @@ def train_rank(run: Run, world: World, emit: Callable[[Event], None]) -> int:
 
 
 class _Loop:
-    def __init__(self, run: Run, world: World, emit: Callable[[Event], None]) -> None:
+    def __init__(self, run: Run, world: World, emit: Emit) -> None:
         self._run, self._world, self._emit = run, world, emit
         self._folder = folder = RunFolder(run.request.out)
         world.pulse.begin("loading the weights")

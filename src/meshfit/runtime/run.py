@@ -1,5 +1,6 @@
 """What the user asks for, what the ranks are given, and what they report back."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -121,6 +122,7 @@ class StepRecord(Value):
 
 
 Event = Status | Note | Started | Resumed | StepRecord
+Emit = Callable[[Event], None]
 
 
 class Outcome(NamedTuple):

@@ -11,26 +11,26 @@ from meshfit.hardware.local import Prober
 from meshfit.hardware.source import is_local
 from meshfit.hardware.survey import Seat
 from meshfit.model.source import config_path
-from meshfit.runtime import elastic, probe
-from meshfit.runtime import inputs as run_inputs
-from meshfit.runtime.admission import admit
 from meshfit.runtime.checkpoints.manifest import saved_steps
-from meshfit.runtime.compiling import with_compiling
+from meshfit.runtime.data import inputs as run_inputs
 from meshfit.runtime.data.corpus import read_summary
-from meshfit.runtime.disk_room import check_room, is_in_memory, with_the_disk_at
-from meshfit.runtime.identity import identity, same_order
-from meshfit.runtime.launch import launch
+from meshfit.runtime.folder import restarts
+from meshfit.runtime.folder.disk_room import check_room, is_in_memory, with_the_disk_at
+from meshfit.runtime.folder.identity import identity, same_order
+from meshfit.runtime.folder.run_folder import RunFolder
 from meshfit.runtime.layout import Layout, stated_hosts
 from meshfit.runtime.loop import train_rank
-from meshfit.runtime.run import Event, Inputs, Note, Outcome, Request, Run, Started, Status
-from meshfit.runtime.run_folder import RunFolder
-from meshfit.runtime.world import World, join, started_by_torchrun
+from meshfit.runtime.models.admission import admit
+from meshfit.runtime.models.compiling import with_compiling
+from meshfit.runtime.probing import probe
+from meshfit.runtime.ranks.fork_server import started_by_torchrun
+from meshfit.runtime.ranks.launch import launch
+from meshfit.runtime.ranks.world import World, join
+from meshfit.runtime.run import Emit, Inputs, Note, Outcome, Request, Run, Started, Status
 from meshfit.training.plan_file import save_plan
 from meshfit.training.price.prediction import Prediction
 from meshfit.training.recipe import FORWARD_ONLY_LR
 from meshfit.units import ceil_div
-
-Emit = Callable[[Event], None]
 
 _LOCK_WAIT_S = 120  # After a restart, for a rank 0 that was cut off to give up.
 
@@ -85,8 +85,8 @@ def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | Non
         raise MeshfitError(f"{source} differs between the nodes. Give each the same file.")
     if len(set(world.collect(read_summary(inputs.corpus).digest))) > 1:
         raise MeshfitError(f"{request.data} differs between the nodes. Give each the same data.")
-    seats, agents = probe.take_seats(world), world.collect(elastic.own_agent())
-    restarted = world.on_first(lambda: elastic.is_restart(folder, agents))
+    seats, agents = probe.take_seats(world), world.collect(restarts.own_agent())
+    restarted = world.on_first(lambda: restarts.is_restart(folder, agents))
     plan = partial(_plan_in_world, request, world, seats, inputs, emit)
     prediction = _adapting(plan, layout, emit) if restarted else plan(layout)
     fetched = world.together(lambda: run_inputs.with_weights(request, inputs, emit))
@@ -98,7 +98,7 @@ def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | Non
                 f"--out {request.out} is not the same folder on every node. Put it on a shared "
                 "file system."
             )
-        world.on_first(lambda: elastic.record_agents(folder, agents))
+        world.on_first(lambda: restarts.record_agents(folder, agents))
         done = train_rank(run._replace(inputs=fetched), world, emit)
         return None if world.rank else Outcome(run.plan, folder.records(), done, folder.model)
 
@@ -154,7 +154,7 @@ def _choose(
     request: Request, layout: Layout, inputs: Inputs, clusters: Sequence[Cluster], emit: Emit
 ) -> Prediction:
     if not layout.given:
-        clusters = elastic.allowing_for_slow_devices(clusters, RunFolder(request.out), emit)
+        clusters = restarts.allowing_for_slow_devices(clusters, RunFolder(request.out), emit)
     corpus = read_summary(inputs.corpus)
     choose = partial(layout.choose, corpus.lengths)
     if request.cluster and not is_local(request.cluster):

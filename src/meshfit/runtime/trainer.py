@@ -9,18 +9,19 @@ import torch
 
 from meshfit.diagnosis.timings import BLOCKED, COLUMNS
 from meshfit.errors import RunError
-from meshfit.runtime import heap, optimizer, process
 from meshfit.runtime.checkpoints.manifest import Position
 from meshfit.runtime.data.corpus import Corpus
-from meshfit.runtime.model import read_config
+from meshfit.runtime.huggingface.weights import initialise_weights, load_weights
+from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.parallel.expert import Tally
 from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.ranks import heap, process
+from meshfit.runtime.ranks.stopwatch import Stopwatch
+from meshfit.runtime.ranks.world import World
 from meshfit.runtime.run import Run, StepRecord
-from meshfit.runtime.stopwatch import Stopwatch
+from meshfit.runtime.states import optimizer
 from meshfit.runtime.tiers.memory import TierMemory
-from meshfit.runtime.weights import initialise_weights, load_weights
 from meshfit.runtime.worker import Worker
-from meshfit.runtime.world import World
 from meshfit.training.job import Sample
 from meshfit.training.price.plan_time import Expected, expected_step
 from meshfit.training.price.prediction import predict

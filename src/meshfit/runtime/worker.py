@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshfit.runtime.adapters import Adapters
-from meshfit.runtime.batch import Array, Batch
+from meshfit.runtime.data.batch import Array, Batch
 from meshfit.runtime.data.corpus import Corpus
+from meshfit.runtime.data.step_batches import step_batches
 from meshfit.runtime.executor import Executor
-from meshfit.runtime.matmuls import PLAIN, fp8_products
-from meshfit.runtime.model import DTYPES
-from meshfit.runtime.optimizer import own_squared_norm
+from meshfit.runtime.models.adapters import Adapters
+from meshfit.runtime.models.build import build_model
+from meshfit.runtime.models.matmuls import PLAIN, fp8_products
+from meshfit.runtime.models.rank_model import RankModel
+from meshfit.runtime.models.unit_model import DTYPES
 from meshfit.runtime.parallel.expert import terms_of
 from meshfit.runtime.parallel.mesh import Mesh
-from meshfit.runtime.rank_model import RankModel
-from meshfit.runtime.step_batches import step_batches
-from meshfit.runtime.store import StateStore
+from meshfit.runtime.states.optimizer import own_squared_norm
+from meshfit.runtime.states.store import StateStore
 from meshfit.runtime.tiers.memory import TierMemory
-from meshfit.runtime.ways import build_model
 from meshfit.training import schedule, transfers
 from meshfit.training.job import Sample
 from meshfit.training.plan import Plan

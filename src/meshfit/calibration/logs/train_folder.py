@@ -10,7 +10,7 @@ from meshfit.calibration.rows import Logged
 from meshfit.calibration.training.runs import COLUMNS, TrainingRun
 from meshfit.errors import MeshfitError
 from meshfit.files import read_json
-from meshfit.runtime.metrics_log import read_records
+from meshfit.runtime.folder.metrics_log import read_records
 from meshfit.training.plan_file import load_plan
 from meshfit.training.price.prediction import predict
 

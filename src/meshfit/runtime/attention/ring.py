@@ -13,9 +13,9 @@ from torch import Tensor
 from meshfit.runtime.attention import kernels
 from meshfit.runtime.attention.rule import Rule
 from meshfit.runtime.attention.tiles import Tile, held_tokens, tiles
-from meshfit.runtime.function import Function
+from meshfit.runtime.models.function import Function
+from meshfit.runtime.models.tape import Tape
 from meshfit.runtime.parallel.group import Group, Wait, nothing_to_wait_for
-from meshfit.runtime.tape import Tape
 
 
 class Ring(NamedTuple):

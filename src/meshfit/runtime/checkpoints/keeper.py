@@ -11,7 +11,7 @@ from meshfit.errors import RunError
 from meshfit.hardware.detect import cgroup_memory_bytes
 from meshfit.runtime.checkpoints.manifest import Manifest, checkpoint_path
 from meshfit.runtime.checkpoints.saver import Saved, Saver
-from meshfit.runtime.pulse import PATIENCE_S
+from meshfit.runtime.ranks.pulse import PATIENCE_S
 from meshfit.training.price.outlook import DEVICE_MTBF_HOURS
 from meshfit.training.price.prediction import Prediction
 from meshfit.units import GIB, SECONDS_PER_HOUR

@@ -21,10 +21,10 @@ from meshfit.runtime.checkpoints.manifest import (
 )
 from meshfit.runtime.checkpoints.planners import LoadPlanner, Shards
 from meshfit.runtime.checkpoints.storage import Reader, first_cause
-from meshfit.runtime.cut import Box
+from meshfit.runtime.ranks.world import World
+from meshfit.runtime.states.cut import Box
 from meshfit.runtime.states.flat import WEIGHTS
-from meshfit.runtime.store import StateStore
-from meshfit.runtime.world import World
+from meshfit.runtime.states.store import StateStore
 
 
 def load_newest(

@@ -29,9 +29,9 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from meshfit.errors import MeshfitError
 from meshfit.runtime.checkpoints.manifest import DamagedError
-from meshfit.runtime.cut import Box, boxes
+from meshfit.runtime.states.cut import Box, boxes
 from meshfit.runtime.states.flat import WEIGHTS
-from meshfit.runtime.store import StateStore
+from meshfit.runtime.states.store import StateStore
 from meshfit.units import MIB
 
 # A piece is checked whole, so this bounds the memory that reading any part of one takes.

@@ -19,9 +19,9 @@ from meshfit.runtime.checkpoints.manifest import Manifest, checkpoint_path, publ
 from meshfit.runtime.checkpoints.planners import SavePlanner, Shards
 from meshfit.runtime.checkpoints.snapshot import Snapshot
 from meshfit.runtime.checkpoints.storage import INDEX, Writer, first_cause
-from meshfit.runtime.process import synchronize
-from meshfit.runtime.store import StateStore
-from meshfit.runtime.world import TIMEOUT, World
+from meshfit.runtime.ranks.process import synchronize
+from meshfit.runtime.ranks.world import TIMEOUT, World
+from meshfit.runtime.states.store import StateStore
 
 
 class Shelf(NamedTuple):

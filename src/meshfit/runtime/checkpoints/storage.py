@@ -32,7 +32,7 @@ from torch.futures import Future
 from meshfit.runtime.checkpoints.direct_file import DirectFile
 from meshfit.runtime.checkpoints.manifest import DamagedError, Manifest, read_file, unreadable
 from meshfit.runtime.checkpoints.snapshot import Snapshot
-from meshfit.runtime.cut import Box
+from meshfit.runtime.states.cut import Box
 
 try:
     from zlib_ng.zlib_ng import crc32  # The same sum, ten times as fast.

@@ -12,11 +12,11 @@ from torch.nn import functional
 from meshfit.runtime.attention.causal import causal_attention, is_plainly_causal
 from meshfit.runtime.attention.ring import Ring
 from meshfit.runtime.attention.rule import Rule
-from meshfit.runtime.batch import Batch
+from meshfit.runtime.data.batch import Batch
+from meshfit.runtime.models.tape import Tape
 from meshfit.runtime.parallel.exchange import dealing
 from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.parallel.mesh import Mesh
-from meshfit.runtime.tape import Tape
 from meshfit.units import even_runs
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshfit.runtime.cut import Shared
 from meshfit.runtime.parallel.group import Group
+from meshfit.runtime.states.cut import Shared
 
 
 class Replicas(NamedTuple):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from meshfit.runtime.function import Function
+from meshfit.runtime.models.function import Function
 from meshfit.runtime.parallel.group import Group
 
 

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from meshfit.runtime.compiling import uncompiled
-from meshfit.runtime.cut import Cut
-from meshfit.runtime.matmuls import Matmuls, adapters_of
-from meshfit.runtime.model import UnitModel
+from meshfit.runtime.models.compiling import uncompiled
+from meshfit.runtime.models.matmuls import Matmuls, adapters_of
+from meshfit.runtime.models.unit_model import UnitModel
 from meshfit.runtime.parallel.exchange import Exchange, dealing, gathering, reordering
 from meshfit.runtime.parallel.lending import Loans
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.parallel.seats import seat
 from meshfit.runtime.parallel.tensor import TensorAxis
+from meshfit.runtime.states.cut import Cut
 from meshfit.training.lending import Loan, Terms, plan_loans
 from meshfit.training.plan import Plan
 from meshfit.training.price.crowding import lending_terms

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfit.runtime.function import Function
-from meshfit.runtime.matmuls import Matmuls, add_grouped, grouped_product
+from meshfit.runtime.models.function import Function
+from meshfit.runtime.models.matmuls import Matmuls, add_grouped, grouped_product
 from meshfit.runtime.parallel.exchange import Exchange
 from meshfit.runtime.parallel.group import Group, Wait
 from meshfit.training.lending import Loan

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from meshfit.hardware.topology import needs_sockets
 from meshfit.runtime.parallel.data import Replicas
 from meshfit.runtime.parallel.group import Group
-from meshfit.runtime.stopwatch import Stopwatch
-from meshfit.runtime.world import TIMEOUT, World, socket_options
+from meshfit.runtime.ranks.stopwatch import Stopwatch
+from meshfit.runtime.ranks.world import TIMEOUT, World, socket_options
 from meshfit.training.assignment import row_runs
 from meshfit.training.plan import Plan, Stage
 from meshfit.training.transfers import Channel

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from meshfit.runtime.batch import Batch
+from meshfit.runtime.data.batch import Batch
 from meshfit.runtime.parallel.group import Wait
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.parallel.tensor import TensorAxis

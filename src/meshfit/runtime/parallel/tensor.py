@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshfit.runtime.compiling import uncompiled
-from meshfit.runtime.cut import Cut, among
-from meshfit.runtime.matmuls import Matmuls, output_dim
-from meshfit.runtime.model import UnitModel
+from meshfit.runtime.models.compiling import uncompiled
+from meshfit.runtime.models.matmuls import Matmuls, output_dim
+from meshfit.runtime.models.unit_model import UnitModel
 from meshfit.runtime.parallel.exchange import STAY, gathering, picking, summing
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.parallel.tensor_plan import Sublayer, split_sublayers
+from meshfit.runtime.states.cut import Cut, among
 from meshfit.units import even_runs
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from meshfit.runtime.matmuls import output_dim
+from meshfit.runtime.models.matmuls import output_dim
 
 # For the modules that a family's plan leaves out. A trial shows whether that splits them rightly.
 _USUAL_STYLES = {

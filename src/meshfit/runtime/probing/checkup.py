@@ -7,7 +7,7 @@ from meshfit.diagnosis.findings import is_slow
 from meshfit.diagnosis.timings import LinkRate
 from meshfit.runtime.probing.clock import shortest_test_s
 from meshfit.runtime.probing.transfers import transfers
-from meshfit.runtime.world import World
+from meshfit.runtime.ranks.world import World
 from meshfit.training.price.setting import Setting
 from meshfit.units import GB
 

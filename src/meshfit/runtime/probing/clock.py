@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from meshfit.hardware.detect import throttling_period_s
-from meshfit.runtime import process
-from meshfit.runtime.world import World
+from meshfit.runtime.ranks import process
+from meshfit.runtime.ranks.world import World
 
 Test = Callable[[], object]
 

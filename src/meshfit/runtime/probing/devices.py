@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from meshfit.cost.profile import shipped_profile
 from meshfit.hardware.device import Timing
-from meshfit.runtime.adamw import AdamState, adamw_step
 from meshfit.runtime.probing.clock import Test, samples_of, shortest_test_s, time_s
+from meshfit.runtime.ranks.world import World
+from meshfit.runtime.states.adamw import AdamState, adamw_step
 from meshfit.runtime.tiers.porter import Porter
-from meshfit.runtime.world import World
 from meshfit.training.price.tier_time import UPDATE_PASSES
 from meshfit.training.tiers import Staging
 from meshfit.units import GB, MIB, TFLOP

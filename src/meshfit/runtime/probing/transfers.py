@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from meshfit.runtime import process
 from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.probing.clock import repeated_s, time_s
-from meshfit.runtime.world import World
+from meshfit.runtime.ranks import process
+from meshfit.runtime.ranks.world import World
 from meshfit.units import GB, MIB
 
 # Two ranks that send to each other. The lanes of a job run together, and their rates add up.

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshfit.runtime.cut import Box, Cut, Shared
 from meshfit.runtime.parallel.data import Replicas
 from meshfit.runtime.parallel.group import Wait
+from meshfit.runtime.states.cut import Box, Cut, Shared
 from meshfit.runtime.tiers.memory import TierMemory
 from meshfit.units import MIB, ceil_div, even_runs
 

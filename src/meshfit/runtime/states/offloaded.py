@@ -11,10 +11,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfit.runtime.adamw import AdamState, Update, adamw_step
-from meshfit.runtime.cut import Cut
 from meshfit.runtime.parallel.data import Replicas, sum_shared
 from meshfit.runtime.parallel.group import Wait, nothing_to_wait_for
+from meshfit.runtime.states.adamw import AdamState, Update, adamw_step
+from meshfit.runtime.states.cut import Cut
 from meshfit.runtime.states.flat import TrainedState
 from meshfit.runtime.states.streamed import Berth, StreamedState
 from meshfit.runtime.tiers.porter import Jobs

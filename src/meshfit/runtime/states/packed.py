@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshfit.runtime.cut import Box, Cut
 from meshfit.runtime.parallel.data import Replicas
+from meshfit.runtime.states.cut import Box, Cut
 from meshfit.runtime.states.flat import ALIGNMENT, Place, Source, slice_edges
 from meshfit.runtime.states.streamed import Berth, StreamedState
 from meshfit.runtime.tiers.memory import TierMemory

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfit.runtime.cut import Cut
 from meshfit.runtime.parallel.data import Replicas
+from meshfit.runtime.states.cut import Cut
 from meshfit.runtime.states.flat import WEIGHTS
 from meshfit.runtime.states.streamed import Berth, StreamedState
 from meshfit.training.recipe import PERTURBATION, derived_seed

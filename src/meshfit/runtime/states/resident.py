@@ -15,9 +15,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from meshfit.runtime.cut import Cut
 from meshfit.runtime.parallel.data import Replicas, sum_shared
 from meshfit.runtime.parallel.group import Wait, nothing_to_wait_for
+from meshfit.runtime.states.cut import Cut
 from meshfit.runtime.states.flat import TrainedState
 
 

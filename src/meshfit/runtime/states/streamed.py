@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshfit.runtime.cut import Cut
 from meshfit.runtime.parallel.data import Replicas
 from meshfit.runtime.parallel.group import Wait, nothing_to_wait_for
+from meshfit.runtime.states.cut import Cut
 from meshfit.runtime.states.flat import FlatState
 from meshfit.runtime.tiers.memory import TierMemory
 from meshfit.runtime.tiers.porter import Jobs

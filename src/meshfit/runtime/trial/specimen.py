@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from meshfit.model.architecture import Lack
-from meshfit.runtime.batch import share_of
+from meshfit.runtime.data.batch import share_of
+from meshfit.runtime.models.build import in_units
+from meshfit.runtime.models.rank_model import RankModel
+from meshfit.runtime.models.shrink import random_model, shrunk_config
 from meshfit.runtime.parallel.mesh import Mesh
-from meshfit.runtime.rank_model import RankModel
-from meshfit.runtime.shrink import random_model, shrunk_config
 from meshfit.runtime.trial.step import Step
 from meshfit.runtime.trial.threads import on_threads
-from meshfit.runtime.ways import in_units
 from meshfit.training.plan import Stage
 
 # Shortest first, as dynamic rotary tables remember a longer one. The last two pass every window

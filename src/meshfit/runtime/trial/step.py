@@ -9,11 +9,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from meshfit.runtime.batch import Batch
-from meshfit.runtime.loss import Gradients, cross_entropy_sum
-from meshfit.runtime.matmuls import Addition
-from meshfit.runtime.model import BlockCall
-from meshfit.runtime.rank_model import RankModel
+from meshfit.runtime.data.batch import Batch
+from meshfit.runtime.models.loss import Gradients, cross_entropy_sum
+from meshfit.runtime.models.matmuls import Addition
+from meshfit.runtime.models.rank_model import RankModel
+from meshfit.runtime.models.unit_model import BlockCall
 
 
 class Step:

@@ -6,10 +6,10 @@ import torch
 import transformers
 
 from meshfit.model.architecture import Architecture, Lack
+from meshfit.runtime.models.build import in_units
 from meshfit.runtime.parallel.expert import holds_experts
 from meshfit.runtime.trial.specimen import Specimen
 from meshfit.runtime.unknown.model import offline_and_quiet
-from meshfit.runtime.ways import in_units
 
 _BY_DOCUMENT: tuple[Lack, ...] = ("tp", "cp", "packing")
 _EAGER: tuple[Lack, ...] = (*_BY_DOCUMENT, "fused_attention")

@@ -1,0 +1,1 @@
+"""`meshfit check`, and the dry run."""

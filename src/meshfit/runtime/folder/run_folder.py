@@ -1,0 +1,143 @@
+"""The `--out` folder. It belongs to one job, and no other job ever writes to it."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from meshfit.diagnosis.events import Kind, log_event
+from meshfit.diagnosis.run import EVENTS, TIMINGS
+from meshfit.errors import MeshfitError
+from meshfit.files import read_json, write_text
+from meshfit.runtime.checkpoints.manifest import (
+    DamagedError,
+    Manifest,
+    checkpoint_path,
+    read_manifest,
+    saved_steps,
+)
+from meshfit.runtime.folder.identity import Identity, differences, same_state
+from meshfit.runtime.folder.metrics_log import read_records
+from meshfit.runtime.run import StepRecord
+from meshfit.values import without_format
+
+FORMAT = 1
+_LOCK = ".lock"
+_ALWAYS = {"config", "weights", "data"}  # Of a job's keys.
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def job(self) -> Path:
+        return self.path / "job.json"
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def timings(self) -> Path:
+        return self.path / TIMINGS
+
+    @property
+    def agents(self) -> Path:
+        return self.path / ".agents"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def log(self, kind: Kind, text: str, ranks: Sequence[int] = ()) -> None:
+        log_event(self.path / EVENTS, kind, text, ranks)
+
+    def log_end(self, text: str, hanging: Sequence[int] | None = None) -> None:
+        self.log("stop" if hanging is None else "hang", text, hanging or ())
+
+    def records(self) -> list[StepRecord]:
+        return read_records(self.metrics)
+
+    def check_is_ours(self) -> None:
+        """Refuses a folder that holds something other than a run of meshfit."""
+        if self.path.exists() and not self.path.is_dir():
+            raise MeshfitError(f"--out {self.path} is a file. Give a new or empty folder.")
+        if self.path.is_dir() and not self.job.is_file() and not self.newest():
+            others = sorted(p.name for p in self.path.iterdir() if not p.name.startswith("."))
+            if others := [name for name in others if name != "lost+found"]:
+                raise MeshfitError(
+                    f"--out {self.path} already holds other files, such as {others[0]}, and is "
+                    "never overwritten. Give a new or empty folder."
+                )
+
+    @contextlib.contextmanager
+    def locked(self, wait_s: float = 0.0) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / _LOCK).acquire(timeout=wait_s)
+        except Timeout as error:
+            raise MeshfitError(
+                f"Another run is writing to {self.path}. Wait for it, or give another --out."
+            ) from error
+        except OSError as error:
+            raise MeshfitError(
+                f"Cannot write to --out {self.path}: {error.strerror}. Give another folder."
+            ) from error
+        with lock:
+            yield
+
+    def claim(self, identity: Identity, steps: int, accepts_changes: bool) -> list[str]:
+        """Takes the folder for this job, and gives the changes to it. Call it locked."""
+        self.check_is_ours()
+        done = max(saved_steps(self.checkpoints), default=0)
+        before = saved.job if (saved := self.newest()) else self._started_job()
+        # A job that never finished a step has nothing to lose.
+        begun = done or self.model.exists() or self.records()
+        changes = differences(before, identity) if before and begun else []
+        can_go_on = not (before and done) or same_state(before, identity)
+        if changes and not (accepts_changes and can_go_on):
+            message = (
+                f"--out {self.path} holds another job ({'; '.join(changes)}), and is never "
+                "overwritten. Repeat that job's command to resume it, or give another --out."
+            )
+            if can_go_on:
+                message += " To go on from its checkpoint with these changes, add --accept-changes."
+            raise MeshfitError(message)
+        if done > steps:
+            raise MeshfitError(
+                f"{self.path} is already at step {done}, beyond --steps {steps}. Raise --steps, "
+                "or give another --out."
+            )
+        if not done and self.model.exists():
+            raise MeshfitError(
+                f"{self.path} holds a finished model, but no checkpoint to go on from. Give "
+                "another --out."
+            )
+        write_text(self.job, json.dumps({"format": FORMAT, **identity}, indent=2) + "\n")
+        return changes
+
+    def newest(self) -> Manifest | None:
+        for step in reversed(saved_steps(self.checkpoints)):
+            with contextlib.suppress(DamagedError):
+                return read_manifest(checkpoint_path(self.checkpoints, step))
+        return None
+
+    def _started_job(self) -> Identity | None:
+        if not self.job.is_file():
+            return None
+        before = without_format(read_json(self.job), FORMAT, str(self.job))
+        if not before.keys() >= _ALWAYS:
+            raise MeshfitError(f"{self.job} is not meshfit's. Give another --out.")
+        return before

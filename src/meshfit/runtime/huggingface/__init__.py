@@ -1,0 +1,1 @@
+"""Weights to and from Hugging Face's files."""

@@ -1,0 +1,240 @@
+"""Writes a checkpoint as a Hugging Face model, a few rows of one tensor at a time.
+
+So the layout plays no part, and no rank holds more than those rows. The ranks share the files out.
+"""
+
+import copy
+import json
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+
+from meshfit.errors import MeshfitError, RunError
+from meshfit.files import open_text, partial_folder, publish_folder, start_folder
+from meshfit.runtime.checkpoints.loading import StoredWeights
+from meshfit.runtime.checkpoints.manifest import checked_manifest
+from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, copy_tokenizer, has_tokenizer
+from meshfit.runtime.folder.run_folder import RunFolder
+from meshfit.runtime.huggingface.adapter_export import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    MergedWeights,
+    adapter_config,
+    peft_tensors,
+)
+from meshfit.runtime.huggingface.disk_names import DiskTensor, published_tensors
+from meshfit.runtime.huggingface.weights import WeightReader
+from meshfit.runtime.models.adapters import Adapters
+from meshfit.runtime.models.unit_model import DTYPES, UnitModel
+from meshfit.runtime.ranks.world import World
+from meshfit.runtime.run import Run
+from meshfit.runtime.states.cut import Box
+from meshfit.units import GB, MIB
+from meshfit.values import Precision
+
+SHARD_BYTES = int(5 * GB)
+SLAB_VALUES = 4 * MIB
+CONFIG, PLAN, _GENERATION = "config.json", "plan.json", "generation_config.json"
+_TYPE_NAMES = {
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+}
+
+
+class _Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_disk: list[DiskTensor]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def model_files(run: Run, adapters: Adapters | None) -> dict[str, bytes]:
+    """What a checkpoint needs beside its tensors, to become a model anywhere."""
+    config, tokenizer = run.inputs.config, run.inputs.tokenizer
+    paths = {name: tokenizer / name for name in TOKENIZER_FILES} if tokenizer else {}
+    paths |= {CONFIG: config, _GENERATION: config.parent / _GENERATION}
+    paths[PLAN] = RunFolder(run.request.out).plan
+    files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    if adapters:
+        files[ADAPTER_CONFIG] = adapter_config(adapters, run.request.model)
+    return files
+
+
+def export_model(
+    checkpoint: Path,
+    model: UnitModel,
+    folder: Path,
+    precision: Precision,
+    world: World,
+    merged: tuple[Adapters, Sequence[Path]] | None = None,
+) -> None:
+    """Every rank must call this. `merged` are the checkpoint's adapters, and their base's files."""
+    dtype = DTYPES[precision]
+    left_out = merged[0].names if merged else ()
+    shards = _shards([entry for entry in _entries(model, dtype) if entry.name not in left_out])
+    names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
+    files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
+
+    def describe(partial: Path) -> None:
+        _write_settings(model, partial, dtype, checkpoint)
+        if len(files) > 1:
+            places = {t.name: name for name in files for e in files[name] for t in e.on_disk}
+            size = sum(entry.size_bytes for shard in shards for entry in shard)
+            index = {"metadata": {"total_size": size}, "weight_map": places}
+            (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    def write(partial: Path, stored: StoredWeights) -> None:
+        source: StoredWeights | MergedWeights = stored
+        if merged:
+            adapters, base = merged
+            source = MergedWeights(adapters, stored, WeightReader(model.config.model_type, base))
+        for name in list(files)[world.rank :: world.size]:
+            _write_shard(partial / name, files[name], source)
+
+    _publish(checkpoint, folder, world, describe, write if world.rank < len(files) else None)
+
+
+def export_adapters(
+    checkpoint: Path, adapters: Adapters, folder: Path, precision: Precision, world: World
+) -> None:
+    """Every rank must call this."""
+
+    def describe(partial: Path) -> None:
+        shutil.copyfile(checkpoint / ADAPTER_CONFIG, partial / ADAPTER_CONFIG)
+
+    def write(partial: Path, stored: StoredWeights) -> None:
+        tensors = {
+            name: each.to(DTYPES[precision]) for name, each in peft_tensors(adapters, stored)
+        }
+        (partial / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+
+    _publish(checkpoint, folder, world, describe, None if world.rank else write)
+
+
+def _publish(
+    checkpoint: Path,
+    folder: Path,
+    world: World,
+    describe: Callable[[Path], None],
+    write: Callable[[Path, StoredWeights], None] | None,
+) -> None:
+    """The first rank describes it, and then any may write tensors."""
+    partial = partial_folder(folder)
+
+    def start() -> None:
+        checked_manifest(checkpoint)
+        describe(start_folder(folder))
+        if has_tokenizer(checkpoint):
+            copy_tokenizer(checkpoint, partial)
+
+    def write_own() -> None:
+        if write:
+            with (stored := StoredWeights(checkpoint)).held_open():
+                write(partial, stored)
+
+    def finish() -> None:
+        _keep_additions(folder, partial)
+        publish_folder(folder)
+
+    def attempt(action: Callable[[], object]) -> None:
+        try:
+            action()
+        except OSError as error:
+            raise RunError(
+                f"Could not write {folder}: {error.strerror}. {checkpoint} is whole, so the same "
+                "command can try again."
+            ) from error
+
+    try:
+        world.on_first(lambda: attempt(start))
+        world.together(lambda: attempt(write_own))
+        world.on_first(lambda: attempt(finish))
+    except MeshfitError:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+def _keep_additions(old: Path, new: Path) -> None:
+    """What the user has put beside an earlier result, such as a model card."""
+    for path in old.iterdir() if old.is_dir() else ():
+        ours = path.match("*model*.safetensors*") or path.name in (CONFIG, ADAPTER_CONFIG)
+        if not (ours or (new / path.name).exists()):
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
+
+
+def _entries(model: UnitModel, dtype: torch.dtype) -> list[_Entry]:
+    """Constants keep their precision, since rounding a router's bias would change its choices."""
+    constants = model.constants(range(len(model.units)))
+    found = [(name, tuple(constant.shape), constant.dtype) for name, constant in constants.items()]
+    found += [(name, shape, dtype) for name, shape in model.shapes.items()]
+
+    def on_disk(name: str, shape: tuple[int, ...]) -> list[DiskTensor]:
+        published = published_tensors(model.config.model_type, name, shape)
+        return published or [DiskTensor.whole(name, shape)]
+
+    return [_Entry(name, shape, kind, on_disk(name, shape)) for name, shape, kind in found]
+
+
+def _shards(entries: Sequence[_Entry]) -> list[list[_Entry]]:
+    shards: list[list[_Entry]] = []
+    room = 0
+    for entry in entries:
+        if entry.size_bytes > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(entry)
+        room -= entry.size_bytes
+    return shards
+
+
+def _write_shard(
+    path: Path, entries: Sequence[_Entry], stored: StoredWeights | MergedWeights
+) -> None:
+    """Streams the file, since the safetensors library needs all of it in memory at once."""
+    with path.open("wb") as file:
+        file.write(_header(entries))
+        for name, shape, dtype, _ in entries:
+            for slab in Box.whole(shape).slabs(SLAB_VALUES // math.prod(shape[1:])):
+                values = stored.read(name, shape, slab, dtype)
+                file.write(values.view(-1).view(torch.uint8).numpy().data)
+
+
+def _header(entries: Sequence[_Entry]) -> bytes:
+    """Eight bytes of length, then a JSON table of types, shapes and byte ranges."""
+    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for _, _, dtype, tensors in entries:
+        for name, shape, _ in tensors:
+            stop = start + math.prod(shape) * dtype.itemsize
+            table[name] = {
+                "dtype": _TYPE_NAMES[dtype],
+                "shape": shape,
+                "data_offsets": [start, stop],
+            }
+            start = stop
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _write_settings(model: UnitModel, folder: Path, dtype: torch.dtype, checkpoint: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = dtype, [type(model.module).__name__]
+    # Both would describe files that this folder does not have.
+    for key in ("auto_map", "quantization_config"):
+        vars(config).pop(key, None)
+    config.save_pretrained(folder)
+    if (generation := checkpoint / _GENERATION).is_file():
+        with open_text(generation) as file:
+            (folder / generation.name).write_text(file.read(), encoding="utf-8")

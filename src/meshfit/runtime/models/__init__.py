@@ -1,0 +1,1 @@
+"""transformers' models, taken apart into units that one rank computes."""

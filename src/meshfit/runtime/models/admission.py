@@ -1,0 +1,71 @@
+"""Reads the model that is to be trained, and settles what the runtime can do with it."""
+
+from pathlib import Path
+
+from meshfit.errors import MeshfitError
+from meshfit.model.architecture import Architecture
+from meshfit.model.config import Config
+from meshfit.model.source import read_config_file
+from meshfit.runtime.models.unit_model import read_config
+from meshfit.runtime.run import Emit, Event, Note, Status
+from meshfit.runtime.trial.verdict import balances_rightly, find_lacks
+from meshfit.runtime.unknown.model import language_config, offline_and_quiet, read_model
+from meshfit.runtime.unknown.outline import outline
+
+# The tests hold these against plain transformers under every axis, so they need no trial.
+PROVEN_FAMILIES = (
+    *("deepseek_v3", "gemma2", "gemma3_text", "gpt2", "granitemoe", "llama"),
+    *("mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),
+)
+
+
+def _silent(_: Event) -> None:
+    pass
+
+
+def read_any(path: Path, name: str, emit: Emit = _silent) -> Architecture:
+    """Also in outline, where the planner would refuse it."""
+    return read_config_file(path, name, lambda keys: _read_unknown(keys, name, emit))
+
+
+def admit(path: Path, name: str, aux_loss: float = 0.0, emit: Emit = _silent) -> Architecture:
+    """`path` is the model's config. Its own trial counts, whatever is usual for its family."""
+    model, config = read_any(path, name, emit), read_config(path)
+    # The readers refuse these families' other ways of not being causal.
+    proven = config.model_type in PROVEN_FAMILIES and getattr(config, "is_causal", True)
+    if not proven:
+        emit(Status("Trying the ways to run this model on a small copy"))
+    model = model.replace(lacks=() if proven else find_lacks(config, model))
+    if "training" in model.lacks:
+        raise MeshfitError(
+            f"{name}: meshfit trains causal language models. From this {config.model_type!r} "
+            "config transformers builds none, or one whose tokens see later ones. Choose another."
+        )
+    if aux_loss and not hasattr(config, "router_aux_loss_coef"):
+        raise MeshfitError(
+            f"--aux-loss: transformers defines no auxiliary loss for {name}. Drop the flag."
+        )
+    if aux_loss and not (proven or balances_rightly(config, model)):
+        raise MeshfitError(
+            f"--aux-loss: meshfit cannot reproduce transformers' auxiliary loss for {name}. Drop "
+            "the flag."
+        )
+    if not proven:
+        way = "takes one document at a time, and " * ("packing" in model.lacks)
+        emit(Note(f"{name} {way}may need more memory than predicted. --dry-run measures that."))
+    return model
+
+
+def _read_unknown(keys: Config, name: str, emit: Emit) -> Architecture:
+    try:
+        return read_model(keys)
+    except MeshfitError as refusal:
+        if keys.values.get("is_encoder_decoder"):
+            raise
+        try:
+            with offline_and_quiet():
+                model = outline(language_config(keys), name)
+        except Exception:  # transformers has no such model either, as the refusal says.
+            raise refusal from None
+    emit(Note(f"meshfit does not recognise the layers of {name}, so its predictions are rough."))
+    return model

@@ -1,0 +1,105 @@
+"""Cross-entropy and its gradients, a chunk of tokens at a time, over a split vocabulary.
+
+Shapes: T labelled tokens, H the hidden size, V this rank's part of the vocabulary.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from meshfit.runtime.models.compiling import compiled, uncompiled
+from meshfit.runtime.models.matmuls import add_product
+from meshfit.runtime.parallel.exchange import gathering
+from meshfit.runtime.parallel.group import Group
+from meshfit.units import ceil_div, even_runs
+
+
+class Head(NamedTuple):
+    weight: Tensor  # [V, H]
+    bias: Tensor | None = None
+    cap: float | None = None
+    group: Group = Group()  # The ranks that share the vocabulary,
+    first: int = 0  # and where this one's part starts.
+
+
+class Gradients(NamedTuple):
+    """Where the gradients of `scale` times the summed loss go."""
+
+    scale: float
+    hidden: Tensor  # [T, H], overwritten with this rank's term.
+    weight: Tensor | None  # [V, H] in fp32, added to. None if it is frozen.
+    bias: Tensor | None = None
+
+
+@torch.no_grad()
+def cross_entropy_sum(
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    chunk_tokens: int,
+    gradients: Gradients | None = None,
+    compiles: bool = False,
+) -> Tensor:
+    """Only one chunk's logits exist at a time, and they become their own gradient in place."""
+    total = torch.zeros((), dtype=torch.float32, device=hidden.device)
+    scale = torch.full_like(total, gradients.scale) if gradients else None
+    gather = uncompiled(gathering(head.group).there) if head.group.size > 1 else None
+    of_chunk = _compiled_chunk() if compiles else _chunk
+    chunks = ceil_div(len(targets), chunk_tokens)
+    for run in even_runs(len(targets), chunks) if chunks else ():
+        rows = slice(run.start, run.stop)
+        own_targets = targets[rows, None] - head.first
+        loss, grad = of_chunk(hidden[rows], *head[:3], own_targets, gather, scale)
+        total += loss
+        if gradients and grad is not None:
+            torch.mm(grad, head.weight, out=gradients.hidden[rows])
+            if gradients.weight is not None:
+                add_product(gradients.weight, grad.T, hidden[rows])
+            if gradients.bias is not None:
+                gradients.bias.add_(grad.sum(0, dtype=torch.float32))
+        del grad  # Before the next chunk's logits are made.
+    return total
+
+
+def _chunk(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cap: float | None,
+    targets: Tensor,
+    gather: Callable[[Tensor], Tensor] | None,
+    scale: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The summed loss, and with a `scale` the logits' gradient."""
+    logits = functional.linear(hidden, weight, bias).float()  # [T, V]
+    slope = None
+    if cap is not None:
+        logits.div_(cap).tanh_()
+        slope = None if scale is None else logits.square().neg_().add_(1)
+        logits.mul_(cap)
+    columns = targets.clamp(0, len(weight) - 1)
+    here = (columns == targets).float()
+    own_top, own_chosen = logits.amax(dim=1, keepdim=True), logits.gather(1, columns) * here
+    own = torch.cat([own_top, logits.sub_(own_top).exp_().sum(dim=1, keepdim=True), own_chosen], 1)
+    # Three numbers for each token are all that the ranks exchange.
+    tops, sums, chosen = (gather(own) if gather else own).view(-1, *own.shape).split(1, dim=2)
+    top = tops.amax(0)
+    total = (sums * (tops - top).exp()).sum(0)
+    loss = torch.sum(total.log() + (top - chosen.sum(0)))
+    if scale is None:
+        return loss, None
+    grad = logits.mul_(scale * (own_top - top).exp() / total)
+    at_targets = grad.gather(1, columns) - scale * here
+    if slope is not None:
+        grad, at_targets = grad.mul_(slope), at_targets * slope.gather(1, columns)
+    # Scattering after the cast lets compiled code do without an fp32 copy.
+    return loss, grad.to(weight.dtype).scatter_(1, columns, at_targets.to(weight.dtype))
+
+
+@functools.cache
+def _compiled_chunk() -> Callable[..., tuple[Tensor, Tensor | None]]:
+    return compiled(_chunk)

@@ -1,0 +1,83 @@
+"""The part of a model that one rank runs: transformers' modules, with every axis put on them."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from meshfit.runtime.attention.rule import Rule
+from meshfit.runtime.data.batch import Batch
+from meshfit.runtime.models.adapters import Adapters
+from meshfit.runtime.models.balance import Balance
+from meshfit.runtime.models.loss import Head
+from meshfit.runtime.models.matmuls import PLAIN, Matmuls, Products, output_dim
+from meshfit.runtime.models.tape import Tape
+from meshfit.runtime.models.unit_model import BlockCall, UnitModel
+from meshfit.runtime.parallel.context import ContextAxis
+from meshfit.runtime.parallel.expert import ExpertAxis
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.parallel.tensor import TensorAxis
+from meshfit.training.lending import Terms
+
+
+class RankModel:
+    """Hidden states are [1, tokens, H], and hold the rank's part of the residual stream."""
+
+    def __init__(
+        self,
+        whole: UnitModel,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        aux_loss: float = 0.0,
+        lending: Terms | None = None,
+        adapters: Adapters | None = None,
+        products: Products = PLAIN,
+    ) -> None:
+        self.whole, self.dtype, self.tape = whole, dtype, Tape()
+        self.matmuls = Matmuls(self.tape, adapters.scale if adapters else 0.0, products)
+        self.tensor, self.adapters = TensorAxis(whole, mesh), adapters
+        self._context = ContextAxis(mesh, self.tape)
+        self.experts = ExpertAxis(whole, mesh, self.tensor, lending)
+        self.routed = self.experts.cuts() if whole.blocks else {}  # An opaque model runs its own.
+        self.cuts = self.tensor.cuts() | self.routed
+        if adapters:
+            self.routed |= adapters.expert_cuts(self.routed, mesh.expert_tensor.size)
+            dense = adapters.dense_cuts(self.tensor.cuts_by_rank(), mesh.tensor.index)
+            self.cuts |= dense | self.routed
+            adapters.attach(whole)
+        self.balance = Balance(whole, mesh, self.tensor, aux_loss) if aux_loss else None
+        for module in whole.blocks.modules():
+            if output_dim(module) is not None:
+                self.matmuls.take_over(module)
+        self.tensor.install(self.matmuls)
+        if self.routed:
+            self.experts.install(self.matmuls)
+        if mesh.index:
+            whole.embed_nothing(dtype, mesh.device)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, list[BlockCall]]:
+        """On a later stage, only the calls mean anything."""
+        hidden, calls = self.whole.embed(batch, partial(self._attend, batch))
+        return self.tensor.from_all(hidden), calls
+
+    def run_block(self, layer: int, hidden: Tensor, call: BlockCall, batch: Batch) -> Tensor:
+        output = self.whole.run_block(layer, hidden, call)
+        return self.balance.after_block(output, batch) if self.balance else output
+
+    def head_inputs(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """[labelled tokens, H], the same on every tensor rank."""
+        normed = self.tensor.to_all(self.whole.before_head(hidden))
+        return normed.squeeze(0).index_select(0, batch.labelled)
+
+    @property
+    def head(self) -> Head:
+        output, tensor = self.whole.output, self.tensor
+        cap = self.whole.logit_cap
+        return Head(output.weight, output.bias, cap, tensor.group, tensor.vocabulary.start)
+
+    def _attend(
+        self, batch: Batch, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule
+    ) -> Tensor:
+        if key_heads := self.tensor.key_heads.get(module):
+            rule = rule.for_heads(key_heads)
+        return self._context.attend(q, k, v, rule, batch)

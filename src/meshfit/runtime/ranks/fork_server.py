@@ -1,0 +1,80 @@
+"""The process that CPU ranks are forked from. It imports once what each of them would.
+
+This module imports no torch, so that the server's imports can overlap the launcher's own.
+"""
+
+import atexit
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from multiprocessing import forkserver, resource_tracker
+from pathlib import Path
+
+import psutil
+
+from meshfit.runtime.ranks import heap
+from meshfit.runtime.ranks.pulse import handled, stop_signals
+
+_MODULES = ("meshfit.runtime.ranks.without_sweeps", "meshfit.runtime.ranks.launch")
+_TRAINING_MODULES = (
+    "meshfit.runtime.ranks.without_torchao",
+    "meshfit.runtime.loop",
+    "transformers.generation.utils",
+    "transformers.masking_utils",
+    "transformers.modeling_layers",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+)
+# A thread that spins for long keeps its core from one that a transfer or a save has displaced.
+_CPU_DEFAULTS = {"GLIBC_TUNABLES": heap.TUNABLES, "GOMP_SPINCOUNT": "3000"}
+# NVIDIA's, AMD's, Intel's, and any under Windows.
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dri", "/dev/dxg")
+
+
+def started_by_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def preload(training: bool) -> None:
+    """Begins the ranks' imports in the background. Only the first call counts.
+
+    An accelerator's driver does not survive a fork, so there each rank imports for itself.
+    """
+    # Inherited, so that a signal to the whole process group leaves time to save.
+    with handled(stop_signals(), signal.SIG_IGN):
+        resource_tracker.ensure_running()
+        if _has_accelerators():
+            return
+        before = set(psutil.Process().children())
+        forkserver.set_forkserver_preload([*_MODULES, *(_TRAINING_MODULES if training else ())])
+        with _cpu_defaults():
+            forkserver.ensure_running()
+    for server in set(psutil.Process().children()) - before:
+        atexit.register(_end, server)
+
+
+def _has_accelerators() -> bool:
+    if not any(Path(driver).exists() for driver in _DRIVERS):
+        return False
+    from meshfit.runtime.ranks.process import device_type
+
+    return device_type() != "cpu"
+
+
+@contextlib.contextmanager
+def _cpu_defaults() -> Iterator[None]:
+    """For the processes that are started meanwhile."""
+    added = {name: value for name, value in _CPU_DEFAULTS.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+def _end(server: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        server.kill()
+        server.wait(timeout=5)

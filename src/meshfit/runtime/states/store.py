@@ -1,0 +1,132 @@
+"""The state store: the flat states of the units that this rank runs."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Literal, TypeVar
+
+from torch import Tensor, nn
+
+from meshfit.runtime.models.rank_model import RankModel
+from meshfit.runtime.parallel.data import Replicas
+from meshfit.runtime.parallel.group import Group
+from meshfit.runtime.parallel.mesh import Mesh
+from meshfit.runtime.parallel.tied import sum_tied
+from meshfit.runtime.states.cut import Cut
+from meshfit.runtime.states.flat import FlatState, Place, TrainedState
+from meshfit.runtime.states.offloaded import OffloadedState
+from meshfit.runtime.states.packed import PackedState, can_pack
+from meshfit.runtime.states.perturbed import Noise, PerturbedState
+from meshfit.runtime.states.resident import ResidentState
+from meshfit.runtime.states.streamed import Berth, StreamedState
+from meshfit.runtime.tiers.memory import TierMemory
+from meshfit.runtime.tiers.slots import Slots
+from meshfit.training.plan import EMBEDDING, Plan
+
+Role = Literal["trained", "frozen", "packed", "perturbed"]
+State = TypeVar("State", bound=FlatState)
+
+
+class StateStore:
+    """Gives the model's parameters their memory, as views of the flat weights.
+
+    A unit's experts have a state of their own, since other ranks share them. So does a tied
+    weight on two stages, which add its gradients up, and so does each role.
+    """
+
+    def __init__(
+        self, model: RankModel, plan: Plan, mesh: Mesh, memory: TierMemory, seed: int
+    ) -> None:
+        self._plan, self._mesh, self._model, self.memory = plan, mesh, model, memory
+        self.architecture, self.noise = plan.model, Noise(seed)
+        self._slots = Slots(plan, mesh.stage, mesh.device)
+        self.units: dict[int, list[FlatState]] = defaultdict(list)
+        self.parameters: dict[int, list[nn.Parameter]] = defaultdict(list)  # Those with gradients.
+        self._homes: dict[Tensor, tuple[TrainedState, Place]] = {}
+        self._tied: FlatState | None = None
+        tied = model.whole.tied_name if len(plan.stages) > 1 else None
+        for unit in plan.units(mesh.stage):
+            kinds: dict[tuple[str, Role], dict[str, Cut]] = defaultdict(dict)
+            for name in model.whole.names[unit] + ([tied] if tied and unit == plan.head else []):
+                kind = "tied" if name == tied else "expert" if name in model.routed else "dense"
+                kinds[kind, self._role(name)][name] = model.cuts[name]
+            for (kind, role), cuts in kinds.items():
+                self._add(unit, state := self._state(unit, kind, role, cuts))
+                self._tied = state if kind == "tied" else self._tied
+        self._slots.clear()
+        self.states = [state for states in self.units.values() for state in states]
+        self.trained = [state for state in self.states if isinstance(state, TrainedState)]
+        # Tensors of the model's file that are not trained, such as a router's balancing bias.
+        self.constants = model.whole.constants(plan.units(mesh.stage))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        slots = [slot.bytes for slot in self._slots.all.values()]
+        return slots + [tensor for state in self.states for tensor in state.tensors]
+
+    def of_kind(self, kind: type[State]) -> list[State]:
+        return [state for state in self.states if isinstance(state, kind)]
+
+    def read_by(self, unit: int) -> list[FlatState]:
+        shared = unit == self._plan.head and self._plan.shares_embedding
+        return self.units[unit] + (self.units[EMBEDDING] if shared else [])
+
+    def gradient_of(self, parameter: Tensor) -> Tensor:
+        state, place = self._homes[parameter]
+        return place.view(state.whole_gradient())
+
+    def finish_gradients(self) -> None:
+        """Waits for the last sums, and adds up those of a tied weight's two ends."""
+        for state in self.trained:
+            state.finish_gradient()
+        if isinstance(tied := self._tied, TrainedState):
+            tied.finish_gradient(
+                partial(sum_tied, self._plan, self._mesh, tied.places[0].cut.whole)
+            )
+
+    def make_moments(self) -> None:
+        for state in self.trained:
+            state.make_moments()
+
+    def master_changed(self) -> None:
+        for state in self.states:
+            state.master_changed()
+
+    def settle(self) -> None:
+        """Afterwards, all that a checkpoint holds is up to date."""
+        for state in self.states:
+            state.settle()
+
+    def _role(self, name: str) -> Role:
+        job, adapters = self._plan.job, self._model.adapters
+        if not adapters:
+            return "perturbed" if job.forward_only else "trained"
+        if name in adapters.names:
+            return "trained"
+        packs = job.quantize and name in adapters.targets and can_pack(self._model.cuts[name])
+        return "packed" if packs else "frozen"
+
+    def _state(self, unit: int, kind: str, role: Role, cuts: dict[str, Cut]) -> FlatState:
+        mesh, dtype, borrowed = self._mesh, self._model.dtype, kind == "tied" and unit != EMBEDDING
+        replicas = mesh.expert_replicas if kind == "expert" else mesh.dense_replicas
+        berth = Berth(self.memory, self._slots, mesh.stage, unit, dtype)
+        if role == "perturbed":
+            return PerturbedState(cuts, replicas, berth, self.noise)
+        if role == "trained" and mesh.stage.tiers.gradients == "device":
+            return ResidentState(cuts, mesh.stage.sharding, replicas, dtype, mesh.device, borrowed)
+        if role == "trained":
+            return OffloadedState(cuts, replicas, berth, borrowed)
+        if mesh.stage.sharding < 3:  # Those levels shard nothing that a frozen weight has.
+            replicas = Replicas(Group(), (1.0,), Group(), Group())
+        return (PackedState if role == "packed" else StreamedState)(cuts, replicas, berth)
+
+    def _add(self, unit: int, state: FlatState) -> None:
+        trained = isinstance(state, TrainedState)
+        # `.data` has a version counter of its own. Otherwise autograd would take gathering the
+        # same weights again for a change to them.
+        bound = {p.name: nn.Parameter(p.view(state.weights).data, trained) for p in state.places}
+        state.release()
+        self._model.whole.bind(bound)
+        self.units[unit].append(state)
+        if isinstance(state, TrainedState):
+            self.parameters[unit] += bound.values()
+            self._homes |= {bound[place.name]: (state, place) for place in state.places}
