@@ -113,7 +113,7 @@ def _context(model: Architecture, trace: Trace, pinned: int | None) -> int:
         )
     if needed := needed_context(trace, pinned or model.context):
         return pinned or needed
-    shortest = min(map(sum, zip(trace.input_tokens, trace.output_tokens, strict=True)))
+    shortest = min(trace.lengths())
     if pinned and shortest <= model.context:
         raise MeshfitError(
             f"--context {pinned} rejects every request: the shortest has {shortest:,} tokens. "

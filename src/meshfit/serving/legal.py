@@ -219,7 +219,7 @@ def _features(service: Service, setup: Setup) -> Iterator[str]:
     model, support, speculation = service.model, SUPPORT[service.engine], service.speculation
     if service.context > model.context:
         yield f"{model.name} has a context of {model.context:,} tokens, not {service.context:,}."
-    step_tokens = setup.max_batch * (1 + (speculation.tokens if speculation else 0))
+    step_tokens = setup.max_batch * service.tokens_a_sequence
     # SGLang's limit on tokens is for prompts alone.
     if setup.batch_tokens < step_tokens and service.engine != SGLANG:
         yield (

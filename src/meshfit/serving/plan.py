@@ -51,6 +51,16 @@ class Service(Value):
                 raise ValueError(f"{name!r} is not one of {', '.join(known)}")
         return self
 
+    @property
+    def tokens_a_sequence(self) -> int:
+        """What a decoding sequence brings to a step: its own token, and the draft's."""
+        return 1 + (self.speculation.tokens if self.speculation else 0)
+
+    @property
+    def rough_weight_bytes(self) -> float:
+        """As if every parameter were in the weights' format."""
+        return self.model.parameters * WEIGHTS[self.weights].bits / 8
+
 
 class Setup(Value):
     """One replica. Its devices are numbered by stage, then attention rank, then tensor rank."""

@@ -28,6 +28,14 @@ class Trace:
         """Requests a second. None if they all come at once."""
         return (len(self) - 1) / self.arrival_s[-1] if self and self.arrival_s[-1] else None
 
+    def lengths(self) -> list[int]:
+        """Each request's tokens, prompt and output together."""
+        return list(map(sum, zip(self.input_tokens, self.output_tokens, strict=True)))
+
+    def within(self, context: int) -> list[int]:
+        """The requests that are no longer than `context`."""
+        return [index for index, length in enumerate(self.lengths()) if length <= context]
+
     def at_rate(self, rate: float) -> Self:
         """The same requests, with every gap stretched alike to give `rate` a second."""
         if self.rate is None:

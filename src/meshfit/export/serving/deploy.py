@@ -66,8 +66,7 @@ def _with_limits(plan: ServingPlan, pool: Pool) -> Pool:
     share = min(engine.usual_share(d, setup.batch_tokens * setup.attention_dp) for d in devices)
     most = setup.max_batch
     if service.engine != SGLANG:
-        drafted = service.speculation.tokens if service.speculation else 0
-        most = min(most, max(1, setup.batch_tokens // (1 + drafted)))
+        most = min(most, max(1, setup.batch_tokens // service.tokens_a_sequence))
     if service.engine == LLAMA_CPP:
         most = min(most, LLAMA_CPP_SLOTS)
     return pool.replace(setup=setup.replace(memory_share=share, max_batch=most))

@@ -73,9 +73,13 @@ def footprint(
         "static": (total - other) * setup.memory_share - weights,
         "free": free * setup.memory_share,
     }[engine.budget]
-    if setup.offload == "cache":
-        host += setup.host_cache_gib * GIB / setup.devices
+    host += _host_cache_bytes(setup)
     return Footprint(total, weights, activations, other + graphs, min(allowed, free - graphs), host)
+
+
+def _host_cache_bytes(setup: Setup) -> float:
+    """One device's part."""
+    return setup.host_cache_gib * GIB / setup.devices if setup.offload == "cache" else 0.0
 
 
 def _activation_bytes(shard: Shard, engine: Engine, setup: Setup) -> float:
@@ -106,7 +110,7 @@ def cache_of(
     setup: Setup,
 ) -> Cache:
     """Every stage gets as many blocks as the tightest has room for."""
-    host = setup.host_cache_gib * GIB / setup.devices * (setup.offload == "cache")
+    host = _host_cache_bytes(setup)
     caches = []
     for shard, memory in zip(shards, footprints, strict=True):
         full, near = shard.full_bytes + shard.sparse_bytes, shard.window_bytes

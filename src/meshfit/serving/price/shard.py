@@ -11,6 +11,7 @@ from meshfit.model.architecture import (
     LatentAttention,
     Recurrent,
 )
+from meshfit.serving.engine import LLAMA_CPP
 from meshfit.serving.formats import CACHE_BITS, WEIGHTS
 from meshfit.serving.plan import Service, Setup
 from meshfit.units import ceil_div
@@ -114,7 +115,7 @@ def draft_shard(service: Service, setup: Setup) -> Shard | None:
 def shard_of(service: Service, model: Architecture, setup: Setup, layers: range) -> Shard:
     weights, tp, hidden = WEIGHTS[service.weights], setup.tp, model.hidden
     rest_bits = weights.rest_bits
-    if service.weights == "mxfp4" and service.engine == "llama.cpp":
+    if service.weights == "mxfp4" and service.engine == LLAMA_CPP:
         rest_bits = WEIGHTS["q8_0"].bits
     shard = Shard(hidden, weights.bits, rest_bits)
     only_experts = _quantises_only_experts(service.weights, model)

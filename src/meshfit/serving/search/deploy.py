@@ -101,7 +101,7 @@ def _runner_up(
 
 
 def _devices(family: Family) -> object:
-    return frozenset(device.id for device in family.design.devices)
+    return family.design.device_ids
 
 
 def _widths(family: Family) -> object:

@@ -36,6 +36,7 @@ class Design:
     def __init__(self, problem: Problem, stocks: tuple[Stock, ...], setup: Setup) -> None:
         self.problem, self.stocks, self.setup = problem, stocks, setup
         self.devices = [stock.device for stock in stocks]
+        self.device_ids = frozenset(device.id for device in self.devices)
         self.service = service_on(problem.service, self.devices)
         self.lot = Lot(stocks, setup.width, 1)
         self._tuned: dict[int, Replica | None] = {}
@@ -74,7 +75,7 @@ class Design:
     def leanest(self) -> Replica:
         """With the most cache that the pins allow."""
         pins = self.problem.pins
-        max_batch = max(1, min(_LEAST_BATCH, self.ladder[0] // self._tokens_a_sequence))
+        max_batch = max(1, min(_LEAST_BATCH, self.ladder[0] // self.service.tokens_a_sequence))
         setup = self._limited(self.ladder[0], pins.max_batch or max_batch)
         share = pins.memory_share or max(setup.memory_share, RAISED_MEMORY_SHARE)
         return self.replica(setup.model_copy(update={"memory_share": share}))
@@ -85,7 +86,7 @@ class Design:
         pins = self.problem.pins
         if pins.batch_tokens:
             return [pins.batch_tokens]
-        least = (pins.max_batch or 1) * self._tokens_a_sequence
+        least = (pins.max_batch or 1) * self.service.tokens_a_sequence
         return [tokens for tokens in BATCH_TOKENS if tokens >= least] or [least]
 
     @cached_property
@@ -108,7 +109,7 @@ class Design:
 
     def _tune(self, batch_tokens: int) -> Replica | None:
         pins, leanest = self.problem.pins, self.leanest
-        max_batch = min(self._useful_batch, batch_tokens // self._tokens_a_sequence)
+        max_batch = min(self._useful_batch, batch_tokens // self.service.tokens_a_sequence)
         setup = self._limited(batch_tokens, pins.max_batch or max(1, max_batch))
         replica = self.replica(setup)
         if not replica.fits or is_cramped(replica):
@@ -145,10 +146,6 @@ class Design:
             return min(useful, _LLAMA_CPP_BATCH)
         usual = min(find_engine(service.engine).limits(device)[0] for device in self.devices)
         return min(useful, usual * leanest.lanes)
-
-    @property
-    def _tokens_a_sequence(self) -> int:
-        return 1 + (self.service.speculation.tokens if self.service.speculation else 0)
 
     def _limited(self, batch_tokens: int, max_batch: int) -> Setup:
         engine, step_tokens = (

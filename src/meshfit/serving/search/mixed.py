@@ -108,9 +108,9 @@ def _speeds(replica: Replica, workload: Workload, buckets: Sequence[_Bucket]) ->
 
 def _worth_mixing(speeds: dict[Family, list[float]]) -> list[Family]:
     """Of each set of devices, the best value for each bucket, and the smallest that serves any."""
-    groups: dict[object, list[Family]] = {}
+    groups: dict[frozenset[str], list[Family]] = {}
     for family in (family for family, each in speeds.items() if any(each)):
-        groups.setdefault(frozenset(d.id for d in family.design.devices), []).append(family)
+        groups.setdefault(family.design.device_ids, []).append(family)
     kinds = []
     for group in groups.values():
         kinds.append(min(group, key=lambda family: family.cost(1)))

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from meshfit.errors import MeshfitError, NoFitError
 from meshfit.hardware.cluster import MAX_DEVICES
-from meshfit.serving.formats import WEIGHTS
 from meshfit.serving.legal import ONE_NODE
 from meshfit.serving.price.replica import Replica
 from meshfit.serving.search.design import Design
@@ -30,7 +29,7 @@ def no_fit(problem: Problem, space: Space) -> MeshfitError:
         has = plural(sum(stock.count for stock in problem.supply.stocks), "device")
         cause = f"No replica with {widths} can be made of the cluster's {has}."
         return NoFitError(" ".join([cause, *(unpinned or ["Lower them, or add devices."])]))
-    weight_gib = service.model.parameters * WEIGHTS[service.weights].bits / 8 / GIB
+    weight_gib = service.rough_weight_bytes / GIB
     largest = max(legal, key=_memory_gib)
     cause = (
         f"{service.model.name} does not fit: its weights take about {weight_gib:,.0f} GiB in "
@@ -81,8 +80,7 @@ def _without_a_pin(problem: Problem) -> Iterator[str]:
 def _shorter(problem: Problem, designs: list[Design]) -> Iterator[str]:
     longest = max(design.leanest.longest_context for design in designs)
     trace, context = problem.workload.trace, longest // 256 * 256 or longest
-    lengths = map(sum, zip(trace.input_tokens, trace.output_tokens, strict=True))
-    lost = sum(length > context for length in lengths)
+    lost = len(trace) - len(trace.within(context))
     if context < problem.service.context and lost < len(trace):
         yield f"--context {context}" + f", which rejects {plural(lost, 'request')}" * bool(lost)
 

@@ -30,7 +30,7 @@ def savings(best: Order, designs: Sequence[Design]) -> list[Saving]:
     """On the winner's devices, with the margin over the bound that the winner needed."""
     problem = best.problem
     kinds = {device.id for part in best.parts for device in part.design.devices}
-    needs = _needs([d for d in designs if {device.id for device in d.devices} <= kinds])
+    needs = _needs([design for design in designs if design.device_ids <= kinds])
     bound = min((need * size(cost_of(problem, [d.lot])) for d, need in needs.items()), default=0)
     # The last replica is half used, on average.
     used = size(best.cost) - size(cost_of(problem, [best.parts[-1].design.lot])) / 2

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from meshfit.serving.formats import WEIGHTS
 from meshfit.serving.plan import Setup
 from meshfit.serving.search.design import Design, cache_share
 from meshfit.serving.search.layers import even_layers, uneven_layers
@@ -26,7 +25,7 @@ class Space:
 
     def __init__(self, problem: Problem, among: Sequence[Stock] = ()) -> None:
         self._problem, self._pins, self._model = problem, problem.pins, problem.service.model
-        self._weight_bytes = self._model.parameters * WEIGHTS[problem.service.weights].bits / 8
+        self._weight_bytes = problem.service.rough_weight_bytes
         self.designs: list[Design] = []
         self.illegal: list[str] = []
         self.too_small: list[Design] = []

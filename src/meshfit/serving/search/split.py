@@ -82,7 +82,7 @@ def _site(design: Design) -> object:
 
 
 def _devices(design: Design) -> object:
-    return _site(design), frozenset(device.id for device in design.devices)
+    return _site(design), design.device_ids
 
 
 def _nodes(design: Design) -> object:

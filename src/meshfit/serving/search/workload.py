@@ -37,8 +37,7 @@ class Workload:
     def __init__(self, trace: Trace, target: Target, context: int, sustained: bool) -> None:
         self.trace, self.target, self.context = trace, target, context
         self.sustained = sustained and trace.rate is not None
-        lengths = zip(trace.input_tokens, trace.output_tokens, strict=True)
-        self.servable = [i for i, pair in enumerate(lengths) if sum(pair) <= context]
+        self.servable = trace.within(context)
         self.fresh = _fresh_tokens(trace)
         self.allowed_share = 1 - target.percentile / 100
         self.mean = self.demand(self.servable)
@@ -128,8 +127,7 @@ class Workload:
 
 def needed_context(trace: Trace, limit: int) -> int | None:
     """The longest request within `limit`, rounded up. None if each is longer."""
-    lengths = map(sum, zip(trace.input_tokens, trace.output_tokens, strict=True))
-    longest = max((length for length in lengths if length <= limit), default=None)
+    longest = max((length for length in trace.lengths() if length <= limit), default=None)
     return longest and min(limit, math.ceil(longest / 256) * 256)
 
 

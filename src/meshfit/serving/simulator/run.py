@@ -21,7 +21,7 @@ def simulate(
     spans: int = SPANS,
 ) -> Outcome:
     """Raises NoFitError if a replica would not start. Runs that share a `book` are quicker."""
-    return _run(Fleet(plan, trace, profile, book), trace, _within_context(plan, trace), spans)
+    return _run(Fleet(plan, trace, profile, book), trace, trace.within(plan.service.context), spans)
 
 
 def simulate_or_give_up(
@@ -34,18 +34,13 @@ def simulate_or_give_up(
 
     A near miss can still give an outcome, so ask that with `Outcome.meets`.
     """
-    fleet, served = Fleet(plan, trace, profile, book), _within_context(plan, trace)
+    fleet, served = Fleet(plan, trace, profile, book), trace.within(plan.service.context)
     if plan.target:
         fleet.ledger.give_up_beyond(plan.target, [trace.output_tokens[i] for i in served])
     try:
         return _run(fleet, trace, served)
     except TargetMissed as missed:
         return missed.how
-
-
-def _within_context(plan: ServingPlan, trace: Trace) -> list[int]:
-    lengths = map(sum, zip(trace.input_tokens, trace.output_tokens, strict=True))
-    return [index for index, length in enumerate(lengths) if length <= plan.service.context]
 
 
 def _run(fleet: Fleet, trace: Trace, served: list[int], spans: int = SPANS) -> Outcome:

@@ -12,6 +12,7 @@ from meshfit.serving.simulator.ledger import Ledger
 from meshfit.serving.simulator.loads import Loads
 from meshfit.serving.simulator.prices import Chunks, PriceBook
 from meshfit.serving.simulator.request import Request
+from meshfit.units import ceil_div
 
 
 class Server:
@@ -158,7 +159,7 @@ class Server:
             self._grow()
         if not batch.size:
             return math.inf
-        lane = -(-batch.size // self._lanes)
+        lane = ceil_div(batch.size, self._lanes)
         base_s, key_s, near_s = self._price.decode_line(lane)
         share = lane / batch.size
         self._first_s = base_s + (key_s * batch.context + near_s * batch.near) * share
@@ -185,7 +186,7 @@ class Server:
     def _begin_prompts(self, now_s: float, seen_s: float) -> float:
         """Each chunk goes to the lane with the fewest tokens. Returns the step's time."""
         batch, prompting = self._batch, self._prompting
-        decodes = -(-batch.size // self._lanes) if self._mixes else 0
+        decodes = ceil_div(batch.size, self._lanes) if self._mixes else 0
         left = [self.replica.batch_tokens - decodes] * self._lanes
         lanes: dict[int, list[tuple[int, int]]] = {}
         reload_s = 0.0
