@@ -25,14 +25,14 @@ WEIGHTS = {
     "int4": Format(4.16),
     "nvfp4": Format(4.5, "fp4"),
     "mxfp4": Format(4.25, "fp8"),
-    "q8_0": Format(8.5, "int8", True, 8.5),
-    "q6_k": Format(6.56, "int8", True, 6.56),
-    "q5_k_m": Format(5.66, "int8", True, 6.03),
-    "q4_k_m": Format(4.8, "int8", True, 5.53),
-    "q4_0": Format(4.5, "int8", True, 5.53),
-    "iq4_xs": Format(4.3, "int8", True, 5.41),
-    "q3_k_m": Format(3.85, "int8", True, 5.0),
-    "q2_k": Format(2.95, "int8", True, 4.6),
+    "q8_0": Format(8.5, "int8", gguf=True, rest_bits=8.5),
+    "q6_k": Format(6.56, "int8", gguf=True, rest_bits=6.56),
+    "q5_k_m": Format(5.66, "int8", gguf=True, rest_bits=6.03),
+    "q4_k_m": Format(4.8, "int8", gguf=True, rest_bits=5.53),
+    "q4_0": Format(4.5, "int8", gguf=True, rest_bits=5.53),
+    "iq4_xs": Format(4.3, "int8", gguf=True, rest_bits=5.41),
+    "q3_k_m": Format(3.85, "int8", gguf=True, rest_bits=5.0),
+    "q2_k": Format(2.95, "int8", gguf=True, rest_bits=4.6),
 }
 CACHE_BITS = {"bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "q8_0": 8.5, "q4_0": 4.5}
 

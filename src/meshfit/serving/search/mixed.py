@@ -16,7 +16,6 @@ from meshfit.serving.search.melange import Limit, Mix, cheapest_mix
 from meshfit.serving.search.order import Cost, Order, Part, cost_of, less, size
 from meshfit.serving.search.problem import Problem
 from meshfit.serving.search.workload import Demand, Workload
-from meshfit.serving.simulator.request import Request
 from meshfit.serving.simulator.routing import Dealer
 
 # A router knows a request's prompt and not its answer, so the buckets are by the prompt alone.
@@ -78,7 +77,7 @@ def dealt(workload: Workload, routes: Sequence[Route]) -> list[list[int]]:
     trace, dealer = workload.trace, Dealer(routes)
     pools: list[list[int]] = [[] for _ in routes[0].shares]
     for i in workload.servable:
-        pools[dealer.pool(Request(i, 0.0, trace.input_tokens[i], trace.output_tokens[i]))].append(i)
+        pools[dealer.pool(trace.input_tokens[i], trace.output_tokens[i])].append(i)
     return pools
 
 

@@ -9,9 +9,16 @@ from meshfit.serving.search.design import Design, service_on
 from meshfit.serving.search.problem import Problem
 from meshfit.serving.search.supply import Lot
 
-# Dollars an hour, which are 0 unless every device has a price; then devices; then watts.
-Cost = tuple[float, float, float]
-NO_BAR: Cost = (math.inf, math.inf, math.inf)
+
+class Cost(NamedTuple):
+    """Costs compare field by field. A `bar` is the cost that a deployment has to stay below."""
+
+    usd_per_hour: float  # 0 unless every device has a price.
+    devices: float
+    watts: float
+
+
+NO_BAR = Cost(math.inf, math.inf, math.inf)
 _TIE_WATTS = 0.001
 
 
@@ -67,22 +74,23 @@ def cost_of(problem: Problem, lots: list[Lot]) -> Cost:
     elif supply.priced:
         usd = sum(count * (stock.usd_per_hour or 0.0) for stock, count in used)
     watts = sum(count * (stock.device.watts or 0.0) for stock, count in used)
-    return round(usd, 6), sum(count for _, count in used), watts
+    return Cost(round(usd, 6), sum(count for _, count in used), watts)
 
 
 def size(cost: Cost) -> float:
     """What counts first: dollars, or without them devices."""
-    return cost[0] or cost[1]
+    return cost.usd_per_hour or cost.devices
 
 
 def less(bar: Cost, spent: Cost) -> Cost:
-    return round(bar[0] - spent[0], 6), bar[1] - spent[1], bar[2] - spent[2]
+    usd = round(bar.usd_per_hour - spent.usd_per_hour, 6)
+    return Cost(usd, bar.devices - spent.devices, bar.watts - spent.watts)
 
 
 def or_equal(bar: Cost) -> Cost:
     """A bar that lets its own cost pass."""
-    return bar[0], bar[1], bar[2] + _TIE_WATTS
+    return bar._replace(watts=bar.watts + _TIE_WATTS)
 
 
 def scaled(cost: Cost, times: float) -> Cost:
-    return cost[0] * times, cost[1] * times, cost[2] * times
+    return Cost(cost.usd_per_hour * times, cost.devices * times, cost.watts * times)

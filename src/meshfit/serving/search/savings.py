@@ -45,7 +45,8 @@ def savings(best: Order, designs: Sequence[Design]) -> list[Saving]:
             if (count := max(1, math.ceil(need * margin))) <= design.most
         ]
         if costs and size(cost := min(costs)) < size(best.cost):
-            found.append(Saving(flag, cost[0] if problem.supply.priced else None, int(cost[1])))
+            usd = cost.usd_per_hour if problem.supply.priced else None
+            found.append(Saving(flag, usd, int(cost.devices)))
     return found
 
 

@@ -38,8 +38,8 @@ class PagedCache:
         """How much of a prompt is in either tier."""
         for block in blocks:
             if block not in self._users and block not in self._idle and block not in self._host:
-                return block[1]
-        return blocks[-1][2] if blocks else 0
+                return block.start
+        return blocks[-1].end if blocks else 0
 
     def admit(self, request: Request, tokens: int) -> int | None:
         """Takes pages for `tokens`. Returns the bytes to fetch from the host, or None if full."""
@@ -47,7 +47,7 @@ class PagedCache:
         for block in request.blocks:
             if block not in self._users:
                 break
-            held_tokens = block[2]
+            held_tokens = block.end
         if own_bytes - held_tokens * self._shared_token_bytes > self.free_bytes:
             return None
         fetched = self._reuse(request) if request.blocks or request.cached else 0
@@ -66,7 +66,7 @@ class PagedCache:
             self._share(request, block)
         known = self.known_tokens(blocks[request.shared :]) or request.shared_tokens
         for block in blocks[request.shared :]:
-            if block[2] <= known and block in self._host:
+            if block.end <= known and block in self._host:
                 self._host.move_to_end(block)
         rest = self._idle.pop(request.index, 0)  # What a pre-emption has left of it.
         self._idle_tokens -= rest
@@ -78,7 +78,7 @@ class PagedCache:
         """Lets others use the blocks that it has computed."""
         self._evict()
         for block in request.blocks[request.shared :]:
-            if block[2] > request.cached:
+            if block.end > request.cached:
                 break
             self._share(request, block)
 
@@ -86,11 +86,11 @@ class PagedCache:
         users = self._users.get(block, 0)
         self._users[block] = users + 1
         if users:  # The request has paid for a copy of its own.
-            self.free_bytes += (block[2] - block[1]) * self._shared_token_bytes
+            self.free_bytes += (block.end - block.start) * self._shared_token_bytes
         else:
             self._idle_tokens -= self._idle.pop(block, 0)
         request.shared += 1
-        request.shared_tokens = block[2]
+        request.shared_tokens = block.end
 
     def release(self, request: Request, resumes: bool = False) -> None:
         """Its tail goes first among the free pages, so that the start of a prefix lasts longest."""
@@ -103,7 +103,7 @@ class PagedCache:
                 self._idle_tokens += rest
         self.free_bytes += self.sequence_bytes(max(request.reserved, request.cached))
         for block in request.blocks[: request.shared][::-1]:
-            tokens = block[2] - block[1]
+            tokens = block.end - block.start
             if self._users[block] > 1:
                 self._users[block] -= 1
                 self.free_bytes -= tokens * self._shared_token_bytes

@@ -74,7 +74,8 @@ class Fleet:
         trace = self._trace
         now_s, input_tokens = trace.arrival_s[index], trace.input_tokens[index]
         request = Request(index, now_s, input_tokens, trace.output_tokens[index])
-        servers, choose = self._entries[self._dealer.pool(request) if self._dealer else 0]
+        pool = self._dealer.pool(input_tokens, request.output_tokens) if self._dealer else 0
+        servers, choose = self._entries[pool]
         if trace.prefixes and (cache := servers[0].cache).reuses:
             request.blocks = prompt_blocks(
                 trace.prefixes[index], input_tokens, trace.prefix_block_tokens, cache.page_tokens

@@ -1,9 +1,15 @@
 """A request on its way through a replica."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-# A part of a prompt that others may share: the trace's id for it, its first token and its end.
-Block = tuple[int, int, int]
+
+class Block(NamedTuple):
+    """A part of a prompt that others may share."""
+
+    id: int  # The trace's.
+    start: int  # In tokens, as is the next.
+    end: int
 
 
 class Request:
@@ -36,6 +42,6 @@ def prompt_blocks(
     for count, name in enumerate(ids, 1):
         end = min(count * id_tokens, input_tokens) // page_tokens * page_tokens
         if end > start:
-            blocks.append((name, start, end))
+            blocks.append(Block(name, start, end))
             start = end
     return blocks

@@ -31,20 +31,16 @@ class Dealer:
 
     def __init__(self, routes: Sequence[Route]) -> None:
         self._routes = [
-            (
-                r.input_tokens or math.inf,
-                r.output_tokens or math.inf,
-                r.shares,
-                [0.0] * len(r.shares),
-            )
-            for r in routes
+            (route.input_tokens or math.inf, route.output_tokens or math.inf, route.shares)
+            for route in routes
         ]
+        self._owed = [[0.0] * len(route.shares) for route in routes]  # Requests, to each pool.
 
-    def pool(self, request: Request) -> int:
+    def pool(self, input_tokens: int, output_tokens: int) -> int:
         shares, owed = next(
-            (shares, owed)
-            for most_input, most_output, shares, owed in self._routes
-            if request.input_tokens <= most_input and request.output_tokens <= most_output
+            (shares, self._owed[index])
+            for index, (most_input, most_output, shares) in enumerate(self._routes)
+            if input_tokens <= most_input and output_tokens <= most_output
         )
         for pool, share in enumerate(shares):
             owed[pool] += share
@@ -68,7 +64,7 @@ class PrefixRouter:
     def choose(self, request: Request) -> int:
         loads, chosen = self._loads.each, self._loads.lightest()
         longest = next((b for b in reversed(request.blocks) if b in self._sent_to), None)
-        if longest and longest[2] > _LEAST_MATCH * request.input_tokens:
+        if longest and longest.end > _LEAST_MATCH * request.input_tokens:
             holders, least = self._sent_to[longest], loads[chosen]
             holder = chosen if chosen in holders else min(holders, key=loads.__getitem__)
             if loads[holder] <= max(least + _MORE_REQUESTS, least * _TIMES_THE_REQUESTS):

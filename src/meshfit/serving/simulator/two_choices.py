@@ -79,7 +79,7 @@ class TwoChoices:
 
     def choose(self, request: Request) -> int:
         key = self._keys.key(request.blocks)
-        pair = self._ring.candidates(f"prefix {key[0]}" if key else f"request {request.index}")
+        pair = self._ring.candidates(f"prefix {key.id}" if key else f"request {request.index}")
         self._candidates[request.index] = pair
         uncached = {each: self._uncached(request, each) for each in pair}
 

@@ -44,12 +44,13 @@ def read_trace(
         raise MeshfitError(f"{path} has no request with both input and output tokens. Check it.")
     if failed := len(times) - len(requests):
         notes.append(f"Skipped {plural(failed, 'failed request')}, with 0 input or output tokens.")
+    first_us = requests[0][0]
     return Trace(
         name=path.name,
-        arrival_s=[(request[0] - requests[0][0]) / 1e6 for request in requests],
-        input_tokens=[request[2] for request in requests],
-        output_tokens=[request[3] for request in requests],
-        prefixes=[request[4] for request in requests] if any(prefixes) else None,
+        arrival_s=[(time - first_us) / 1e6 for time, _, _, _, _ in requests],
+        input_tokens=[prompt for _, _, prompt, _, _ in requests],
+        output_tokens=[answer for _, _, _, answer, _ in requests],
+        prefixes=[prefix for _, _, _, _, prefix in requests] if any(prefixes) else None,
         prefix_block_tokens=block,
         notes=tuple(notes),
     )
