@@ -43,7 +43,8 @@ class Replayer:
         check_outputs(read, {"-o": output, "--report": report})
         self._endpoint, self._output, self._report = Endpoint.of(url), output, report
         self.trace = load_traffic(**traffic)
-        self._plan, self._notes = _plan(plan, profile, self.trace), list[str]()
+        self._plan = _plan(plan, profile, self.trace)
+        self._notes: list[str] = []
         self._manner = Manner(model or self._served_model(), timeout, ignore_eos)
 
     def run(self, progress: Progress) -> Comparison:
@@ -75,5 +76,5 @@ def _plan(path: Path | None, profile: Path | None, trace: Trace) -> ServingPlan 
         return None
     plan = load_serving_plan(path)
     plan = plan.replace(profile=load_serving_profile(profile)) if profile else plan
-    simulate(plan, trace.take([0]))
+    simulate(plan, trace.take([0]))  # Refuses a plan that does not fit, before the replay.
     return plan

@@ -31,7 +31,8 @@ from meshfit.serving.trace import Trace
 from meshfit.serving.traffic.source import load_traffic
 from meshfit.values import typed_flags
 
-_MOST_DRAFT_TOKENS, _REPORTED_MISSES = 32, 3
+_MOST_DRAFT_TOKENS = 32
+_REPORTED_MISSES = 3
 
 
 def plan_serving(
@@ -93,7 +94,8 @@ def study_serving(
     supply = _supply(cluster, devices, network_gbps, whole_instances, engine)
     fitted, effort = load_serving_profile(profile), Effort(exhaustive=exhaustive)
     problem = Problem(service, workload, supply, pins, fitted, effort, PriceBook(), tell)
-    study = search(problem, top, context is not None, _REPORTED_MISSES * (report is not None))
+    misses = 0 if report is None else _REPORTED_MISSES
+    study = search(problem, top, context_pinned=context is not None, misses=misses)
     if output is not None:
         plan = study.offers[0].plan.replace(profile=problem.profile if profile else None)
         save_serving_plan(plan, offer_json(study, 0, brief=True), output)

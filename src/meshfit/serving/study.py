@@ -16,10 +16,9 @@ class Offer(NamedTuple):
 
     @property
     def usd_per_hour(self) -> float | None:
-        plan = self.plan
-        return (
-            nodes_usd_per_hour(plan.cluster, plan.ranks) if self.whole_nodes else plan.usd_per_hour
-        )
+        if self.whole_nodes:
+            return nodes_usd_per_hour(self.plan.cluster, self.plan.ranks)
+        return self.plan.usd_per_hour
 
 
 class Saving(NamedTuple):

@@ -24,9 +24,8 @@ def own_path(model: Architecture) -> str | None:
 
 def served_name(model: Architecture) -> str:
     """What clients call it. SGLang keeps a colon for adapters, and llama.cpp splits at commas."""
-    return (
-        (own_path(model) or Path(model.name).stem).lstrip("-").replace(":", "_").replace(",", "_")
-    )
+    name = own_path(model) or Path(model.name).stem
+    return name.lstrip("-").replace(":", "_").replace(",", "_")
 
 
 def checkpoint(service: Service, weights: str) -> str | Variable:

@@ -21,12 +21,13 @@ def deploy(
     plan: ServingPlan, engine: str, source: str, host: str | None = None, port: int | None = None
 ) -> Deployment:
     """Clients reach it at `host` and `port`. `source` is the plan's file, which messages name."""
-    host, port = LOOPBACK if host is None else host, PORT if port is None else port
+    host = LOOPBACK if host is None else host
+    port = PORT if port is None else port
     if not re.fullmatch(r"[\w:][\w.:-]*", host, re.ASCII):
         raise MeshfitError(f"--host {host!r} is not an address. Give one such as 0.0.0.0.")
     if port < 1:
         raise MeshfitError(f"--port {port} is not a port. Give one from 1 up, such as {PORT}.")
-    planned, plan, module = plan, _for_engine(plan, engine, source), ENGINES[engine]
+    planned, plan = plan, _for_engine(plan, engine, source)
     refusal = f"{source} cannot start on {SUPPORT[engine].title}."
     again = f" Plan again with --engine {engine}." * (planned.service.engine != engine)
     if reason := why_not_plan(plan):
@@ -35,6 +36,7 @@ def deploy(
     if reason := _why_not_fit(plan, seating):
         raise NoFitError(f"{refusal} {reason}{again}")
 
+    module = ENGINES[engine]
     processes = [module.process(plan, each) for each in seating.seats]
     checked_against = f"{module.PACKAGE} {module.VERSION}"
     notes = [*_notes(planned, plan, seating), *module.notes(plan, seating.heads)]

@@ -39,11 +39,13 @@ def process(plan: ServingPlan, seating: Seating, host: str, port: int) -> Proces
         "--pd-disaggregation" if of_sglang else "--vllm-pd-disaggregation": plan.split,
     }
     argv = [package(plan), *["launch"] * of_sglang, *flags(settings)]
-    if not plan.split:
+    if plan.split:
+        for head in seating.heads:
+            argv += [f"--{head.role}", _url(head)]
+            if of_sglang and head.role == "prefill":
+                argv.append(str(head.transfer_port))
+    else:
         argv += ["--worker-urls", *map(_url, seating.heads)]
-    for head in seating.heads if plan.split else ():
-        argv += [f"--{head.role}", _url(head)]
-        argv += [str(head.transfer_port)] * (of_sglang and head.role == "prefill")
     return Process("router", 0, tuple(argv), {}, host, port, is_router=True)
 
 

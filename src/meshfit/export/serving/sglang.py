@@ -26,6 +26,7 @@ def process(plan: ServingPlan, seat: Seat) -> Process:
     memory_gib = min(device.memory_gib for device in seat.replica.devices)
     graphs = next(batch for gib, batch in _GRAPH_BATCHES if memory_gib >= gib)
     whole_dense = ranks > 1 and setup.tp == 1
+    chunk_tokens = max(1, setup.batch_tokens // _LARGEST_PAGE) * _LARGEST_PAGE
     settings = {
         "--model-path": weights,
         "--served-model-name": name if name != weights else None,
@@ -36,9 +37,7 @@ def process(plan: ServingPlan, seat: Seat) -> Process:
         "--context-length": service.context,
         # It shares both limits among the attention ranks.
         "--max-running-requests": setup.max_batch * ranks,
-        "--chunked-prefill-size": max(1, setup.batch_tokens // _LARGEST_PAGE)
-        * _LARGEST_PAGE
-        * ranks,
+        "--chunked-prefill-size": chunk_tokens * ranks,
         "--cuda-graph-max-bs-decode": min(setup.max_batch, graphs),
         "--mem-fraction-static": setup.memory_share,
         "--disable-radix-cache": not service.prefix_caching,

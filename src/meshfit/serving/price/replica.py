@@ -46,10 +46,10 @@ class Replica:
         # Tensor ranks work in step, so a stage has the pace and the room of its weakest device.
         self.devices = [min(each, key=lambda d: d.memory_gb_per_s) for each in kinds]
         self._shards, self._draft = stage_shards(service, setup), draft_shard(service, setup)
+        smallest = [min(each, key=lambda d: d.memory_gib) for each in kinds]
         self.footprints = [
-            footprint(shard, self._draft if shard.head else None, smallest, engine, setup)
-            for shard, each in zip(self._shards, kinds, strict=True)
-            for smallest in [min(each, key=lambda d: d.memory_gib)]
+            footprint(shard, self._draft if shard.head else None, device, engine, setup)
+            for shard, device in zip(self._shards, smallest, strict=True)
         ]
         self.cache = cache_of(self._shards, self._draft, self.footprints, engine, setup)
         self.cache_bytes = self.cache.capacity_bytes * setup.attention_dp

@@ -42,6 +42,8 @@ class Sent(NamedTuple):
 
 
 def served_models(endpoint: Endpoint) -> list[str]:
+    url = f"{endpoint.base}/models"
+
     async def ask() -> tuple[int, bytes]:
         async with (
             _session(endpoint, _LISTING_S) as session,
@@ -49,7 +51,6 @@ def served_models(endpoint: Endpoint) -> list[str]:
         ):
             return reply.status, await reply.read()
 
-    url = f"{endpoint.base}/models"
     try:
         status, body = asyncio.run(ask())
     except (aiohttp.ClientError, OSError) as error:

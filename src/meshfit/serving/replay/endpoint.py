@@ -55,7 +55,7 @@ class Endpoint:
         messages = [{"role": "user", "content": prompt}]
         content = {
             "model": model,
-            "messages" if self.chats else "prompt": messages if self.chats else prompt,
+            **({"messages": messages} if self.chats else {"prompt": prompt}),
             "max_tokens": output_tokens,
             "temperature": 0,
             "stream": True,

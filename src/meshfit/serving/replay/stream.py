@@ -86,6 +86,6 @@ def explanation(body: bytes) -> str:
     try:
         content = json.loads(body)
         error = content.get("error", content)
-        return str(error.get("message") or error if isinstance(error, dict) else error)
+        return str((error.get("message") or error) if isinstance(error, dict) else error)
     except (ValueError, AttributeError, RecursionError):
         return body.decode(errors="replace")

@@ -13,7 +13,7 @@ from meshfit.serving.search.no_fit import no_fit, offloads
 from meshfit.serving.search.order import NO_BAR, Order
 from meshfit.serving.search.owned import Owned
 from meshfit.serving.search.problem import Problem
-from meshfit.serving.search.rehearsal import effort
+from meshfit.serving.search.rehearsal import effort_of
 from meshfit.serving.search.savings import savings
 from meshfit.serving.search.space import Space
 from meshfit.serving.search.winners import winners
@@ -39,13 +39,14 @@ def search(
     judge = Judge(workload)
     families = [Family(design, workload, judge) for design in space.designs]
     orders = winners(problem, families, judge) or [last_resort(problem, families, judge)]
-    cut_short, several = problem.effort.cut_short, len(set(map(_devices, families))) > 1
+    cut_short = problem.effort.cut_short  # Of the search for the winner alone.
+    several = len(set(map(_devices, families))) > 1
     budget: float = _EFFORT_FOR_SEVERAL if several else _EFFORT_FOR_ONE
     if top or problem.effort.exhaustive:
         budget = math.inf
     best, top = orders[-1], top or _USUAL_TOP
     # What one more plan costs: a whole simulation, and as much again for slices.
-    one_more = 2 * effort(best, workload.trace)
+    one_more = 2 * effort_of(best, workload.trace)
     problem.tell("Finding the headroom", 0, 1)
     spare = {best: headroom(best, judge.offer(best), budget)}
     judge.hasty = True

@@ -148,10 +148,8 @@ class Design:
         return min(useful, usual * leanest.lanes)
 
     def _limited(self, batch_tokens: int, max_batch: int) -> Setup:
-        engine, step_tokens = (
-            find_engine(self.service.engine),
-            batch_tokens * self.setup.attention_dp,
-        )
+        engine = find_engine(self.service.engine)
+        step_tokens = batch_tokens * self.setup.attention_dp
         usual = min(engine.usual_share(device, step_tokens) for device in self.devices)
         limits = {"batch_tokens": batch_tokens, "max_batch": max_batch}
         share = self.problem.pins.memory_share or usual

@@ -8,7 +8,7 @@ from meshfit.serving.outcome import Outcome, percentile
 from meshfit.serving.search.bounds import bearable_rate
 from meshfit.serving.search.mixed import dealt
 from meshfit.serving.search.order import Order
-from meshfit.serving.search.rehearsal import Rehearsal, effort, share_beyond, strain_of
+from meshfit.serving.search.rehearsal import Rehearsal, effort_of, share_beyond, strain_of
 from meshfit.serving.search.workload import Workload
 from meshfit.serving.study import Offer
 
@@ -32,10 +32,8 @@ def headroom(order: Order, offer: Offer, budget: float = 0.0) -> float | None:
     problem, workload = order.problem, order.problem.workload
     if not workload.rate:
         return None
-    rehearsal, now = (
-        Rehearsal(order, offer.plan, workload),
-        strain_of(offer.outcome, workload.target),
-    )
+    rehearsal = Rehearsal(order, offer.plan, workload)
+    now = strain_of(offer.outcome, workload.target)
     exact: dict[float, float] = {}
 
     def whole(speed: float) -> float:
@@ -44,8 +42,9 @@ def headroom(order: Order, offer: Offer, budget: float = 0.0) -> float | None:
         return exact[speed]
 
     strain = _on_slices(rehearsal, offer.outcome, workload) if rehearsal.saves else whole
-    speed = _limit(strain, now, bearable := bearable_speed(order))
-    each = effort(order, workload.trace)
+    bearable = bearable_speed(order)
+    speed = _limit(strain, now, bearable)
+    each = effort_of(order, workload.trace)
     doubtful = each < _LIGHT_EFFORT or speed > _HEAVY_LOAD * bearable
     spare = budget - each if doubtful else 0
     while speed > 1 + _LEAST_GAIN and problem.effort.spent < spare and whole(speed) > 1:

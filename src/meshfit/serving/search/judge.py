@@ -10,7 +10,7 @@ from meshfit.serving.outcome import Outcome
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.search.design import Design
 from meshfit.serving.search.order import Cost, Order, Part
-from meshfit.serving.search.rehearsal import Rehearsal, effort, share_beyond
+from meshfit.serving.search.rehearsal import Rehearsal, effort_of, share_beyond
 from meshfit.serving.search.workload import Workload
 from meshfit.serving.study import Offer
 
@@ -20,7 +20,8 @@ _PLACES, _TAIL_PLACES = (0, 0.5, 0.85, 0.2, 0.65, 0.35), (0, 0.15, 0.45, 0.05, 0
 _TAIL_SHARE = 0.05
 # In haste, this many slices are enough to show this many times the allowed misses.
 _HASTY_SLICES, _HASTY_EXCESS = 3, 2.0
-_PLAIN_EXCESS = 1.5
+# So many times the allowed misses make a plain pass, and after the usual slices a plain miss.
+_PASSING_EXCESS, _PLAIN_EXCESS = 0.5, 1.5
 # What is inferred from a sample, and not seen, counts with its odds of a miss divided by this.
 _DOUBT = 2.0
 # With so many slices, or if it takes the search beyond this effort, a whole run costs too much to
@@ -154,24 +155,22 @@ class Judge:
         usual = dict.fromkeys(int(place * len(slices)) for place in places)
         samples: dict[int, _Sample] = {}
         trusting = self._trusts_slices(order)
+        gross_excess = _HASTY_EXCESS if self.hasty else 2 * _HASTY_EXCESS
         # To show a likely miss on the busiest quarter is cheaper than to play the whole trace.
         for place in usual | dict.fromkeys(range(len(slices) // 4)):
             outcome = rehearsal.part(slices[place])
             samples[place] = self._sample(outcome, rehearsal.replicas, rehearsal.faithful)
             least = [_least_share(samples, len(slices), kind) for kind in (0, 1)]
             likely = [_likely_share(samples, len(slices), kind) for kind in (0, 1)]
-            excess, sampled = max(likely) / self._allowed_share, len(samples) >= len(usual)
-            if (
-                max(least) > sure_share
-                or excess <= 0.5
-                or (sampled and (excess <= 1 if trusting else max(likely) < 1.3 * sure_share))
-                or (sampled and (self.hasty or (trusting and excess > _PLAIN_EXCESS)))
-                or (
-                    trusting
-                    and len(samples) >= _HASTY_SLICES
-                    and excess > _HASTY_EXCESS * (2 - self.hasty)
-                )
-            ):
+            excess = max(likely) / self._allowed_share
+            if max(least) > sure_share or excess <= _PASSING_EXCESS:
+                break
+            if trusting and len(samples) >= _HASTY_SLICES and excess > gross_excess:
+                break
+            if len(samples) < len(usual):
+                continue
+            likely_pass = excess <= 1 if trusting else max(likely) < 1.3 * sure_share
+            if likely_pass or self.hasty or (trusting and excess > _PLAIN_EXCESS):
                 break
         late, slow = (share > sure_share for share in least)
         if trusting and not (late or slow):
@@ -181,7 +180,7 @@ class Judge:
 
     def _trusts_slices(self, order: Order) -> bool:
         work = order.problem.effort
-        costly = work.spent + effort(order, self.workload.trace) > _CAREFUL_EFFORT
+        costly = work.spent + effort_of(order, self.workload.trace) > _CAREFUL_EFFORT
         many = len(self.workload.slices) >= _MANY_SLICES
         return self.hasty or ((many or costly) and not work.exhaustive)
 
@@ -218,9 +217,9 @@ def _least_share(samples: dict[int, _Sample], slices: int, kind: int) -> float:
     for place, sample in sorted(samples.items()):
         share = sample.shares[kind]
         lowest = min(lowest, share)
-        total += (share if sample.exact else _doubted(share)) + (place - before - 1) * _doubted(
-            lowest
-        )
+        own = share if sample.exact else _doubted(share)
+        skipped = place - before - 1
+        total += own + skipped * _doubted(lowest)
         before = place
     return total / slices
 

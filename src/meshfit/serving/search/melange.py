@@ -46,18 +46,15 @@ def cheapest_mix(
     dealt = np.hstack([np.zeros((buckets, types)), np.tile(np.eye(buckets), types)])
     carried = np.hstack([-np.eye(types), np.repeat(np.eye(types), buckets, 1) * loads.ravel()])
     constraints = [LinearConstraint(dealt, parts, parts), LinearConstraint(carried, -math.inf, 0)]
-    constraints += [
-        LinearConstraint(np.pad(np.array([limit.uses], float), [(0, 0), (0, loads.size)]), 0, most)
-        for limit in limits
-        for most in [limit.available]
-    ]
+    for limit in limits:
+        uses = np.pad(np.array([limit.uses], float), [(0, 0), (0, loads.size)])
+        constraints.append(LinearConstraint(uses, 0, limit.available))
+    most = np.concatenate([np.full(types, math.inf), parts * (speeds > 0).ravel()])
     with _silence():
         solved = milp(
             np.pad(np.array(prices, dtype=float), (0, loads.size)),
             integrality=np.repeat([1, int(slices is not None)], [types, loads.size]),
-            bounds=Bounds(
-                0, np.concatenate([np.full(types, math.inf), parts * (speeds > 0).ravel()])
-            ),
+            bounds=Bounds(0, most),
             constraints=constraints,
             options={"node_limit": _MOST_NODES},
         )

@@ -148,7 +148,7 @@ def _limits(problem: Problem, kinds: Sequence[Family]) -> list[Limit]:
 def _routes(mix: Mix, buckets: Sequence[_Bucket]) -> tuple[list[int], tuple[Route, ...]]:
     """The kinds that have traffic, and the routes to them. Neighbours that agree are one route."""
     table = [[round(share, _SHARE_DIGITS) for share in shares] for shares in mix.shares]
-    used = [index for index, count in enumerate(mix.counts) if any(row[index] for row in table)]
+    used = [index for index in range(len(mix.counts)) if any(row[index] for row in table)]
     rows = [tuple(row[index] / sum(row) for index in used) for row in table]
     routes = [
         Route(input_tokens=bucket.edge, shares=shares)

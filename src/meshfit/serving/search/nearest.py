@@ -41,7 +41,8 @@ def last_resort(problem: Problem, families: Sequence[Family], judge: Judge) -> O
         )
     problem.tell("Finding the nearest miss", 0, 1)
     order = _quickest(able, workload, judge)
-    offer, target, [part] = judge.offer(order), workload.target, order.parts
+    offer, target = judge.offer(order), workload.target
+    [part] = order.parts
     if offer.outcome.meets(target) and not (workload.sustained and bearable_speed(order) < 1):
         if pins.pools != "split":
             return order
@@ -61,7 +62,8 @@ def last_resort(problem: Problem, families: Sequence[Family], judge: Judge) -> O
     if offer.outcome.preemptions or is_cramped(part.replica):
         sentences.insert(2, _cramped(problem, part.replica))
     others = [f"leave out {' '.join(pins.flags.values())}"] if pins.flags else []
-    others += ["leave out --cluster to search the catalogue"] * isinstance(problem.supply, Owned)
+    if isinstance(problem.supply, Owned):
+        others.append("leave out --cluster to search the catalogue")
     raise NoFitError(" ".join(sentences) + (f" Or {', or '.join(others)}." if others else ""))
 
 

@@ -60,17 +60,17 @@ class Rehearsal:
 
     def whole_unless_missed(self) -> Outcome | Miss:
         problem, trace = self._problem, self._workload.trace
-        problem.effort.spent += effort(self._order, trace)
+        problem.effort.spent += effort_of(self._order, trace)
         return simulate_or_give_up(self._plan, trace, problem.profile, problem.book)
 
     def _play(self, plan: ServingPlan, trace: Trace, speed: float, spans: int) -> Outcome:
         if speed != 1 and trace.rate:
             trace = trace.at_rate(trace.rate * speed)
-        self._problem.effort.spent += effort(self._order, trace)
+        self._problem.effort.spent += effort_of(self._order, trace)
         return simulate(plan, trace, self._problem.profile, self._problem.book, spans)
 
 
-def effort(order: Order, trace: Trace) -> float:
+def effort_of(order: Order, trace: Trace) -> float:
     """In usual requests. Prompts' chunks add to it, the more so if each stage has to price each."""
     replica, split = order.parts[0].replica, order.parts[0].role == "prefill"
     chunks = sum(trace.input_tokens) / replica.batch_tokens

@@ -57,7 +57,7 @@ class PromptPrices:
         if sequences + more_sequences > tokens:
             return None
         scores = max(1, tokens * ((1 << key_cell >> 1) << _KEY_BITS))
-        more_scores = ((tokens + more_tokens) << key_cell + _KEY_BITS) - scores
+        more_scores = ((tokens + more_tokens) << (key_cell + _KEY_BITS)) - scores
 
         def exact_s(sequence_part: float, token_part: float, score_part: float) -> float:
             decodes = sequences + int(sequence_part * more_sequences) - 1

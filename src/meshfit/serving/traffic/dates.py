@@ -145,9 +145,9 @@ def _day_starts(column: Column, days: list[str], order: str | None) -> dict[str,
 def _unwound(clocks: Sequence[int], turn: int) -> list[int] | None:
     """The readings of a clock that starts again every `turn`, if they are plainly in order."""
     gaps = [(later - earlier) % turn for earlier, later in pairwise(clocks)]
-    return (
-        None if any(gap > turn / 4 for gap in gaps) else list(accumulate(gaps, initial=clocks[0]))
-    )
+    if any(gap > turn / 4 for gap in gaps):
+        return None
+    return list(accumulate(gaps, initial=clocks[0]))
 
 
 def _without_dates(column: Column, clocks: list[int]) -> Times:
