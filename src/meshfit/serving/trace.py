@@ -30,7 +30,8 @@ class Trace:
 
     def lengths(self) -> list[int]:
         """Each request's tokens, prompt and output together."""
-        return list(map(sum, zip(self.input_tokens, self.output_tokens, strict=True)))
+        pairs = zip(self.input_tokens, self.output_tokens, strict=True)
+        return [prompt + output for prompt, output in pairs]
 
     def within(self, context: int) -> list[int]:
         """The requests that are no longer than `context`."""

@@ -53,7 +53,7 @@ class Endpoint:
 
     def body(self, model: str, prompt: str, output_tokens: int, ignore_eos: bool) -> bytes:
         messages = [{"role": "user", "content": prompt}]
-        content = {
+        content: dict[str, object] = {
             "model": model,
             **({"messages": messages} if self.chats else {"prompt": prompt}),
             "max_tokens": output_tokens,
