@@ -17,8 +17,10 @@ from support.stand_in import StandIn, serving
 from meshfit.serving.plan import Target
 from meshfit.serving.plan_file import save_serving_plan
 from meshfit.serving.replay import client
+from meshfit.serving.replay.comparison import compare
 from meshfit.serving.replay.record import Exchange, Replay
 from meshfit.serving.replay.stream import Failed, Stream
+from meshfit.serving.trace import Trace
 
 
 @pytest.fixture
@@ -90,6 +92,24 @@ def test_failures_are_counted_by_kind_and_never_retried(trace):
         "interrupted": 0,
     }
     assert (found["completed"], found["output_tokens"], len(server.seen)) == (1, 2, 11)
+
+
+@pytest.mark.parametrize(
+    ("kind", "detail", "ending"),
+    [
+        ("rejected", "401, Wrong key", "the server's key."),
+        ("rejected", "404, No such model", "/v1/chat/completions."),
+        ("rejected", "400, The context is 4096 tokens, not 4401", "not 4401."),
+        ("refused", "Cannot connect to host 127.0.0.1:8404", "127.0.0.1:8404."),
+        ("timed_out", "not done in 401 s", "--timeout allows longer."),
+    ],
+)
+def test_a_failures_fix_follows_its_status_and_no_other_number(kind, detail, ending):
+    failed = Exchange(sent_s=0, input_tokens=5, output_tokens=2, failure=kind)
+    record = Replay(url="", model="m", trace="t", exchanges=(failed,))
+    sent = client.Sent(record, [0.0], {kind: detail}, uncounted=0, interrupted=False)
+    [warning] = compare(sent, Trace("t", [0.0], [5], [2]), None, []).warnings
+    assert warning.endswith(ending)
 
 
 def test_a_port_where_nothing_listens(trace):

@@ -1,5 +1,6 @@
 """A replay beside its plan's prediction, and the reasons to doubt either."""
 
+import re
 from typing import NamedTuple
 
 from meshfit.errors import MeshfitError
@@ -24,11 +25,12 @@ _FATES: dict[Failure, str] = {
     "cut_short": "had the stream cut short",
     "bad_reply": "got no stream of tokens",
 }
+# By a pattern in a failure's detail. A status opens it: later digits are a port or a length.
 _FIXES = {
-    "401": f" Set {KEY_VARIABLE} to the server's key.",
-    "404": " Check --model. For a server that only chats, end --url with /v1/chat/completions.",
+    "^401,": f" Set {KEY_VARIABLE} to the server's key.",
+    "^404,": " Check --model. For a server that only chats, end --url with /v1/chat/completions.",
     "ignore_eos": " Add --no-ignore-eos.",
-    "not done in": " --timeout allows longer.",
+    "^not done in": " --timeout allows longer.",
 }
 
 
@@ -73,9 +75,13 @@ def compare(sent: Sent, trace: Trace, plan: ServingPlan | None, notes: list[str]
 def _failures(sent: Sent) -> list[str]:
     return [
         f"{plural(sent.replay.failures[kind], 'request')} {_FATES[kind]}. The first: "
-        f"{detail.rstrip('.')}.{next((fix for word, fix in _FIXES.items() if word in detail), '')}"
+        f"{detail.rstrip('.')}.{_fix(detail)}"
         for kind, detail in sent.details.items()
     ]
+
+
+def _fix(detail: str) -> str:
+    return next((fix for pattern, fix in _FIXES.items() if re.search(pattern, detail)), "")
 
 
 def _lengths(sent: Sent, trace: Trace) -> list[str]:
