@@ -562,6 +562,14 @@ def test_what_cannot_be_planned_is_refused_with_the_fix(flags, status, words):
     serve(LLAMA_70B, f"{LIGHT} {SLACK} {flags}").assert_refused(*words, status=status)
 
 
+@pytest.mark.parametrize("flag", ["MODEL", "--draft-model", "--cluster", "--profile"])
+def test_a_plan_is_not_saved_over_a_file_that_it_reads(tmp_path, flag):
+    (own := tmp_path / "own").write_text("mine")
+    model, given = (own, "") if flag == "MODEL" else (LLAMA_8B, f"{flag} {own}")
+    serve(model, f"{LIGHT} {SLACK} {given} -o {own}").assert_refused("overwrite", flag)
+    assert own.read_text() == "mine"
+
+
 @pytest.mark.parametrize("engine", ["vllm", "llama.cpp"])
 def test_this_machines_cpu_is_one_device(monkeypatch, engine):
     monkeypatch.setattr("meshfit.serving_api.find_prober", lambda: None)

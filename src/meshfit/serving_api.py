@@ -6,7 +6,7 @@ from typing import Any
 
 from meshfit.cost.serving_profile import load_serving_profile
 from meshfit.errors import MeshfitError, NoFitError
-from meshfit.files import check_outputs, write_text
+from meshfit.files import check_outputs, exists, write_text
 from meshfit.hardware.detect import nvidia_gpus
 from meshfit.hardware.local import ANY_RANKS
 from meshfit.hardware.source import check_network, is_local, load_clusters
@@ -73,7 +73,13 @@ def study_serving(
     target = Target.from_flags(ttft_ms=ttft_ms, tpot_ms=tpot_ms, percentile=percentile)
     names = inspect.signature(load_traffic).parameters
     traffic = {name: flags.pop(name) for name in names if name in flags}
-    check_outputs({"--trace": traffic.get("trace")}, {"-o": output, "--report": report})
+    # These may be names as well as files.
+    sources = {"MODEL": model, "--draft-model": draft_model, "--cluster": cluster}
+    read = {flag: name for flag, name in sources.items() if name and exists(Path(name))}
+    check_outputs(
+        {"--trace": traffic.get("trace"), "--profile": profile, **read},
+        {"-o": output, "--report": report},
+    )
     pins, engine = Pins.from_flags(**flags), find_engine(engine).name
     architecture, trace = load_model(model, find_reader()), load_traffic(**traffic)
     if pins.pp and pins.pp > architecture.layers:
