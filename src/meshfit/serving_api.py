@@ -6,7 +6,7 @@ from typing import Any
 
 from meshfit.cost.serving_profile import load_serving_profile
 from meshfit.errors import MeshfitError, NoFitError
-from meshfit.files import check_outputs, write_text
+from meshfit.files import check_outputs, exists, write_text
 from meshfit.hardware.detect import nvidia_gpus
 from meshfit.hardware.local import ANY_RANKS
 from meshfit.hardware.source import check_network, is_local, load_clusters
@@ -31,7 +31,8 @@ from meshfit.serving.trace import Trace
 from meshfit.serving.traffic.source import load_traffic
 from meshfit.values import typed_flags
 
-_MOST_DRAFT_TOKENS, _REPORTED_MISSES = 32, 3
+_MOST_DRAFT_TOKENS = 32
+_REPORTED_MISSES = 3
 
 
 def plan_serving(
@@ -72,7 +73,13 @@ def study_serving(
     target = Target.from_flags(ttft_ms=ttft_ms, tpot_ms=tpot_ms, percentile=percentile)
     names = inspect.signature(load_traffic).parameters
     traffic = {name: flags.pop(name) for name in names if name in flags}
-    check_outputs({"--trace": traffic.get("trace")}, {"-o": output, "--report": report})
+    # These may be names as well as files.
+    sources = {"MODEL": model, "--draft-model": draft_model, "--cluster": cluster}
+    read = {flag: name for flag, name in sources.items() if name and exists(Path(name))}
+    check_outputs(
+        {"--trace": traffic.get("trace"), "--profile": profile, **read},
+        {"-o": output, "--report": report},
+    )
     pins, engine = Pins.from_flags(**flags), find_engine(engine).name
     architecture, trace = load_model(model, find_reader()), load_traffic(**traffic)
     if pins.pp and pins.pp > architecture.layers:
@@ -93,7 +100,8 @@ def study_serving(
     supply = _supply(cluster, devices, network_gbps, whole_instances, engine)
     fitted, effort = load_serving_profile(profile), Effort(exhaustive=exhaustive)
     problem = Problem(service, workload, supply, pins, fitted, effort, PriceBook(), tell)
-    study = search(problem, top, context is not None, _REPORTED_MISSES * (report is not None))
+    misses = 0 if report is None else _REPORTED_MISSES
+    study = search(problem, top, context_pinned=context is not None, misses=misses)
     if output is not None:
         plan = study.offers[0].plan.replace(profile=problem.profile if profile else None)
         save_serving_plan(plan, offer_json(study, 0, brief=True), output)
@@ -113,7 +121,7 @@ def _context(model: Architecture, trace: Trace, pinned: int | None) -> int:
         )
     if needed := needed_context(trace, pinned or model.context):
         return pinned or needed
-    shortest = min(map(sum, zip(trace.input_tokens, trace.output_tokens, strict=True)))
+    shortest = min(trace.lengths())
     if pinned and shortest <= model.context:
         raise MeshfitError(
             f"--context {pinned} rejects every request: the shortest has {shortest:,} tokens. "

@@ -16,7 +16,6 @@ from meshfit.serving.search.melange import Limit, Mix, cheapest_mix
 from meshfit.serving.search.order import Cost, Order, Part, cost_of, less, size
 from meshfit.serving.search.problem import Problem
 from meshfit.serving.search.workload import Demand, Workload
-from meshfit.serving.simulator.request import Request
 from meshfit.serving.simulator.routing import Dealer
 
 # A router knows a request's prompt and not its answer, so the buckets are by the prompt alone.
@@ -78,7 +77,7 @@ def dealt(workload: Workload, routes: Sequence[Route]) -> list[list[int]]:
     trace, dealer = workload.trace, Dealer(routes)
     pools: list[list[int]] = [[] for _ in routes[0].shares]
     for i in workload.servable:
-        pools[dealer.pool(Request(i, 0.0, trace.input_tokens[i], trace.output_tokens[i]))].append(i)
+        pools[dealer.pool(trace.input_tokens[i], trace.output_tokens[i])].append(i)
     return pools
 
 
@@ -108,9 +107,9 @@ def _speeds(replica: Replica, workload: Workload, buckets: Sequence[_Bucket]) ->
 
 def _worth_mixing(speeds: dict[Family, list[float]]) -> list[Family]:
     """Of each set of devices, the best value for each bucket, and the smallest that serves any."""
-    groups: dict[object, list[Family]] = {}
+    groups: dict[frozenset[str], list[Family]] = {}
     for family in (family for family, each in speeds.items() if any(each)):
-        groups.setdefault(frozenset(d.id for d in family.design.devices), []).append(family)
+        groups.setdefault(family.design.device_ids, []).append(family)
     kinds = []
     for group in groups.values():
         kinds.append(min(group, key=lambda family: family.cost(1)))
@@ -149,7 +148,7 @@ def _limits(problem: Problem, kinds: Sequence[Family]) -> list[Limit]:
 def _routes(mix: Mix, buckets: Sequence[_Bucket]) -> tuple[list[int], tuple[Route, ...]]:
     """The kinds that have traffic, and the routes to them. Neighbours that agree are one route."""
     table = [[round(share, _SHARE_DIGITS) for share in shares] for shares in mix.shares]
-    used = [index for index, count in enumerate(mix.counts) if any(row[index] for row in table)]
+    used = [index for index in range(len(mix.counts)) if any(row[index] for row in table)]
     rows = [tuple(row[index] / sum(row) for index in used) for row in table]
     routes = [
         Route(input_tokens=bucket.edge, shares=shares)
