@@ -5,7 +5,6 @@ is that of the same plan with all its state in memory. The disk is timed before 
 """
 
 import argparse
-import contextlib
 import json
 import random
 import statistics
@@ -16,6 +15,7 @@ import time
 from pathlib import Path
 
 import psutil
+from memory import pss_gib
 from tables import print_table
 
 from meshfit.model.source import config_path
@@ -23,7 +23,7 @@ from meshfit.runtime.probing.disk import time_disk
 from meshfit.training.plan_file import load_plan
 from meshfit.training.price.prediction import predict
 from meshfit.training.price.tier_time import TieredState
-from meshfit.units import GB, GIB
+from meshfit.units import GB
 
 MODEL, ROWS, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 4, 256
 
@@ -36,13 +36,11 @@ def train(model, folder, name, steps, *flags):
     command += ["--steps", steps, "--save-every", steps, "--keep-checkpoints", 1, *flags]
     with psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(each.memory_full_info().pss for each in family))
+            peak = max(peak, pss_gib(process))
             time.sleep(0.5)
     assert process.returncode == 0
     lines = (out / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines[1:]], peak / GIB
+    return [json.loads(line) for line in lines[1:]], peak
 
 
 def median(records, key):

@@ -55,7 +55,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         write_job(Path(scratch), SMALL if arguments.small else SIZES, rows, seq_len)
         pins = {"offload": "host"} if arguments.small else {}
-        ours, _ = with_meshfit(Path(scratch), rows, seq_len, pins)
+        ours, _ = with_meshfit(Path(scratch), rows, seq_len, pins=pins)
         size, peer_s = best_peer(scratch, rows)
     figures = ours.step_s, ours.predicted_step_s, peer_s, peer_s / ours.step_s
     head = ["meshfit, s", "Predicted, s", f"FSDP2 with {size} rows at a time, s", "Ratio"]

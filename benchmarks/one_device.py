@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from tempfile import mkdtemp
 
 import torch
 from saving_cost import on_ranks
@@ -35,11 +36,11 @@ def step_alone(run, world, emit):
     return middle, trainer.prediction.mfu
 
 
-def with_meshfit(folder, rows, seq_len, pins):
+def with_meshfit(folder, rows, seq_len, **flags):
     """The record of its median step, and the predicted MFU."""
-    files = {"model": str(folder), "data": str(folder / "rows.jsonl"), "out": folder / "out"}
+    files = {"model": str(folder), "data": str(folder / "rows.jsonl"), "out": mkdtemp(dir=folder)}
     job = {"seq_len": seq_len, "global_batch": rows, "from_scratch": True, "nproc": 1}
-    return on_ranks(step_alone, Request(**files, **job, pins=pins))[0]
+    return on_ranks(step_alone, Request(**files, **job, **flags))[0]
 
 
 def peer_step_s(model, loss_of, shape, micro_batch):

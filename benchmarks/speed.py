@@ -1,11 +1,11 @@
 """Trains SmolLM2-135M with meshfit and its peers in turn, on the same data and cores.
 
-A run's speed is its tokens a second after its first step. Its memory is the peak PSS of all its
-processes. A ratio is the median over the rounds, with the least and the greatest.
+A run's memory is the peak PSS of all its processes during its second step, and its speed is that of
+the later ones, which nothing watches. A ratio is the median over the rounds, with the least
+and the greatest.
 """
 
 import argparse
-import contextlib
 import importlib.util
 import json
 import os
@@ -14,18 +14,20 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from memory import pss_gib
 from tables import print_table
 
 import meshfit
 from meshfit.model.source import model_folder
-from meshfit.units import GIB
 
 MODEL, VOCAB, TOKENS, LONGEST = "HuggingFaceTB/SmolLM2-135M", 49152, 256, 1024
 CORES = len(os.sched_getaffinity(0))
+WARM_STEPS = 2
 RANKED = ("ddp", "fsdp2", "deepspeed")
 LAYOUTS = [
     "--nproc 1",
@@ -39,8 +41,10 @@ LAYOUTS = [
 class Result(NamedTuple):
     tokens_per_s: float
     gib: float
-    start_s: float  # From the command to the start of the first step.
+    start_s: float  # From the command to the start of the first step,
+    first_s: float  # and to its end.
     error: float | None  # Of the predicted step time.
+    flops_per_s: float | None  # Of a large matmul, just after the run.
 
 
 def command(trainer, data, rows, steps, out):
@@ -56,28 +60,42 @@ def command(trainer, data, rows, steps, out):
     return [*ranks * (name in RANKED), script, name, model, data, rows, steps, out]
 
 
+def watch(job, metrics):
+    """The peak memory, and the time of day at the first step's end."""
+    peak, first_s = 0.0, None
+    while job.poll() is None:
+        done = metrics.read_text().count("\n") if metrics.exists() else 0
+        if done >= WARM_STEPS:
+            break
+        if done and first_s is None:
+            first_s = metrics.stat().st_mtime
+        if done:
+            peak = max(peak, pss_gib(job))
+        time.sleep(0.2)
+    job.wait()
+    return peak, first_s
+
+
 def run(trainer, data, rows, steps):
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as said:
-        metrics, peak, first_s = Path(scratch, "out", "metrics.jsonl"), 0, None
-        argv = [sys.executable, *map(str, command(trainer, data, rows, steps, metrics.parent))]
+        metrics = Path(scratch, "out", "metrics.jsonl")
+        words = command(trainer, data, rows, WARM_STEPS + steps, metrics.parent)
+        argv = [sys.executable, *map(str, words)]
         threads = {"OMP_NUM_THREADS": str(CORES // 2)} if trainer in RANKED else {}
         started_s = time.time()
         with psutil.Popen(argv, stdout=said, stderr=said, env=os.environ | threads) as job:
-            while job.poll() is None:
-                time.sleep(0.5)
-                with contextlib.suppress(psutil.Error, OSError):
-                    if first_s is None and (status := metrics.stat()).st_size:
-                        first_s = status.st_mtime - started_s
-                    family = [job, *job.children(recursive=True)]
-                    peak = max(peak, sum(each.memory_full_info().pss for each in family))
+            gib, first_s = watch(job, metrics)
         said.seek(0)
         assert job.returncode == 0, said.read()
-        first, *later = map(json.loads, metrics.read_text().splitlines())
+        lines = list(map(json.loads, metrics.read_text().splitlines()))
     tokens, seconds, predicted_s = (
-        sum(line.get(key, 0) for line in later) for key in ("tokens", "step_s", "predicted_step_s")
+        sum(line.get(key, 0) for line in lines[WARM_STEPS:])
+        for key in ("tokens", "step_s", "predicted_step_s")
     )
     error = predicted_s / seconds - 1 if predicted_s else None
-    result = Result(tokens / seconds, peak / GIB, first_s - first["step_s"], error)
+    ended_s = first_s - started_s
+    rate = matmul_flops_per_s() if trainer == "meshfit" else None
+    result = Result(tokens / seconds, gib, ended_s - lines[0]["step_s"], ended_s, error, rate)
     print(f"{trainer}, {rows} rows: {result}", file=sys.stderr)
     return result
 
@@ -108,10 +126,12 @@ def report(title, found):
             spread(own.tokens_per_s / other.tokens_per_s for own, other in pairs),
             spread(own.gib / other.gib for own, other in pairs),
             spread((each.start_s for each in results), ".1f"),
+            spread((each.first_s for each in results), ".1f"),
             spread(errors, "+.0%") if errors else "",
         ]
 
-    head = [title, "Tokens/s", "meshfit's speed", "Its memory", "Start, s", "Predicted step"]
+    head = [title, "Tokens/s", "meshfit's speed", "Its memory"]
+    head += ["To step 1, s", "To its end, s", "Predicted step"]
     print_table(head, [row(*each) for each in found.items()])
 
 
@@ -124,12 +144,12 @@ def write_rows(path, lengths, prompt_share=0.0):
     return path
 
 
-def matmul_share(result, flops_per_s):
+def matmul_share(result):
     """Six operations for each weight, and attention's twelve for each of half a row's keys."""
     config = json.loads((model_folder(MODEL, ["*.json"]) / "config.json").read_text())
     attention = 12 * config["num_hidden_layers"] * config["hidden_size"] * TOKENS / 2
     per_token = 6 * meshfit.describe_model(MODEL)["parameters"] + attention
-    return result.tokens_per_s * per_token / flops_per_s
+    return result.tokens_per_s * per_token / result.flops_per_s
 
 
 def matmul_flops_per_s(side=2048):
@@ -143,23 +163,25 @@ def matmul_flops_per_s(side=2048):
     return 2 * side**3 / min(times)
 
 
-def equal_rows(folder, rounds):
+def equal_rows(rows, steps, folder, rounds):
     peers = ["one-process", "trainer", *RANKED]
     if not importlib.util.find_spec("deepspeed"):
         print("DeepSpeed is not installed, and is left out.")
         peers.remove("deepspeed")
     data = write_rows(folder / "equal.jsonl", [TOKENS] * 32)
-    for rows, steps in (2, 5), (8, 3):
-        report(f"{rows} rows", found := in_turn(["meshfit", *peers], data, rows, steps, rounds))
-        rate = matmul_flops_per_s()
-        shares = spread((matmul_share(each, rate) for each in found["meshfit"]), ".0%")
-        print(f"\nmeshfit reaches {shares} of a large matmul's {rate / 1e9:.0f} GFLOP/s.")
+    report(f"{rows} rows", found := in_turn(["meshfit", *peers], data, rows, steps, rounds))
+    shares = spread(map(matmul_share, found["meshfit"]), ".0%")
+    rates = spread((each.flops_per_s / 1e9 for each in found["meshfit"]), ".0f")
+    print(f"\nmeshfit reaches {shares} of a large matmul's {rates} GFLOP/s.")
 
 
 def chat_rows(folder, rounds):
     """Log-normal lengths with a median of 100 tokens, of which the first 40% are the prompt."""
-    rng, rows, steps = random.Random(0), 8, 4
-    lengths = [min(LONGEST, 4 + int(rng.lognormvariate(4.6, 0.8))) for _ in range(rows * steps)]
+    rng, rows, steps = random.Random(0), 8, 2 * WARM_STEPS
+    # The timed steps are whole epochs, since each trainer shuffles the rows in its own way.
+    lengths = [
+        min(LONGEST, 4 + int(rng.lognormvariate(4.6, 0.8))) for _ in range(rows * WARM_STEPS)
+    ]
     data, trainers = write_rows(folder / "chat.jsonl", lengths, 0.4), ["meshfit", "trainer"]
     report("Chat rows", in_turn([*trainers, "trainer-padding-free"], data, rows, steps, rounds))
 
@@ -167,11 +189,16 @@ def chat_rows(folder, rounds):
 def layouts(folder, rounds):
     trainers = ["meshfit", *(f"meshfit {flags}" for flags in LAYOUTS)]
     data = write_rows(folder / "equal.jsonl", [TOKENS] * 32)
-    report("Layouts, 4 rows", in_turn(trainers, data, 4, 3, rounds))
+    report("Layouts, 4 rows", found := in_turn(trainers, data, 4, 2, rounds))
+    chosen, *pinned = (statistics.median(r.tokens_per_s for r in runs) for runs in found.values())
+    error = statistics.median(abs(each.error) for runs in found.values() for each in runs)
+    print(f"\nThe chosen plan has {chosen / max(pinned):.0%} of the best pinned one's speed.")
+    print(f"The predicted step time's median error is {error:.0%}.")
 
 
 def main():
-    parts = {"equal": equal_rows, "chat": chat_rows, "layouts": layouts}
+    parts = {"2-rows": partial(equal_rows, 2, 4), "8-rows": partial(equal_rows, 8, 2)}
+    parts |= {"chat": chat_rows, "layouts": layouts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)

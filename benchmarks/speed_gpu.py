@@ -19,6 +19,13 @@ from one_device import (
 )
 from tables import print_table
 
+from meshfit.errors import MeshfitError
+
+WAYS = {
+    "eager": {"compile": False},
+    "compiled": {"compile": True},
+    "compiled fp8": {"compile": True, "precision": "fp8"},
+}
 LLAMA = {"intermediate_size": 8192, "vocab_size": 128256, "tie_word_embeddings": True}
 MODELS = {
     "Llama 3.2 1B": LLAMA | {"hidden_size": 2048, "layers": 16},
@@ -39,11 +46,19 @@ def with_transformers(folder, shape, micro_batch):
     return peer_step_s(model, loss_of, shape, micro_batch)
 
 
-def measure(sizes, rows, seq_len):
+def measure(name, sizes, rows, seq_len):
     with tempfile.TemporaryDirectory() as scratch:
         write_job(Path(scratch), sizes, rows, seq_len)
-        ours, predicted_mfu = with_meshfit(Path(scratch), rows, seq_len, {})
         _, peer_s = best_peer(scratch, rows)
+        for way, flags in WAYS.items():
+            try:
+                ours = with_meshfit(Path(scratch), rows, seq_len, **flags)
+                yield [f"{name}, {way}", *figures(*ours, peer_s)]
+            except MeshfitError as error:
+                print(f"{name}, {way}: {error}", file=sys.stderr)
+
+
+def figures(ours, predicted_mfu, peer_s):
     time_ratio = ours.predicted_step_s / ours.step_s
     memory_ratio = ours.predicted_peak_memory_gib / ours.peak_memory_gib
     return [
@@ -60,7 +75,7 @@ def main():
     if DEVICE != "cuda" and not arguments.small:
         sys.exit("There is no GPU. Add --small to try the script.")
     models = {"Small": SMALL} if arguments.small else MODELS
-    rows = [[name, *measure(sizes, *shape)] for name, sizes in models.items()]
+    rows = [row for name, sizes in models.items() for row in measure(name, sizes, *shape)]
     print_table(["Model", "Step s", "GiB", "MFU", "Speed against transformers"], rows)
 
 

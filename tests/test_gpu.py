@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from support import cli, parity, reference, tiers, tiny
+from support import cli, parity, ranks, reference, tiers, tiny
 
 from meshfit.runtime import session
 from meshfit.training.plan_file import save_plan
@@ -49,6 +49,23 @@ def test_families(tiny_model, tmp_path, family):
 def test_every_axis_that_the_gpus_allow(model, precision):
     """On one GPU too, selective recomputation reaches the ring's kernels."""
     assert cli.meshfit("check", model, "--precision", precision, "--json").json["passed"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+@pytest.mark.timeout(600)
+def test_compiled_blocks(tiny_model, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(session, "train_rank", ranks.train_really_compiled)
+    parity.assert_parity(tiny_model(family), ROWS, tmp_path, 1e-4, compile=True, recompute=1)
+
+
+@pytest.mark.parametrize("compile_", ["--no-compile", "--compile"])
+@pytest.mark.timeout(600)
+def test_fp8(compile_):
+    pytest.importorskip("torchao")
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with fp8")
+    flags = ("--precision", "fp8", "--zero", 0, compile_, "--json")
+    assert cli.meshfit("check", "meta-llama/Llama-3.1-8B", *flags).json["passed"]
 
 
 def test_resuming(tiny_model, tmp_path):

@@ -13,7 +13,7 @@ from support.simulations import played, shrink_caches, trace_of
 from meshfit.serving.plan import Pool, Route, Target
 from meshfit.serving.price.replica import pool_replicas
 from meshfit.serving.simulator.fleet import Fleet
-from meshfit.serving.simulator.loads import Loads
+from meshfit.serving.simulator.occupancy import Occupancy
 from meshfit.serving.simulator.two_choices import Keys, Ring
 
 
@@ -50,7 +50,7 @@ def test_routes_deal_in_their_shares_at_every_moment():
 
 
 def test_the_lightest_replica_is_the_one_that_a_search_finds():
-    rng, loads, plain = random.Random(0), Loads(7), dict.fromkeys(range(7), (0, -1))
+    rng, loads, plain = random.Random(0), Occupancy(7), dict.fromkeys(range(7), (0, -1))
     for time in range(3000):
         replica = rng.randrange(7)
         by = rng.choice([1, -1]) if plain[replica][0] else 1

@@ -15,11 +15,11 @@ from meshfit.training import schedule
 from meshfit.training.assignment import even_counts
 from meshfit.training.features import missing_from
 from meshfit.training.job import Lengths
-from meshfit.training.layout import Layout, Schedule
+from meshfit.training.layout import TRAITS, Layout, Schedule
 from meshfit.training.price.pipeline import StageClock, run_table
 from meshfit.training.price.setting import Setting
 from meshfit.training.recipe import Recipe, step_samples
-from meshfit.training.schedule import TRAITS, Do
+from meshfit.training.schedule import Do
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

@@ -5,8 +5,16 @@ import pytest
 from support import cli
 
 import meshfit
+from meshfit.hardware.local import local_clusters
+from meshfit.model.source import load_model
+from meshfit.training.features import RUNTIME
+from meshfit.training.job import Job, Pins
 from meshfit.training.plan_file import load_plan
 from meshfit.training.price.prediction import predict
+from meshfit.training.price.setting import Setting
+from meshfit.training.search.best import find_best
+from meshfit.training.search.frugal import frugal
+from meshfit.training.search.space import Space
 
 LLAMA = "meta-llama/Llama-3.1-8B"
 
@@ -222,3 +230,18 @@ def test_a_bad_plan_file_is_named(tmp_path, change, message):
     path.write_text(json.dumps(plan))
     with pytest.raises(meshfit.MeshfitError, match=f"plan.json.*{message}"):
         load_plan(path)
+
+
+def test_a_cpu_run_takes_the_leanest_of_the_plans_that_are_tied():
+    def chosen(rows, **pins):
+        job = Job(seq_len=256, global_batch=rows, precision="fp32")
+        model = load_model("HuggingFaceTB/SmolLM2-135M")
+        (cluster,) = local_clusters(None, nproc=1)
+        spaces = [Space(Setting(model, cluster, job), Pins(**pins), RUNTIME)]
+        best = find_best(spaces, top=1).ranked[0]
+        return best, frugal(best, spaces)
+
+    fastest, lean = chosen(16)
+    assert fastest.step_s < lean.step_s <= 1.02 * fastest.step_s
+    assert lean.peak_memory_gib < fastest.peak_memory_gib - 0.5
+    assert chosen(16, micro_batch=8)[1].plan.micro_batch == 8

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from meshfit.cost.profile import load_profile
-from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.errors import MeshfitError, unknown
 from meshfit.files import check_outputs, exists, write_text
 from meshfit.hardware.cluster import Cluster
 from meshfit.hardware.hosts import Hosts
@@ -163,10 +163,7 @@ def study_training(
 
 def _engine(name: str) -> Engine:
     if name.lower() not in engine_names():
-        raise MeshfitError(
-            f"--engine {name}: unknown engine.{did_you_mean(nearest(name, engine_names())[:1])} "
-            f"Choose among {', '.join(engine_names())}."
-        )
+        raise unknown("--engine", name, "engine", engine_names())
     return find_engine(name.lower())
 
 
@@ -176,9 +173,6 @@ def _options(text: str | None, engine: Engine) -> list[Option]:
     chosen = list(engine.options)
     for word in (text or "").lower().replace(",", " ").split():
         if (option := known.get(word.removeprefix("no-"))) is None:
-            raise MeshfitError(
-                f"--options {word}: unknown option.{did_you_mean(nearest(word, known)[:1])} "
-                f"Choose among {', '.join(known)}."
-            )
+            raise unknown("--options", word, "option", known)
         chosen = [other for other in chosen if other != option] + [option] * (word == option)
     return chosen

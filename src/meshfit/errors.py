@@ -1,7 +1,7 @@
 """The errors that reach a user: a message with the cause and the fix, and an exit status."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class MeshfitError(Exception):
@@ -42,3 +42,11 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
 def did_you_mean(names: list[str]) -> str:
     """A sentence to append to a message; empty when there is nothing to suggest."""
     return f" Did you mean {' or '.join(names)}?" if names else ""
+
+
+def unknown(flag: str, name: str, what: str, known: Collection[str]) -> MeshfitError:
+    """For a `name` that is none of the `known` values of its flag."""
+    return MeshfitError(
+        f"{flag} {name}: unknown {what}.{did_you_mean(nearest(name, known)[:1])} "
+        f"Choose among {', '.join(known)}."
+    )

@@ -39,6 +39,8 @@ def plan_serving(
     model: str | Path, *, ttft_ms: float, tpot_ms: float, **flags: Any
 ) -> dict[str, Any]:
     """`meshfit plan serve`. `flags` are its other flags, such as `trace="day.csv"` or `tp=4`."""
+    if "tell" in flags:  # The command's progress bar has that, and it is no flag.
+        raise MeshfitError("tell: unknown flag.")
     flags |= {"model": model, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
     return study_json(study_serving(**typed_flags(flags, study_serving, load_traffic)))
 

@@ -3,9 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from pathlib import Path
-from typing import NamedTuple
 
 from meshfit.errors import MeshfitError
 from meshfit.files import read_up_to
@@ -17,37 +16,9 @@ _MOST_TITLE_CHARS = 100_000
 _GROUPED = r"[1-9]\d{0,2}(?:[%s]\d{3})+"
 
 
-class Row(NamedTuple):
-    line: int
-    cells: dict[str, str]  # Those that are not blank, by their column's name.
-    # Cells beyond the header's columns, which mean that the row has slipped.
-    surplus: bool
-
-
 def column_name(heading: str) -> str:
     """`Global Batch ` and `global-batch` both give `global_batch`."""
     return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
-
-
-def read_table(path: Path, required: Collection[str]) -> tuple[list[str], list[Row], str]:
-    """The columns, the rows and the delimiter. The header is the first line with `required`."""
-
-    def lacking(headings: list[str]) -> list[str]:
-        names = set(map(column_name, headings))
-        return [name for name in required if name not in names]
-
-    headings, lines, delimiter = split_table(read_sheet(path), path, lacking)
-    if missing := lacking(headings):
-        raise MeshfitError(f"{path} has no column {' or '.join(missing)}. Add it to the header.")
-    columns = list(map(column_name, headings))
-    if twice := [name for name in columns if name and columns.count(name) > 1]:
-        raise MeshfitError(f"{path} has two columns named {twice[0]}. Remove one.")
-    rows = []
-    for line, cells in lines:
-        cells = [cell.strip() for cell in cells]
-        filled = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
-        rows.append(Row(line, filled, any(cells[len(columns) :])))
-    return columns, rows, delimiter
 
 
 def read_sheet(path: Path) -> str:

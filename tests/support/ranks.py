@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import logging.handlers
 
 import torch
 
@@ -67,3 +68,13 @@ def fail_on_the_last_rank(world, emit):
     if world.rank == world.size - 1:
         raise ZeroDivisionError("on purpose")
     world.collect(None)
+
+
+def train_really_compiled(run, world, emit):
+    """A failure to compile would otherwise only be logged."""
+    complaints = logging.handlers.BufferingHandler(capacity=1000)
+    logging.getLogger("torch._dynamo.convert_frame").addHandler(complaints)
+    done = train_rank(run, world, emit)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 4
+    assert not complaints.buffer, complaints.buffer[0].getMessage()
+    return done

@@ -38,6 +38,8 @@ def hardware(
     from meshfit.report.text import make_console
     from meshfit.runtime import find_prober
 
+    if catalogue and output:
+        raise MeshfitError("-o writes a cluster, and --catalogue shows none. Drop one of them.")
     if catalogue:
         if as_json:
             print_json(report.catalogue_json())

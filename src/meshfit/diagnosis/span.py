@@ -26,7 +26,7 @@ class Span:
         }
         self.predicted_compute_s: Array = np.array([s.predicted_compute_s for s in self.steps])
         self.blocked_s: Array = np.sum([self.measured[name] for name in BLOCKED], axis=0)
-        self.working = [rank for stage in self.plan.stages for rank in stage.ranks]
+        self.working = self.plan.ranks
 
     def predicted(self, name: str) -> Array:
         return np.array([step.predicted.get(name, 0.0) for step in self.steps])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.errors import MeshfitError, unknown
 from meshfit.export import deepspeed, megatron, slurm, torchrun, torchtitan
 from meshfit.export.command import Command, meshfit_command
 from meshfit.export.exported import Exported
@@ -130,8 +130,5 @@ def _target(name: str) -> str:
             f"against that engine's parser. Choose among {', '.join(deploy.ENGINES)}."
         )
     if target not in TARGETS:
-        raise MeshfitError(
-            f"--to {name}: unknown target.{did_you_mean(nearest(name, TARGETS)[:1])} "
-            f"Choose among {', '.join(TARGETS)}."
-        )
+        raise unknown("--to", name, "target", TARGETS)
     return target

@@ -14,6 +14,7 @@ from meshfit.training.recipe import Recipe
 
 NAME, VERSION = "torchtitan", "0.4.0"
 MODULE, FUNCTION = "meshfit_plan", "trainer"
+_SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B", "interleaved": "1F1B"}  # With one chunk a stage.
 _INDENT = "    "
 _ATTENTION = "models.common.attention"
 
@@ -118,15 +119,13 @@ def _parallelism(run: Uniform, code: _Source) -> str:
         balancer = code.call("distributed.context_parallel", "HeadTailCPLoadBalancer.Config")
         keys["context_parallel_load_balancer"] = balancer
     if layout.pp > 1:
-        schedule = "Interleaved1F1B" if layout.chunks > 1 else "1F1B"
+        schedule = "Interleaved1F1B" if layout.chunks > 1 else _SCHEDULES[layout.schedule]
         parts = [f'*(f"layers.{{i}}" for i in range{chunk})' for chunk in run.chunks]
         parts[0] = f'"tok_embeddings", {parts[0]}'
         parts[-1] += ', "norm", "lm_head"'
         lists = _items([f"[{part}]" for part in parts])
         keys |= {
-            "pipeline_parallel_schedule": json.dumps(
-                "GPipe" if layout.schedule == "gpipe" else schedule
-            ),
+            "pipeline_parallel_schedule": json.dumps(schedule),
             "num_pp_microbatches": run.micro_batches,
             "pipeline_parallel_module_fqns_per_model_part": f"[{lists}]",
         }

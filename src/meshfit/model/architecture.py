@@ -212,8 +212,13 @@ class Architecture(Value):
         return Counter(sub for kind in self.pattern for sub in self.kinds[kind].sublayers)
 
     @property
+    def sublayers(self) -> list[Sublayer]:
+        """Of one block of each kind."""
+        return [sub for block in self.kinds for sub in block.sublayers]
+
+    @property
     def fewest_heads(self) -> int:
-        subs = (sub for block in self.kinds for sub in block.sublayers)
+        subs = self.sublayers
         # The search asks this of every layout, and `isinstance` is slow on pydantic's classes.
         heads = (sub.heads for sub in subs if sub.kind != "feed_forward" and sub.kind != "experts")
         return min(heads, default=1)
@@ -221,8 +226,7 @@ class Architecture(Value):
     @property
     def fewest_experts(self) -> int:
         """0 for a dense model."""
-        subs = (sub for block in self.kinds for sub in block.sublayers)
-        return min((sub.count for sub in subs if sub.kind == "experts"), default=0)
+        return min((sub.count for sub in self.sublayers if sub.kind == "experts"), default=0)
 
     @property
     def norm_parameters(self) -> int:

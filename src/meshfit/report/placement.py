@@ -38,7 +38,7 @@ def posts(plan: Plan) -> list[Post]:
 
 def is_uneven(plan: Plan) -> bool:
     """Whether the first stage's widths are not all there is to say."""
-    ranks = [rank for stage in plan.stages for rank in stage.ranks]
+    ranks = plan.ranks
     shared = any(stage.batch_shares or stage.state_shares for stage in plan.stages)
     unlike = len(set(map(widths, plan.stages))) > 1 or len(plan.cluster.device_types) > 1
     return shared or unlike or ranks != list(range(plan.cluster.size))

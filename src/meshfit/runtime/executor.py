@@ -25,6 +25,7 @@ from meshfit.runtime.ranks.heap import Trimmer
 from meshfit.runtime.states.flat import TrainedState
 from meshfit.runtime.states.store import StateStore
 from meshfit.runtime.tiers.stash import Packed, Parcel, Stash, hollow
+from meshfit.training.layout import TRAITS
 from meshfit.training.plan import EMBEDDING, Plan
 from meshfit.training.price.setting import Setting
 from meshfit.training.price.tier_bytes import stash_page_bytes
@@ -65,7 +66,7 @@ class Executor:
         self._neighbours = Neighbours(plan, mesh, model.tensor, model.dtype)
         self._recomputed, self._selective = mesh.stage.recomputed_units, mesh.stage.selective
         self._drifts, self._compiles = plan.drifts(mesh.stage), plan.compiled
-        self._puts_off = plan.schedule == "zero-bubble"
+        self._puts_off = TRAITS[plan.schedule].defers_weights
         self._lowest = [plan.chunk_units(chunk)[0] for chunk in mesh.stage.chunks]
         vocab = ceil_div(plan.model.vocab, mesh.stage.tp)
         self._chunk_tokens = loss_chunk_tokens(setting := Setting.of(plan), vocab)

@@ -31,6 +31,7 @@ from meshfit.training.plan_file import load_plan
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.price.setting import Setting, usual_margin
 from meshfit.training.search.best import find_best
+from meshfit.training.search.frugal import frugal
 from meshfit.training.search.pin_checks import check_hot_share, check_method, check_pins_suit
 from meshfit.training.search.space import Space
 
@@ -173,9 +174,8 @@ class Layout:
             Setting(self._model, c, job, profile=profile, memory_margin=usual_margin(c))
             for c in clusters
         )
-        return find_best(
-            [Space(each, request.pins, features.RUNTIME) for each in settings], top=1
-        ).ranked[0]
+        spaces = [Space(each, request.pins, features.RUNTIME) for each in settings]
+        return frugal(find_best(spaces, top=1).ranked[0], spaces)
 
     def _read_plan(self) -> Plan:
         request, source = self._request, str(self._request.plan)

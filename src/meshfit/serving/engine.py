@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.errors import unknown
 from meshfit.files import read_packaged
 from meshfit.hardware.device import Device
 from meshfit.values import Count, Index, Share, Value
@@ -97,10 +97,7 @@ def engine_name(name: str) -> str | None:
 def find_engine(name: str, year: int | None = None) -> Engine:
     """Without a year, as it is today."""
     if (found := engine_name(name)) is None:
-        raise MeshfitError(
-            f"--engine {name}: unknown engine.{did_you_mean(nearest(name, _entries())[:1])} "
-            f"Choose among {', '.join(_entries())}."
-        )
+        raise unknown("--engine", name, "engine", _entries())
     keys = dict(_entries()[found])
     for until, older in sorted(keys.pop("until", {}).items(), reverse=True):
         if year and year <= int(until):

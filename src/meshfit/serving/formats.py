@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.errors import MeshfitError, unknown
 from meshfit.model.architecture import Architecture
 
 
@@ -60,10 +60,7 @@ def format_name(name: str, known: dict[str, Format] | dict[str, float], what: st
     """As `known` spells it. `what` is the flag or the column, for the message."""
     plain = name.strip().lower().replace("-", "_")
     if (found := _OTHER_NAMES.get(plain, plain)) not in known:
-        raise MeshfitError(
-            f"{what} {name}: unknown format.{did_you_mean(nearest(name, known)[:1])} "
-            f"Choose among {', '.join(known)}."
-        )
+        raise unknown(what, name, "format", known)
     return found
 
 

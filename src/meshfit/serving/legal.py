@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from meshfit.hardware.device import Device
-from meshfit.model.architecture import Architecture, Sublayer
+from meshfit.model.architecture import Architecture
 from meshfit.serving.engine import LLAMA_CPP, OTHER, SGLANG, VLLM
 from meshfit.serving.plan import Service, ServingPlan, Setup
 from meshfit.serving.support import SUPPORT, is_among, lacks_bf16, platform
@@ -99,12 +99,8 @@ def why_not_plan(plan: ServingPlan) -> str | None:
     return why_not_split(service, plan.pools[0].setup, plan.pools[1].setup, devices)
 
 
-def _sublayers(model: Architecture) -> Iterator[Sublayer]:
-    return (sub for block in model.kinds for sub in block.sublayers)
-
-
 def _has_hybrid_cache(model: Architecture) -> bool:
-    subs = _sublayers(model)
+    subs = model.sublayers
     return any(sub.kind == "recurrent" or (sub.kind == "attention" and sub.window) for sub in subs)
 
 
@@ -125,7 +121,7 @@ def _devices(service: Service, setup: Setup, devices: Sequence[Device]) -> Itera
         if in_fp16 and service.engine == VLLM and _OVERFLOWS_FP16.search(model.name):
             yield f"vLLM refuses {model.name} in fp16, where it overflows. Use a device with bf16."
         if not is_among(device, _SPARSE_ATTENTION) and any(
-            sub.kind == "latent_attention" and sub.attended for sub in _sublayers(model)
+            sub.kind == "latent_attention" and sub.attended for sub in model.sublayers
         ):
             yield f"{title} has no sparse attention on {device.id}. Use Hopper, MI300 or newer."
     if len(platforms) > 1:
@@ -166,7 +162,7 @@ def _shares(service: Service, setup: Setup, model: Architecture) -> Iterator[str
     dense_block = min(block, _FP8_ROW) if service.weights == "fp8" and not in_blocks else block
     # Beside attention ranks, SGLang's feed-forward is whole or is split among all of them.
     dense_parts = setup.width if service.engine == SGLANG and tp > 1 else tp
-    for sub in _sublayers(model):
+    for sub in model.sublayers:
         if sub.kind == "experts":
             yield from _cut(model, "experts", sub.width, setup.width // setup.ep, block)
         elif sub.kind == "feed_forward":
@@ -204,10 +200,10 @@ def _llama_cpp(service: Service, setup: Setup) -> Iterator[str]:
             yield "llama.cpp splits either layers or tensors. Use --tp 1 or --pp 1."
         if packed_cache or setup.offload != "none":
             yield "llama.cpp splits tensors only with a 16-bit cache and no offload. Use --tp 1."
-        if any(sub.kind in ("latent_attention", "recurrent") for sub in _sublayers(model)):
+        if any(sub.kind in ("latent_attention", "recurrent") for sub in model.sublayers):
             yield f"llama.cpp cannot split the tensors of {model.name}. Use --tp 1."
         yield from _shares(service, setup, model)
-    for sub in _sublayers(model) if packed_cache else ():
+    for sub in model.sublayers if packed_cache else ():
         if sub.kind == "attention" and sub.head_dim % _GGUF_CACHE_BLOCK:
             yield (
                 f"A {service.kv_cache} cache has blocks of {_GGUF_CACHE_BLOCK}, which do not "

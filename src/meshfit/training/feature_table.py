@@ -41,9 +41,7 @@ def _micro_batches(layout: Layout, setting: Setting) -> float:
 
 
 def _sublayers(setting: Setting, kind: type[T]) -> list[T]:
-    return [
-        sub for block in setting.model.kinds for sub in block.sublayers if isinstance(sub, kind)
-    ]
+    return [sub for sub in setting.model.sublayers if isinstance(sub, kind)]
 
 
 def _key_heads_straddle(width: int, setting: Setting) -> bool:
@@ -156,13 +154,13 @@ FEATURES = (
         "ring attention",
         "cp",
         "megatron torchtitan",
-        lambda at, _: at.split.cp > 1 and at.split.cp_kind == "ring",
+        lambda at, _: _travels(at, "ring"),
     ),
     Feature(
         "context parallelism by all-to-all",
         "cp",
         "megatron torchtitan deepspeed",
-        lambda at, _: at.split.cp > 1 and at.split.cp_kind == "all-to-all",
+        lambda at, _: _travels(at, "all-to-all"),
     ),
     Feature(
         "all-to-all with heads that do not divide",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from meshfit.errors import MeshfitError
 from meshfit.training.engine import MESHFIT, OTHER
 from meshfit.training.feature_table import FEATURES, FINISHED_FEATURES, Feature
+from meshfit.training.layout import TRAITS
 from meshfit.training.plan import Plan, Stage
 from meshfit.training.price.setting import Setting
 
@@ -23,10 +24,6 @@ class _PlanFeature(NamedTuple):
     runs: bool = False
 
 
-def _ranks(plan: Plan) -> list[int]:
-    return [rank for stage in plan.stages for rank in stage.ranks]
-
-
 def _recomputes(stage: Stage) -> bool:
     return stage.selective or stage.recomputed_layers > 0
 
@@ -37,11 +34,11 @@ def _differ(stages: Sequence[Stage], *fields: str) -> bool:
 
 _PLAN_FEATURES = (
     _PlanFeature("devices left out", lambda p: p.world_size < p.cluster.size, runs=True),
-    _PlanFeature("devices out of order", lambda p: _ranks(p) != sorted(_ranks(p)), runs=True),
+    _PlanFeature("devices out of order", lambda p: p.ranks != sorted(p.ranks), runs=True),
     _PlanFeature("offloading", lambda p: p.offloads, runs=True),
     _PlanFeature(
         "offloading with the zero-bubble schedule",
-        lambda p: p.offloads and p.schedule == "zero-bubble",
+        lambda p: p.offloads and TRAITS[p.schedule].defers_weights,
         priced=False,
     ),
     _PlanFeature(

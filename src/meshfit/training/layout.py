@@ -9,6 +9,27 @@ Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 ContextKind = Literal["ring", "all-to-all"]
 
 
+class Traits(NamedTuple):
+    """How a schedule differs from 1F1B. Its order, its price and the search's bounds follow."""
+
+    chunks: Literal["one", "several", "any"] = "one"  # On each stage.
+    # All the forward turns come before any backward one, so a stage holds every micro-batch.
+    forwards_first: bool = False
+    # A backward turn leaves the weights' gradients to a later turn, which no other stage waits for.
+    defers_weights: bool = False
+
+    def takes(self, chunks: int) -> bool:
+        return self.chunks in ("any", "several" if chunks > 1 else "one")
+
+
+TRAITS: dict[Schedule, Traits] = {
+    "gpipe": Traits(forwards_first=True),
+    "1f1b": Traits(),
+    "interleaved": Traits(chunks="several"),
+    "zero-bubble": Traits(chunks="any", defers_weights=True),
+}
+
+
 class Split(NamedTuple):
     """How one replica's ranks share the work of a layer."""
 

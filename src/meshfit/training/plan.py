@@ -15,7 +15,7 @@ from meshfit.hardware.cluster import Cluster
 from meshfit.model.architecture import Architecture
 from meshfit.training.engine import MESHFIT, Option
 from meshfit.training.job import Job, Zero
-from meshfit.training.layout import ContextKind, Layout, Schedule, Split
+from meshfit.training.layout import TRAITS, ContextKind, Layout, Schedule, Split
 from meshfit.training.tiers import Tiers
 from meshfit.units import apportion
 from meshfit.values import Count, Index, NonNegative, Positive, Value
@@ -221,12 +221,12 @@ class Plan(Value):
         if [chunk for turn in turns for chunk in turn] != edges:
             raise ValueError("the stages must take equally many chunks, in turn and in order")
         chunks = len(self.stages[0].chunks)
-        if chunks > 1 and self.schedule not in ("interleaved", "zero-bubble"):
+        if chunks > 1 and not TRAITS[self.schedule].takes(chunks):
             raise ValueError(f"{self.schedule} takes one chunk a stage, not {chunks}")
         falling = tuple(sorted(self.leads, reverse=True))
         if self.leads and (chunks, len(self.leads), self.leads) != (1, len(self.stages), falling):
             raise ValueError("leads need one chunk a stage, and a number for each that never rises")
-        ranks = [rank for stage in self.stages for rank in stage.ranks]
+        ranks = self.ranks
         if len(set(ranks)) != len(ranks) or max(ranks) >= self.cluster.size:
             raise ValueError(f"ranks must be distinct devices, from 0 to {self.cluster.size - 1}")
         return self
@@ -262,6 +262,11 @@ class Plan(Value):
         return len(self.stages) == 1 and self.streams(self.stages[0])
 
     @property
+    def ranks(self) -> list[int]:
+        """Of all the stages, in their order."""
+        return [rank for stage in self.stages for rank in stage.ranks]
+
+    @property
     def compiled(self) -> bool:
         return "compiled" in self.options
 
@@ -285,7 +290,7 @@ class Plan(Value):
 
     @property
     def left_out(self) -> list[int]:
-        used = {rank for stage in self.stages for rank in stage.ranks}
+        used = set(self.ranks)
         return [rank for rank in range(self.cluster.size) if rank not in used]
 
     @property

@@ -8,32 +8,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import lru_cache, partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from meshfit.training.layout import Layout, Schedule
+from meshfit.training.layout import TRAITS, Layout
 from meshfit.training.plan import EMBEDDING, Plan, Stage
 from meshfit.training.tiers import block_slots
-
-
-class Traits(NamedTuple):
-    """How a schedule differs from 1F1B. Its order, its price and the search's bounds follow."""
-
-    chunks: Literal["one", "several", "any"] = "one"  # On each stage.
-    # All the forward turns come before any backward one, so a stage holds every micro-batch.
-    forwards_first: bool = False
-    # A backward turn leaves the weights' gradients to a later turn, which no other stage waits for.
-    defers_weights: bool = False
-
-    def takes(self, chunks: int) -> bool:
-        return self.chunks in ("any", "several" if chunks > 1 else "one")
-
-
-TRAITS: dict[Schedule, Traits] = {
-    "gpipe": Traits(forwards_first=True),
-    "1f1b": Traits(),
-    "interleaved": Traits(chunks="several"),
-    "zero-bubble": Traits(chunks="any", defers_weights=True),
-}
 
 
 class Do(Enum):

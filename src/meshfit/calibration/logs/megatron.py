@@ -123,7 +123,7 @@ def _recompute(args: dict[str, Any]) -> str:
 
 def _check_is_of(plan: Plan, said: dict[str, object], where: str) -> None:
     planned = {
-        "devices": len([rank for stage in plan.stages for rank in stage.ranks]),
+        "devices": len(plan.ranks),
         "seq_len": plan.job.seq_len,
         "global_batch": plan.job.global_batch,
         "micro_batch": plan.micro_batch,

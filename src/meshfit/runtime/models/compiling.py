@@ -4,10 +4,10 @@ Only the element-wise chains between matmuls, attention and transfers are compil
 as they are, so the store, the schedules and every axis work alike either way.
 """
 
-import importlib.util
 import os
 import shutil
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, TypeVar, cast
 
 import torch
@@ -42,7 +42,8 @@ def with_compiling(prediction: Prediction, asked: bool | None, steps: int) -> Pr
     plan = prediction.plan
     if asked or plan.compiled:
         return predict(set_to(plan, asked is not False))
-    if asked is False or _obstacle(plan):
+    # On a CPU, the compiled parts' guards cost what their kernels save.
+    if asked is False or plan.cluster.on_cpu or _obstacle(plan):
         return prediction
     other = predict(set_to(plan, True))
     repays = (prediction.step_s - other.step_s) * steps > _WORTH_S
@@ -61,6 +62,6 @@ def _obstacle(plan: Plan) -> str | None:
     variable, compiler = ("CXX", "g++") if plan.cluster.on_cpu else ("CC", "cc")
     if not shutil.which(compiler := os.environ.get(variable, compiler)):
         return f"needs {compiler}, which is not installed"
-    if not (plan.cluster.on_cpu or importlib.util.find_spec("triton")):
+    if not (plan.cluster.on_cpu or find_spec("triton")):
         return "needs triton, which is not installed"
     return None

@@ -26,8 +26,9 @@ _TRAINING_MODULES = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
 )
-# A thread that spins for long keeps its core from one that a transfer or a save has displaced.
-_CPU_DEFAULTS = {"GLIBC_TUNABLES": heap.TUNABLES, "GOMP_SPINCOUNT": "3000"}
+# A thread spins across the gap between two operators. Much longer, and it would keep its core from
+# one that a transfer or a save has displaced.
+_CPU_DEFAULTS = {"GLIBC_TUNABLES": heap.TUNABLES, "GOMP_SPINCOUNT": "30000"}
 # NVIDIA's, AMD's, Intel's, and any under Windows.
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dri", "/dev/dxg")
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from meshfit.cost.kernels import best_share
 from meshfit.cost.serving_profile import ServingConstants, ServingProfile
+from meshfit.hardware.description import PCIE_GB_PER_S
 from meshfit.hardware.device import Device
 from meshfit.serving.engine import Engine
 from meshfit.serving.formats import WEIGHTS
 from meshfit.units import GB, TFLOP
 
-_PCIE_GB_PER_S = 32.0
 _HOST_LINK_EFFICIENCY = 0.8
 _USUAL_VECTOR_TFLOPS = 30.0
 # What a desktop's two channels of DDR5 sustain. A server's cores reach more.
@@ -51,7 +51,7 @@ def peaks(device: Device, weights: str) -> Peaks:
         vector_operations=(device.fp32_tflops or min(wide, _USUAL_VECTOR_TFLOPS)) * TFLOP / 2,
         most_efficiency=math.inf if device.kind == "cpu" else 1.0,
         memory_bytes=device.memory_gb_per_s * GB,
-        host_link_bytes=(device.host_gb_per_s or _PCIE_GB_PER_S) * GB * _HOST_LINK_EFFICIENCY,
+        host_link_bytes=(device.host_gb_per_s or PCIE_GB_PER_S) * GB * _HOST_LINK_EFFICIENCY,
         is_cpu=device.kind == "cpu",
     )
 

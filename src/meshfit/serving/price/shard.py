@@ -154,7 +154,7 @@ def _quantises_only_experts(weights: str, model: Architecture) -> bool:
     """As published 4-bit checkpoints do: all in mxfp4, and those with latent attention."""
     if WEIGHTS[weights].bits > 5 or WEIGHTS[weights].gguf or not model.fewest_experts:
         return False
-    kinds = (sub.kind for block in model.kinds for sub in block.sublayers)
+    kinds = (sub.kind for sub in model.sublayers)
     return weights == "mxfp4" or "latent_attention" in kinds
 
 

@@ -10,7 +10,7 @@ from meshfit.serving.plan import ServingPlan
 from meshfit.serving.price.replica import Replica, pool_replicas
 from meshfit.serving.simulator.agenda import Agenda
 from meshfit.serving.simulator.ledger import Ledger
-from meshfit.serving.simulator.loads import Loads
+from meshfit.serving.simulator.occupancy import Occupancy
 from meshfit.serving.simulator.prices import PriceBook
 from meshfit.serving.simulator.request import Request, prompt_blocks
 from meshfit.serving.simulator.routing import Dealer, PrefixRouter, by_turn_or_load
@@ -35,7 +35,7 @@ class Fleet:
         self.servers: list[Server] = []
         self._plan, self._trace = plan, trace
         pools = pool_replicas(plan, profile)
-        entries: Sequence[tuple[Sequence[Server], Loads]]  # The pools that requests arrive at.
+        entries: Sequence[tuple[Sequence[Server], Occupancy]]  # The pools that requests arrive at.
         if plan.split:
             receivers, loads = self._start(DecodeServer, pools[1])
             choose = by_turn_or_load(plan.routing, loads)
@@ -51,18 +51,18 @@ class Fleet:
 
     def _start(
         self,
-        kind: Callable[[Replica, int, Loads, Agenda, Ledger], AnyServer],
+        kind: Callable[[Replica, int, Occupancy, Agenda, Ledger], AnyServer],
         replicas: Sequence[Replica],
-    ) -> tuple[list[AnyServer], Loads]:
+    ) -> tuple[list[AnyServer], Occupancy]:
         for replica in replicas:
             if not replica.fits:
                 raise NoFitError(_too_small(replica))
-        loads = Loads(len(replicas))
+        loads = Occupancy(len(replicas))
         servers = [kind(r, i, loads, self.agenda, self.ledger) for i, r in enumerate(replicas)]
         self.servers += servers
         return servers, loads
 
-    def _router(self, servers: Sequence[Server], loads: Loads) -> Callable[[Request], int]:
+    def _router(self, servers: Sequence[Server], loads: Occupancy) -> Callable[[Request], int]:
         if self._plan.routing == "prefix" and len(servers) > 1:
             return PrefixRouter(loads).choose
         if self._plan.routing == "two-choices" and len(servers) > 1:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from itertools import cycle
 from typing import get_args
 
-from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.errors import unknown
 from meshfit.serving.plan import Route, Routing
-from meshfit.serving.simulator.loads import Loads
+from meshfit.serving.simulator.occupancy import Occupancy
 from meshfit.serving.simulator.request import Block, Request
 
 # The defaults of SGLang's cache-aware router. A prefix counts if it is this share of the prompt,
@@ -19,10 +19,7 @@ _MORE_REQUESTS, _TIMES_THE_REQUESTS = 64, 1.5
 def routing_name(name: str) -> Routing:
     known: dict[str, Routing] = {each: each for each in get_args(Routing)}
     if (found := known.get(name.lower().replace("_", "-"))) is None:
-        raise MeshfitError(
-            f"--routing {name}: unknown routing.{did_you_mean(nearest(name, known)[:1])} "
-            f"Choose among {', '.join(known)}."
-        )
+        raise unknown("--routing", name, "routing", known)
     return found
 
 
@@ -49,7 +46,7 @@ class Dealer:
         return pool
 
 
-def by_turn_or_load(routing: Routing, loads: Loads) -> Callable[[], int]:
+def by_turn_or_load(routing: Routing, loads: Occupancy) -> Callable[[], int]:
     """For requests whose prompts do not matter."""
     return cycle(range(len(loads.each))).__next__ if routing == "round-robin" else loads.lightest
 
@@ -57,7 +54,7 @@ def by_turn_or_load(routing: Routing, loads: Loads) -> Callable[[], int]:
 class PrefixRouter:
     """Like a real router, it knows where it has sent each prefix, but not what was evicted."""
 
-    def __init__(self, loads: Loads) -> None:
+    def __init__(self, loads: Occupancy) -> None:
         self._loads = loads
         self._sent_to: dict[Block, dict[int, None]] = {}
 

@@ -9,7 +9,7 @@ from meshfit.serving.simulator.agenda import Agenda
 from meshfit.serving.simulator.batch import Batch
 from meshfit.serving.simulator.cache import PagedCache
 from meshfit.serving.simulator.ledger import Ledger
-from meshfit.serving.simulator.loads import Loads
+from meshfit.serving.simulator.occupancy import Occupancy
 from meshfit.serving.simulator.prices import Chunks, PriceBook
 from meshfit.serving.simulator.request import Request
 from meshfit.units import ceil_div
@@ -23,7 +23,7 @@ class Server:
     """
 
     def __init__(
-        self, replica: Replica, number: int, loads: Loads, agenda: Agenda, ledger: Ledger
+        self, replica: Replica, number: int, loads: Occupancy, agenda: Agenda, ledger: Ledger
     ) -> None:
         self.replica, self.cache = replica, PagedCache(replica)
         self.waiting: deque[Request] = deque()

@@ -8,7 +8,7 @@ from heapq import heappop, heappush
 from meshfit.serving.price.replica import Replica
 from meshfit.serving.simulator.agenda import Agenda
 from meshfit.serving.simulator.ledger import Ledger
-from meshfit.serving.simulator.loads import Loads
+from meshfit.serving.simulator.occupancy import Occupancy
 from meshfit.serving.simulator.request import Request
 from meshfit.serving.simulator.server import Server
 from meshfit.units import ceil_div
@@ -22,7 +22,7 @@ class PrefillServer(Server):
         self,
         replica: Replica,
         number: int,
-        loads: Loads,
+        loads: Occupancy,
         agenda: Agenda,
         ledger: Ledger,
         choose_receiver: "Callable[[], DecodeServer]",
@@ -61,7 +61,7 @@ class DecodeServer(Server):
     """It computes a prompt only to bring back a request that it has pre-empted."""
 
     def __init__(
-        self, replica: Replica, number: int, loads: Loads, agenda: Agenda, ledger: Ledger
+        self, replica: Replica, number: int, loads: Occupancy, agenda: Agenda, ledger: Ledger
     ) -> None:
         super().__init__(replica, number, loads, agenda, ledger)
         self._ahead = False

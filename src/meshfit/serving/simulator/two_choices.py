@@ -7,7 +7,7 @@ from hashlib import blake2b
 from itertools import islice
 
 from meshfit.serving.plan import Target
-from meshfit.serving.simulator.loads import Loads
+from meshfit.serving.simulator.occupancy import Occupancy
 from meshfit.serving.simulator.request import Block, Request
 from meshfit.serving.simulator.server import Server
 
@@ -68,7 +68,7 @@ class Keys:
 class TwoChoices:
     """Times to the first token are reckoned in the prompt tokens that a replica has to compute."""
 
-    def __init__(self, servers: Sequence[Server], loads: Loads, target: Target | None) -> None:
+    def __init__(self, servers: Sequence[Server], loads: Occupancy, target: Target | None) -> None:
         self._servers, self._loads = servers, loads
         self._ring, self._keys = Ring(len(servers)), Keys(len(servers))
         self._candidates: dict[int, tuple[int, int]] = {}  # By the request's index.

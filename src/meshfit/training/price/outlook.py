@@ -64,7 +64,7 @@ def outlook(prediction: Prediction, budget: Budget) -> Outlook:
     plan, step_s = prediction.plan, prediction.step_s
     cluster = plan.cluster
     steps = math.ceil(budget.tokens / (plan.job.global_batch * plan.job.typical_load.tokens))
-    ranks = [rank for stage in plan.stages for rank in stage.ranks]
+    ranks = plan.ranks
     save_s = budget.checkpoint_s
     if save_s is None:
         rates = [

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from meshfit.training.layout import TRAITS
 from meshfit.training.price import volumes
 from meshfit.training.price.peak import Held, Kinds, Peak
 from meshfit.training.price.setting import Content
@@ -33,7 +34,7 @@ class OwnPeak(Peak):
     def at(self, index: int, contents: Sequence[Content], kinds: Kinds) -> Held:
         """The most of four moments of a backward turn: at the loss, then on the way down."""
         layout, layers, count = self._layout, self.layers, self._micro_batches
-        defers = layout.schedule == "zero-bubble"
+        defers = TRAITS[layout.schedule].defers_weights
         held = in_flight(layout._replace(schedule="1f1b") if defers else layout, index, count)
         kept = turn_kept = turn_deferred = working = 0.0
         lightest = math.inf

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshfit.training.layout import Layout
+from meshfit.training.layout import TRAITS, Layout
 from meshfit.training.price.layer_bytes import layers_of
 from meshfit.training.price.setting import Content, Setting
 from meshfit.training.price.unit_time import loss_chunk_tokens
@@ -60,7 +60,7 @@ class Peak:
         largest = max((self.layers[kind] for kind in kinds if kind >= 0), key=lambda at: at.saved)
         working = largest.working + largest.saved * (not (self._layout.selective or whole))
         logits, in_block, at_loss = self.buffers(kinds)
-        waiting = logits * (held[-1] - 1) if self._layout.schedule == "gpipe" else 0.0
+        waiting = logits * (held[-1] - 1) if TRAITS[self._layout.schedule].forwards_first else 0.0
         # The peak comes at the loss, or in a block's backward once those logits are gone.
         if not logits or logits + at_loss < working + in_block:
             return Held(kept + working, waiting, in_block)

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshfit.training.layout import Layout
-from meshfit.training.schedule import TRAITS, turn_numbers
+from meshfit.training.layout import TRAITS, Layout
+from meshfit.training.schedule import turn_numbers
 
 
 class StageClock(NamedTuple):

@@ -199,6 +199,10 @@ class Setting:
         contents: tuple[Content, ...] = self._shapes[key]
         return contents
 
+    @property
+    def whole(self) -> Content:
+        return self.contents(((0, self.model.layers),))[0]
+
     def _content(self, chunk: Chunk, redone: Sequence[int], tied: bool) -> Content:
         pattern, (start, stop) = self.model.pattern, chunk
         again = [pattern[layer] for layer in redone if start <= layer < stop]

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from meshfit.hardware.topology import Route, as_range
 from meshfit.training.job import Load
-from meshfit.training.layout import Layout
+from meshfit.training.layout import TRAITS, Layout
 from meshfit.training.price.pipeline import Pace, StageClock
 from meshfit.training.price.replica_time import Replica, Times, Turns
 from meshfit.training.price.setting import Content, Setting
 from meshfit.training.price.state_time import Skew, State
 from meshfit.training.price.tier_time import TieredState
 from meshfit.training.price.volumes import hidden_bytes
-from meshfit.training.schedule import TRAITS
 
 # What each of some replicas, which wait for each other in every turn, has in one micro-batch.
 Loads = tuple[Load, ...]

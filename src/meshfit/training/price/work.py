@@ -249,9 +249,8 @@ class _Rank:
 
     def _norm(self, values: float) -> Work:
         size = self.style.value_bytes
-        if (
-            self.model.norm == "layer" or self.style.fused_norm
-        ):  # One kernel, which keeps its input.
+        # One kernel, which keeps its input.
+        if self.model.norm == "layer" or self.style.fused_norm:
             return Work(moved_bytes=2 * values * size, saved_bytes=values * size, operators=1)
         # Square, mean and two products in fp32, and casts in and out. The input and the
         # normalised values are kept.
@@ -367,7 +366,7 @@ class _Rank:
         sub = whole.model_copy(update={"width": self._share(whole.width)})
         hidden, ups = self.model.hidden, 1 + sub.gated
         # In transformers, a family that merges attention's projections merges these too.
-        subs = (each for block in self.model.kinds for each in block.sublayers)
+        subs = self.model.sublayers
         fused_qkv = any(isinstance(each, Attention) and each.fused_qkv for each in subs)
         merged = self.style.merged or (self.style.own_runtime and fused_qkv)
         widths = [ups * sub.width] if merged else [sub.width] * ups

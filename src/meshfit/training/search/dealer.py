@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 
-from meshfit.training.layout import Layout
-from meshfit.training.schedule import TRAITS, ahead, turns_in_flight
+from meshfit.training.layout import TRAITS, Layout
+from meshfit.training.schedule import ahead, turns_in_flight
 from meshfit.training.search.lines import Line
 from meshfit.training.search.space import Space, pinned_traits
 from meshfit.units import ceil_div

@@ -43,7 +43,7 @@ class Line(NamedTuple):
 
 def draw_line(setting: Setting, layout: Layout, ranks: Sequence[int]) -> Line:
     layers, load = setting.model.layers, setting.job.typical_load
-    ((embedding, *kinds, head),) = setting.contents(((0, layers),))
+    embedding, *kinds, head = setting.whole
     blocks, counts = tuple(kinds), even_counts(setting.job, layout.dp, layout.micro_batch)
     replica, state = replica_of(setting, layout, ranks), state_of(setting, layout, ranks)
     weights = [(load.times(rows), n / sum(n for _, n in counts)) for rows, n in counts]

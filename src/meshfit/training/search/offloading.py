@@ -9,12 +9,11 @@ import math
 from collections.abc import Iterator
 
 from meshfit.training.assignment import even_counts
-from meshfit.training.layout import Layout
+from meshfit.training.layout import TRAITS, Layout
 from meshfit.training.plan import Plan, Stage
 from meshfit.training.price.plan_time import replica_kinds
 from meshfit.training.price.prediction import Prediction, predict
 from meshfit.training.price.stage_time import replica_of
-from meshfit.training.schedule import TRAITS
 from meshfit.training.search.lines import places
 from meshfit.training.search.placement import chunks_of, plan_of, stage_of
 from meshfit.training.search.space import Space
@@ -118,7 +117,7 @@ def _layouts(space: Space, smallest: bool = False) -> Iterator[Layout]:
 def _least_s(space: Space, layout: Layout) -> float:
     """Its arithmetic and its replicas' own transfers, shared evenly among the stages."""
     setting, load = space.setting, space.setting.job.typical_load
-    (content,) = setting.contents(((0, setting.model.layers),))
+    content = setting.whole
     replica = replica_of(setting, layout, range(layout.stage_size))
     counts = even_counts(setting.job, layout.dp, layout.micro_batch)
     whole_s = sum(n * sum(replica.turns(content, load.times(rows), False)) for rows, n in counts)

@@ -41,8 +41,8 @@ def check_layouts(space: Space) -> None:
         runner, batch = space.runner or setting.engine.name, setting.job.global_batch
         if fewest[0].pin == "precision":
             raise MeshfitError(
-                f"--precision {setting.job.precision}: meshfit does not plan that for {runner}. "
-                "Choose another."
+                f"--precision {setting.job.precision}: meshfit does not plan {fewest[0].name} "
+                f"for {runner}. Choose another."
             )
         if not flags:
             asked, fix = f"--global-batch {batch}", f"Try {ceil_div(batch, size) * size}"

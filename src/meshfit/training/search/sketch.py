@@ -4,13 +4,12 @@ import math
 from functools import cached_property
 
 from meshfit.training.assignment import even_counts
-from meshfit.training.layout import Layout
+from meshfit.training.layout import TRAITS, Layout
 from meshfit.training.price.pipeline import Pace, earliest_ends
 from meshfit.training.price.replica_time import Turns
 from meshfit.training.price.stage_time import Hop, even_hops, sends_of
 from meshfit.training.price.state_time import Ends
 from meshfit.training.price.step_time import once_s, straggling, updated_s
-from meshfit.training.schedule import TRAITS
 from meshfit.training.search.dealer import Counts, Dealer
 from meshfit.training.search.lines import draw_line, places
 from meshfit.training.search.space import Space
@@ -34,7 +33,7 @@ class Sketch:
         counts = even_counts(setting.job, layout.dp, layout.micro_batch)
         self._count, self._alike = sum(n for _, n in counts), len(counts) == 1
         self._tokens = counts[0][0] * setting.job.typical_load.tokens
-        (self._content,) = setting.contents(((0, self._layers),))
+        self._content = setting.whole
         self._blocks = self._content[1:-1]
         self._ranks, alike, kinds = setting.kept(places, layout.pp, layout.stage_size)
         lines = {ranks: draw_line(setting, layout, ranks) for ranks in kinds}

@@ -13,9 +13,8 @@ from meshfit.training.assignment import even_counts
 from meshfit.training.engine import MESHFIT
 from meshfit.training.feature_table import Feature
 from meshfit.training.job import Pins
-from meshfit.training.layout import ContextKind, Layout, Schedule, Split
+from meshfit.training.layout import TRAITS, ContextKind, Layout, Schedule, Split, Traits
 from meshfit.training.price.setting import Setting
-from meshfit.training.schedule import TRAITS, Traits
 from meshfit.units import ceil_div
 
 T = TypeVar("T")

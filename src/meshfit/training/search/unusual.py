@@ -3,8 +3,7 @@
 import math
 
 from meshfit.training.engine import MESHFIT
-from meshfit.training.layout import Layout
-from meshfit.training.schedule import TRAITS
+from meshfit.training.layout import TRAITS, Layout
 from meshfit.training.search.space import Space
 from meshfit.units import ceil_div
 

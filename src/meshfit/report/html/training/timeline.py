@@ -12,6 +12,7 @@ from meshfit.report.html import chart
 from meshfit.report.html.chart import Bar, Frame
 from meshfit.report.html.page import Key
 from meshfit.report.text import figure
+from meshfit.training.layout import TRAITS
 from meshfit.training.plan import Plan
 from meshfit.training.price.prediction import Prediction
 from meshfit.training.price.step_time import Span
@@ -72,7 +73,7 @@ def timeline(best: Prediction) -> Timeline:
 
 def _most_micro_batches(plan: Plan) -> int:
     """Whole rounds of the pipeline, and at least two, so that its steady part shows."""
-    stages, kinds = len(plan.stages), 3 if plan.schedule == "zero-bubble" else 2
+    stages, kinds = len(plan.stages), 3 if TRAITS[plan.schedule].defers_weights else 2
     return stages * max(2, _ROW_TURNS // (stages * kinds * len(plan.stages[0].chunks)))
 
 

@@ -57,7 +57,7 @@ def by_devices_s(setting: Setting, crews: Crews) -> float:
 
 
 def _steps_per_s(setting: Setting, ranks: Sequence[int]) -> float:
-    job, (content,) = setting.job, setting.contents(((0, setting.model.layers),))
+    job, content = setting.job, setting.whole
     whole = job.typical_load.times(job.global_batch)
     return sum(
         count / sum(replica_of(setting, Layout(), range(1), (name,)).turns(content, whole, False))

@@ -46,7 +46,7 @@ class Team:
         setting, job = space.setting, space.setting.job
         size, piped = sizing
         self.kinds = setting.kept(replica_kinds, ranks, layout.split.cp * layout.split.tp)
-        ((first, *blocks, last),) = setting.contents(((0, setting.model.layers),))
+        first, *blocks, last = setting.whole
         self.embedding: Content = (first,)
         self.blocks: Content = tuple(blocks)
         self.head: Content = ((HEAD_KIND, 1, 0) if piped else last,)

@@ -1,0 +1,146 @@
+"""Compiled blocks, fp8, and flash attention's call, as far as a CPU can run them."""
+
+import copy
+import itertools
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+from support import cli, parity, ranks, tiny
+from torch.nn import functional
+
+from meshfit.errors import MeshfitError
+from meshfit.hardware import local
+from meshfit.runtime import session
+from meshfit.runtime.attention.causal import causal_attention, in_one_call
+from meshfit.runtime.attention.rule import Rule
+from meshfit.runtime.models import compiling
+from meshfit.runtime.models.matmuls import Matmuls, fp8_products
+from meshfit.runtime.models.tape import Tape
+from meshfit.training.plan_file import load_plan
+from meshfit.training.price.prediction import predict
+
+SLOW = pytest.mark.matrix
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("llama", {"dp": 1, "tp": 2, "recompute": 1, "micro_batch": 2}),
+        pytest.param("gemma2", {"dp": 2, "zero": 3, "recompute": "selective"}, marks=SLOW),
+        pytest.param("mixtral", {"dp": 2, "ep": 2, "aux_loss": 0.1}, marks=SLOW),
+        pytest.param("gpt2", {"dp": 1, "pp": 2, "schedule": "zero-bubble"}, marks=SLOW),
+        pytest.param(
+            "qwen3", {"dp": 1, "offload": "disk", "offload_activations": "disk"}, marks=SLOW
+        ),
+    ],
+)
+def test_compiled_blocks_have_transformers_gradients(check, tiny_model, monkeypatch, family, flags):
+    monkeypatch.setattr(session, "train_rank", ranks.train_really_compiled)
+    assert check(tiny_model(family), compile=True, **flags).plan.compiled
+
+
+@pytest.fixture
+def on_a_gpu(tmp_path, monkeypatch):
+    job = ("--cluster", "1xh100", "--seq-len", 2048, "--global-batch", 8)
+    cli.meshfit("plan", "train", "meta-llama/Llama-3.2-1B", *job, "-o", tmp_path / "plan.json")
+    monkeypatch.setattr(compiling.shutil, "which", lambda name: name)
+    monkeypatch.setattr(compiling, "find_spec", lambda name: name)
+    return predict(load_plan(tmp_path / "plan.json"))
+
+
+def test_a_run_is_compiled_if_asked_or_if_it_is_long(on_a_gpu):
+    def compiles(prediction, asked, steps):
+        return compiling.with_compiling(prediction, asked, steps).plan.compiled
+
+    cases = [(None, 10), (None, 100_000), (True, 10), (False, 100_000)]
+    assert [compiles(on_a_gpu, *case) for case in cases] == [False, True, True, False]
+    planned = compiling.with_compiling(on_a_gpu, True, 10)
+    assert (compiles(planned, None, 10), compiles(planned, False, 10)) == (True, False)
+
+
+def test_without_a_compiler_a_run_is_refused_only_if_it_asks(on_a_gpu, monkeypatch):
+    monkeypatch.setattr(compiling.shutil, "which", lambda name: None)
+    assert not compiling.with_compiling(on_a_gpu, None, 100_000).plan.compiled
+    with pytest.raises(MeshfitError, match=r"not installed.*--no-compile"):
+        compiling.with_compiling(on_a_gpu, True, 10)
+
+
+@pytest.mark.parametrize("tokens", [32, 21])
+def test_an_fp8_layer_equals_torchaos_own(tokens):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(32, 48, dtype=torch.bfloat16)
+    config = Float8LinearConfig(pad_inner_dim=True)
+    theirs = convert_to_float8_training(torch.nn.Sequential(copy.deepcopy(layer)), config=config)
+    inputs = torch.randn(1, tokens, 32, dtype=torch.bfloat16, requires_grad=True)
+    gradient = torch.randn(1, tokens, 48, dtype=torch.bfloat16)
+    plain, expected = layer(inputs), theirs(inputs)
+    of_inputs, of_weight = torch.autograd.grad(expected, [inputs, theirs[0].weight], gradient)
+
+    matmuls, total = Matmuls(Tape(), 0.0, fp8_products(compiles=False)), torch.zeros(48, 32)
+    matmuls.sink = lambda _, add: add(total)
+    matmuls.take_over(layer)
+    output = layer(inputs)
+    assert torch.equal(output, expected)
+    assert not torch.equal(output, plain)
+    assert torch.equal(torch.autograd.grad(output, inputs, gradient)[0], of_inputs)
+    assert torch.equal(total, of_weight.float())
+
+
+@pytest.fixture
+def cpu_with_fp8():
+    usual = local.rank_devices
+
+    def devices(*arguments):
+        return [device.replace(fp8_tflops=1.0) for device in usual(*arguments)]
+
+    with mock.patch.object(local, "rank_devices", devices):
+        yield
+
+
+@pytest.mark.parametrize(("family", "flags"), [("llama", {"dp": 2, "zero": 3}), ("gpt2", {})])
+def test_a_step_in_fp8_is_near_that_in_fp32(cpu_with_fp8, tiny_model, tmp_path, family, flags):
+    flags = flags | {"precision": "fp8"}
+    _, worst = parity.assert_parity(tiny_model(family), parity.ROWS, tmp_path, 0.3, **flags)
+    assert worst > 0.05  # bf16 stays below that.
+    assert '"dtype": "bfloat16"' in (tmp_path / "out/model/config.json").read_text()
+
+
+def test_fp8_with_experts_is_refused(cpu_with_fp8, tiny_model, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", parity.ROWS)
+    with pytest.raises(MeshfitError, match="fp8 with routed experts"):
+        parity.run(tiny_model("mixtral"), data, tmp_path / "out", precision="fp8")
+
+
+def test_flash_attentions_call_fits_its_operator_forward_and_backward():
+    shapes = (9, 4, 8), (9, 2, 8), (9, 2, 8)
+    inputs = [torch.empty(s, device="meta", dtype=torch.bfloat16).requires_grad_() for s in shapes]
+    output = in_one_call(*inputs, (4, 2, 3), 0.5)
+    gradients = torch.autograd.grad(output, inputs, torch.empty_like(output))
+    assert [each.shape for each in (output, *gradients)] == [shapes[0], *shapes]
+
+
+def test_flash_attentions_call_keeps_documents_apart():
+    """The kernel is for GPUs alone, so plain attention between its offsets stands in."""
+
+    def kernel(q, k, v, cum_seq_q, cum_seq_k, max_q, max_k, is_causal, scale, **_):
+        assert max_q == max_k == cum_seq_k.diff().max()
+        options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
+        parts = (
+            functional.scaled_dot_product_attention(
+                *(each[None, start:stop].transpose(1, 2) for each in (q, k, v)), **options
+            )
+            for start, stop in itertools.pairwise(cum_seq_q.tolist())
+        )
+        return (torch.cat(list(parts), dim=2)[0].transpose(0, 1),)
+
+    torch.manual_seed(0)
+    inputs, documents = (torch.randn(9, 4, 8), *torch.randn(2, 9, 2, 8)), (4, 2, 3)
+    with mock.patch.object(torch.ops.aten, "_flash_attention_forward", kernel):
+        found = in_one_call(*inputs, documents, 0.5)
+    torch.testing.assert_close(found, causal_attention(*inputs, documents, Rule(0.5, None, None)))
