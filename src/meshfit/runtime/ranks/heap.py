@@ -1,6 +1,7 @@
 """glibc's heap, which is to a CPU rank what the caching allocator is to a GPU."""
 
 import ctypes
+import mmap
 import platform
 
 import psutil
@@ -25,6 +26,13 @@ def keep_freed_blocks() -> None:
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_MAX, 0)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def prefer_huge_pages(address: int, size_bytes: int) -> None:
+    """For memory that is not yet touched, and is then kept. It faults in about twice as fast."""
+    if _GLIBC:
+        start = address - address % mmap.PAGESIZE
+        _GLIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size_bytes), mmap.MADV_HUGEPAGE)
 
 
 def give_back() -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from meshfit.runtime.parallel.data import Replicas, sum_shared
 from meshfit.runtime.parallel.group import Wait, nothing_to_wait_for
+from meshfit.runtime.ranks import heap
 from meshfit.runtime.states.cut import Cut
 from meshfit.runtime.states.flat import TrainedState
 
@@ -35,18 +36,20 @@ class ResidentState(TrainedState):
         self._level, size = level, self._edges[-1]
 
         def held_zeros() -> Tensor:
-            return torch.zeros(len(self.held), device=device)
+            return _lasting(torch.empty(len(self.held), device=device)).zero_()
 
         sliced, narrow = replicas.shards.size > 1, dtype != torch.float32
         self._keeps_weights = level < 3 or not (sliced or narrow)
         self._keeps_gradients = level < 2 or not sliced
         self._has_master = narrow or not self._keeps_weights
         self._gradients = torch.empty(size, device=device)
-        _free(self._gradients)
         if self._keeps_gradients:
-            self.whole_gradient()
+            _lasting(self._gradients).zero_()
+        else:
+            _free(self._gradients)
         # Whole until the first `release`, so that views of it can be made.
-        self.weights = torch.zeros(size, dtype=dtype, device=device)
+        weights = torch.empty(size, dtype=dtype, device=device)
+        self.weights = (_lasting(weights) if self._keeps_weights else weights).zero_()
         self.master = held_zeros() if self._has_master else self._slice(self.weights)
         self.gradient = self._slice(self._gradients) if self._keeps_gradients else held_zeros()
         self._current = False
@@ -54,7 +57,8 @@ class ResidentState(TrainedState):
         self._wait_for_copies: Wait = nothing_to_wait_for
 
     def make_moments(self) -> None:
-        self.exp_avg, self.exp_avg_sq = torch.zeros_like(self.master), torch.zeros_like(self.master)
+        self.exp_avg = _lasting(torch.empty_like(self.master)).zero_()
+        self.exp_avg_sq = _lasting(torch.empty_like(self.master)).zero_()
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -122,6 +126,12 @@ class ResidentState(TrainedState):
 
     def clear_gradient(self) -> None:
         (self._gradients if self._keeps_gradients else self.gradient).zero_()
+
+
+def _lasting(buffer: Tensor) -> Tensor:
+    if buffer.is_cpu and type(buffer) is Tensor:  # A dry run's have no memory.
+        heap.prefer_huge_pages(buffer.data_ptr(), buffer.nbytes)
+    return buffer
 
 
 def _allocate(whole: Tensor) -> bool:

@@ -22,6 +22,9 @@ def check_pins(space: Space) -> None:
 
 def check_pins_agree(space: Space) -> None:
     """With each other, with the model and with the job."""
+    setting, devices = space.setting, space.setting.cluster.device_types
+    if not any(map(setting.can_use, devices)):
+        setting.kernels(devices[0].id)  # It names the rate that is missing.
     _check_sizes(space)
     _check_choices(space)
     _check_pool(space)
