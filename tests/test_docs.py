@@ -1,25 +1,40 @@
 """The manual's commands, links and examples."""
 
+import os
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import typer
-from support import cli
+from support import cli, parity, tiny
 
 from meshfit.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+STEPS = 3
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+def lines(page):
+    """Those of its shell blocks that run `meshfit`."""
+    joined = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [line for line in joined if "meshfit" in shlex.split(line, comments=True)]
+
+
+def arguments(line):
+    words = shlex.split(line, comments=True)
+    return words[words.index("meshfit") + 1 :]
 
 
 def commands(page):
-    """The arguments of each `meshfit` in its shell blocks."""
-    blocks = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", page.read_text()))
-    lines = (shlex.split(line, comments=True) for line in blocks.replace("\\\n", "").splitlines())
-    return [words[words.index("meshfit") + 1 :] for words in lines if "meshfit" in words]
+    return list(map(arguments, lines(page)))
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
@@ -32,23 +47,82 @@ def test_every_command_and_flag_exists(page):
         assert {word for word in words if re.match(r"--?[a-z]", word)} - known == set()
 
 
-def needs_only_the_planner(words):
-    plans = words[0] == "plan" and "MODEL" not in words
-    return plans or words[:2] in (["export", "plan.json"], ["simulate", "plan.json"])
+# What needs other machines, a server, another program's output or a minute has tests of its own.
+ELSEWHERE = {"...", "torchrun", "serve plan.json", "replay.json", "megatron.log", "bench.txt"}
+ELSEWHERE |= {
+    "trace.json.gz",
+    "--topo",
+    "--nccl",
+    "--cluster local",
+    "WORLD_SIZE",
+    "RUNS/",
+    "--dry-run",
+}
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if any(map(needs_only_the_planner, commands(page)))],
-    ids=lambda page: page.name,
-)
-def test_the_planning_commands_work_in_their_order(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    rows = (f"{n / 2},{500 + 37 * n % 900},{50 + 11 * n % 200}" for n in range(200))
-    Path("requests.csv").write_text("\n".join(["arrival_s,input_tokens,output_tokens", *rows]))
-    for words in filter(needs_only_the_planner, commands(page)):
-        result = cli.meshfit(*words)
+def runs_here(page):
+    return [line for line in lines(page) if not any(mark in line for mark in ELSEWHERE)]
+
+
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory):
+    """The files that the manual's reader has, with tiny models and a finished run."""
+    folder = tmp_path_factory.mktemp("desk")
+    for family in ("llama", "qwen3_moe"):
+        tiny.save_tokenizer(tiny.save_model(folder / family, family))
+    turns = [{"role": "user", "content": "A call?"}, {"role": "assistant", "content": "A value."}]
+    tiny.write_jsonl(folder / "chats.jsonl", [{"messages": turns}] * 16)
+    rows = (f"{n / 2},{500 + 37 * n % 400},{50 + 11 * n % 70}" for n in range(200))
+    (folder / "requests.csv").write_text("\n".join(["arrival_s,input_tokens,output_tokens", *rows]))
+    shutil.copy(ROOT / "examples/two-generations.toml", folder / "cluster.toml")
+    (table, *_) = blocks(ROOT / "docs/calibration.md", "csv")
+    (folder / "runs.csv").write_text(table)
+    parity.run(folder / "llama", folder / "chats.jsonl", folder / "finished", steps=STEPS)
+    return folder
+
+
+def made_small(words):
+    """Planning keeps its real model. What trains one takes a tiny one, for a few steps."""
+    if words[0] in ("train", "check"):
+        words[1] = "qwen3_moe" if "--ep" in words else "llama"
+    if "--steps" in words:
+        words[words.index("--steps") + 1] = str(STEPS)
+    small = {"MODEL": "llama", "step-00000400": f"step-{STEPS:08}"}
+    return [re.sub("|".join(small), lambda found: small[found[0]], word) for word in words]
+
+
+@pytest.mark.parametrize("page", list(filter(runs_here, PAGES)), ids=lambda page: page.name)
+def test_the_commands_work_in_their_order(page, desk, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
+    if not any("--out runs/chat" in line for line in lines(page)):
+        shutil.copytree("finished", "runs/chat")
+    for words in map(arguments, runs_here(page)):
+        with parity.untimed():
+            result = cli.meshfit(*made_small(words))
         assert result.status == 0, (words, result.err)
+
+
+def test_the_python_example_runs(desk, monkeypatch):
+    monkeypatch.chdir(desk)
+    (code,), names = blocks(ROOT / "docs/formats.md", "python"), {}
+    exec(code, names)
+    assert names["found"]["plans"][0]["usd_per_hour"] > 0
+
+
+def test_the_readme_shows_what_its_first_command_prints():
+    printed = cli.meshfit(*commands(ROOT / "README.md")[0]).out
+    shown = blocks(ROOT / "README.md", "text")[0]
+    assert [line for line in shown.splitlines() if line.strip() not in printed] == []
+
+
+def test_the_shell_completes_commands_and_flags():
+    def completed(typed):
+        words = {"COMP_WORDS": typed, "COMP_CWORD": str(len(typed.split()) - 1)}
+        env = os.environ | words | {"_MESHFIT_COMPLETE": "complete_bash"}
+        return cli.spawn(cli.command(), env=env).out.split()
+
+    assert completed("meshfit pl") == ["plan"]
+    assert completed("meshfit plan train --glo") == ["--global-batch"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

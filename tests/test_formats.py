@@ -1,6 +1,6 @@
 """Files that a release wrote must open whole in every later one.
 
-Never edit or rewrite those in `data/format-1`: users have files like them. A new format gets a
+Never edit or rewrite those in `format_1`: users have files like them. A new format gets a
 folder of its own. Both plans were made with the cluster file and the profiles beside them.
 """
 
@@ -17,7 +17,7 @@ from meshfit.hardware.source import describe
 from meshfit.serving.plan_file import load_serving_plan
 from meshfit.training.plan_file import load_plan
 
-FORMAT_1 = Path(__file__).parent / "data" / "format-1"
+FORMAT_1 = Path(__file__).parent / "format_1"
 LOADERS = {
     "training-plan.json": load_plan,
     "serving-plan.json": load_serving_plan,
