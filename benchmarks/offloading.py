@@ -86,7 +86,7 @@ def within_the_limit(folder, steps):
             ]
         ],
     )
-    return [["`--memory-limit 1.5GiB`", f"{pss:.2f}", *errors(records)]]
+    return [["`--memory-limit 1.5GiB`", f"{pss:.3f}", *errors(records)]]
 
 
 def by_depth(folder, steps):

@@ -22,7 +22,8 @@ from meshfit.model.source import load_model, model_folder
 from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.data.prepare import Encoding, prepare_corpus
 from meshfit.runtime.data.sources import find_source
-from meshfit.runtime.huggingface.weights import load_weights, weight_files
+from meshfit.runtime.huggingface.weight_files import weight_files
+from meshfit.runtime.huggingface.weights import load_weights
 from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.probing import probe

@@ -30,7 +30,8 @@ from support.testbed import Bed, Node, mixed_hardware
 
 from meshfit.cli.main import main as meshfit
 from meshfit.model.source import load_model
-from meshfit.runtime.huggingface.weights import load_weights, weight_files
+from meshfit.runtime.huggingface.weight_files import weight_files
+from meshfit.runtime.huggingface.weights import load_weights
 from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.probing import probe

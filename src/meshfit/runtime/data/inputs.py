@@ -11,7 +11,7 @@ from meshfit.runtime.data.corpus import read_summary
 from meshfit.runtime.data.prepare import Encoding, prepare_corpus
 from meshfit.runtime.data.sources import find_source
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, has_tokenizer
-from meshfit.runtime.huggingface.weights import weight_files
+from meshfit.runtime.huggingface.weight_files import weight_files
 from meshfit.runtime.run import Emit, Inputs, Note, Request, Status
 from meshfit.training.job import Lengths, Method
 

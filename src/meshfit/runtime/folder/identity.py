@@ -5,7 +5,7 @@ from typing import Any
 
 from meshfit.files import read_json
 from meshfit.runtime.data.corpus import read_summary
-from meshfit.runtime.huggingface.weights import fingerprint
+from meshfit.runtime.huggingface.weight_files import fingerprint
 from meshfit.runtime.run import Inputs, Request
 from meshfit.training.job import Job
 from meshfit.units import plural, some

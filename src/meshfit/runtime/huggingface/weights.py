@@ -1,6 +1,5 @@
 """Gives each rank its slices of the first weights: read from safetensors, or initialised."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -12,7 +11,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from meshfit.errors import MeshfitError
-from meshfit.files import read_json
 from meshfit.runtime.huggingface.disk_names import DiskTensor, published_tensors, spellings
 from meshfit.runtime.models.build import build_model
 from meshfit.runtime.states.cut import Box
@@ -24,39 +22,6 @@ from meshfit.units import MIB
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16", "I64")  # The last is for tables of indices.
 # A file is mapped anew for each block of this many values, since mapped pages count as memory.
 _READ_VALUES = 4 * MIB
-
-
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
-    if index.is_file():
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict):
-            raise MeshfitError(f"{index}, weight_map: this key is required. Copy the file again.")
-        files = [folder / name for name in sorted(set(map(str, names.values())))]
-        if missing := [file.name for file in files if not file.is_file()]:
-            raise MeshfitError(
-                f"{folder} lacks {missing[0]}, which its index names. Fetch it again."
-            )
-        return files
-    raise MeshfitError(
-        f"{folder} has no model.safetensors. Save the model as safetensors, which meshfit reads "
-        "because loading them runs no code, or add --from-scratch."
-    )
-
-
-def fingerprint(files: Sequence[Path]) -> str:
-    """Tells one set of weights from another by their sizes and 64 small samples of each file."""
-    digest = hashlib.sha256()
-    for path in files:
-        size = path.stat().st_size
-        digest.update(b"%d" % size)
-        with path.open("rb") as file:
-            for sample in range(64):
-                file.seek(size * sample // 64)
-                digest.update(file.read(16384))
-    return digest.hexdigest()[:16]
 
 
 def load_weights(

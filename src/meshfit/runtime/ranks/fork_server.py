@@ -16,7 +16,7 @@ import psutil
 from meshfit.runtime.ranks import heap
 from meshfit.runtime.ranks.pulse import handled, stop_signals
 
-_MODULES = ("meshfit.runtime.ranks.without_sweeps", "meshfit.runtime.ranks.launch")
+_MODULES = ("meshfit.runtime.ranks.rare_sweeps", "meshfit.runtime.ranks.launch")
 _TRAINING_MODULES = (
     "meshfit.runtime.ranks.without_torchao",
     "meshfit.runtime.loop",

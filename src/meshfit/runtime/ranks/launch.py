@@ -1,6 +1,7 @@
 """Starts ranks on this machine through torch's elastic agent, and brings their news home."""
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import pickle
@@ -19,7 +20,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from meshfit.errors import LostError
-from meshfit.runtime.ranks import process
+from meshfit.runtime.ranks import heap, process
 from meshfit.runtime.ranks.fork_server import preload
 from meshfit.runtime.ranks.local_rank import Errand, first_report, run_rank
 from meshfit.runtime.ranks.pulse import stop_signals
@@ -39,6 +40,8 @@ def launch(work: Callable[[World, Emit], T], ranks: int, threads: int, emit: Emi
     and its error is raised here.
     """
     preload(training=False)
+    gc.collect()
+    heap.give_back()  # From here on this process only waits.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.launcher").setLevel(logging.CRITICAL)
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)
