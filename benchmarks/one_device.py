@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import random
 import statistics
 import subprocess
@@ -75,7 +76,7 @@ def parse_or_be_peer(description, with_peer):
 
 
 def best_peer(folder, rows):
-    """The micro-batch and the time of the faster of the two largest that fit.
+    """The micro-batch and the time of the faster of the two largest that fit, or NaN if none does.
 
     Each is tried by this same command, with `--peer FOLDER SIZE`, in a process of its own.
     """
@@ -84,4 +85,4 @@ def best_peer(folder, rows):
         argv = [sys.executable, *sys.argv, "--peer", folder, str(size)]
         if len(times) < 2 and not (done := subprocess.run(argv, stdout=subprocess.PIPE)).returncode:
             times[size] = float(done.stdout.split()[-1])
-    return min(times.items(), key=lambda pair: pair[1])
+    return min(times.items(), key=lambda pair: pair[1], default=(0, math.nan))

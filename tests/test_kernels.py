@@ -3,6 +3,7 @@
 import copy
 import itertools
 import shutil
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,18 +11,28 @@ import torch
 from support import cli, parity, ranks, tiny
 from torch.nn import functional
 
-from meshfit.errors import MeshfitError
+from meshfit.errors import MeshfitError, NoFitError
 from meshfit.hardware import local
+from meshfit.model.source import load_model
 from meshfit.runtime import session
 from meshfit.runtime.attention.causal import causal_attention, in_one_call
 from meshfit.runtime.attention.rule import Rule
+from meshfit.runtime.layout import Layout
 from meshfit.runtime.models import compiling
-from meshfit.runtime.models.matmuls import Matmuls, fp8_products
+from meshfit.runtime.models.matmuls import Matmuls, fp8_products, output_dim
 from meshfit.runtime.models.tape import Tape
-from meshfit.training.plan_file import load_plan
+from meshfit.runtime.models.unit_model import UnitModel, read_config
+from meshfit.runtime.run import LayoutRequest
+from meshfit.runtime.tiers.stash import Parcel
+from meshfit.training.job import Job
+from meshfit.training.layout import Split
+from meshfit.training.plan_file import load_plan, save_plan
+from meshfit.training.price.layer_bytes import layers_of
 from meshfit.training.price.prediction import predict
+from meshfit.training.price.setting import Setting
 
 SLOW = pytest.mark.matrix
+PARTITIONING = "aot_eager_decomp_partition"
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
@@ -58,8 +69,50 @@ def test_a_run_is_compiled_if_asked_or_if_it_is_long(on_a_gpu):
 
     cases = [(None, 10), (None, 100_000), (True, 10), (False, 100_000)]
     assert [compiles(on_a_gpu, *case) for case in cases] == [False, True, True, False]
-    planned = compiling.with_compiling(on_a_gpu, True, 10)
-    assert (compiles(planned, None, 10), compiles(planned, False, 10)) == (True, False)
+
+
+def test_a_plan_that_fits_only_compiled_is_refused_uncompiled(on_a_gpu, tmp_path):
+    planned, path = compiling.with_compiling(on_a_gpu, True, 10), tmp_path / "compiled.json"
+    save_plan(planned, path)
+    limit_gib = planned.tightest.needed_gib + 0.1
+
+    def layout(**flags):
+        request = LayoutRequest(model="any", plan=path, memory_limit=limit_gib, **flags)
+        return Layout(request, planned.plan.model)
+
+    assert layout().choose(None, [planned.plan.cluster]).plan.compiled
+    assert layout().freed().compiles
+    with pytest.raises(NoFitError):
+        layout(compile=False).choose(None, [planned.plan.cluster])
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+def test_a_compiled_block_keeps_what_is_priced(tiny_model, family):
+    """What is kept is settled before any kernel is made, so this needs no compiler."""
+    config = tiny_model(family) / "config.json"
+    model, tokens = load_model(config), 64
+    whole = UnitModel(read_config(config), torch.device("cpu"))
+    weights = {name: torch.nn.Parameter(torch.randn(s)) for name, s in whole.shapes.items()}
+    whole.bind(weights)
+    block, matmuls = whole.blocks[0], Matmuls(Tape(), 0.0)
+    for module in block.modules():
+        if output_dim(module) is not None:
+            matmuls.take_over(module)
+    ids = torch.arange(tokens)[None]
+    hidden, calls = whole.embed(
+        mock.Mock(ids=ids, positions=ids),
+        lambda _, q, k, v, rule: causal_attention(q, k, v, [tokens], rule),
+    )
+    torch.compiler.reset()
+    with mock.patch.object(torch, "compile", partial(torch.compile, backend=PARTITIONING)):
+        whole.compile_blocks()
+    parcel = Parcel()
+    with parcel.catching(list(weights.values())):
+        whole.run_block(0, hidden.detach().requires_grad_(), calls[0])
+    job = Job(seq_len=tokens, global_batch=1, precision="fp32")
+    setting = Setting(model, *local.local_clusters(None, 1), job, options=["compiled"])
+    priced = layers_of(setting, Split(), False, tokens)[0].saved
+    assert parcel.size_bytes == pytest.approx(priced, rel=0.08)
 
 
 def test_without_a_compiler_a_run_is_refused_only_if_it_asks(on_a_gpu, monkeypatch):
@@ -111,10 +164,12 @@ def test_a_step_in_fp8_is_near_that_in_fp32(cpu_with_fp8, tiny_model, tmp_path, 
     assert '"dtype": "bfloat16"' in (tmp_path / "out/model/config.json").read_text()
 
 
-def test_fp8_with_experts_is_refused(cpu_with_fp8, tiny_model, tmp_path):
+def test_what_fp8_is_refused_for(cpu_with_fp8, tiny_model, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", parity.ROWS)
     with pytest.raises(MeshfitError, match="fp8 with routed experts"):
         parity.run(tiny_model("mixtral"), data, tmp_path / "out", precision="fp8")
+    with pytest.raises(MeshfitError, match="fp8 with forward-only"):
+        parity.run(tiny_model(), data, tmp_path / "out", precision="fp8", optimizer="zeroth-order")
 
 
 def test_flash_attentions_call_fits_its_operator_forward_and_backward():

@@ -1,11 +1,13 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from meshfit.cli import options
+from meshfit.cli.pins import takes_pins
 
 
+@takes_pins
 def check(
     model: options.Model,
     nproc: options.Nproc = None,
@@ -16,28 +18,9 @@ def check(
     ] = None,
     compile: Annotated[bool | None, typer.Option(help="Compile the blocks.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Of the weights and the tokens.")] = 0,
-    dp: options.Dp = None,
-    tp: options.Tp = None,
-    pp: options.Pp = None,
-    cp: options.Cp = None,
-    ep: options.Ep = None,
-    expert_tp: options.ExpertTp = None,
-    cp_kind: options.CpKind = None,
-    sequence_parallel: options.SequenceParallel = None,
-    lend_experts: options.LendExperts = None,
-    zero: options.Zero = None,
-    shard_width: options.ShardWidth = None,
-    micro_batch: options.MicroBatch = None,
-    recompute: options.Recompute = None,
-    schedule: options.Schedule = None,
-    virtual_stages: options.VirtualStages = None,
-    layers_per_stage: options.LayersPerStage = None,
-    offload: options.Offload = None,
-    offload_activations: options.OffloadActivations = None,
-    rank_tokens: options.RankTokens = None,
-    even: options.Even = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **pins: Any,
 ) -> None:
     """Compare a layout's gradients with one process, on a shrunken model. No pins: every axis."""
     flags = dict(locals())
@@ -50,7 +33,7 @@ def check(
     from meshfit.runtime.run import CheckRequest
     from meshfit.training.job import Pins
 
-    flags["pins"] = Pins.from_flags(**{name: flags[name] for name in Pins.model_fields})
+    flags["pins"] = Pins.from_flags(**pins)
     request = CheckRequest.from_flags(**{n: flags.get(n) for n in CheckRequest.model_fields})
     console = make_console(stderr=as_json)
     with RunDisplay(console) as display:

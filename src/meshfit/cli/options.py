@@ -1,10 +1,14 @@
 """Flags that several commands share."""
 
+import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+Command = Callable[..., None]
 
 _PINS = "Pins: fix part of the layout, and the search fills in the rest"
 
@@ -51,27 +55,6 @@ RunSettings = Annotated[
 ]
 Profile = Annotated[Path | None, typer.Option(help="A file from `meshfit calibrate -o`.")]
 
-Dp = Annotated[int | None, pin("Data-parallel replicas.")]
-Tp = Annotated[int | None, pin("Tensor-parallel width.")]
-Pp = Annotated[int | None, pin("Pipeline stages.")]
-Cp = Annotated[int | None, pin("Context-parallel width.")]
-Ep = Annotated[int | None, pin("Expert-parallel width.")]
-ExpertTp = Annotated[int | None, pin("The experts' own tensor width.")]
-CpKind = Annotated[str | None, pin("ring or all-to-all.", "KIND")]
-SequenceParallel = Annotated[bool | None, pin("Split the norms and residuals by token.", "")]
-LendExperts = Annotated[bool | None, pin("Move a crowded expert's work to idle ranks.", "")]
-RankTokens = Annotated[int | None, pin("Spread a sample that is longer over several replicas.")]
-Even = Annotated[bool | None, pin("Use all devices, in order, with equal shares.", "")]
-ShardWidth = Annotated[int | None, pin("Ranks that share one copy of the state.")]
-VirtualStages = Annotated[int | None, pin("Chunks of layers in each stage.")]
-LayersPerStage = Annotated[str | None, pin("Each stage's layers, such as 7/8/8/7.", "N/N")]
-Zero = Annotated[int | None, pin("ZeRO level.", "0-3")]
-MicroBatch = Annotated[int | None, pin("Full samples in one replica's micro-batch.")]
-Recompute = Annotated[str | None, pin("none, selective, full, or layers a stage.", "WHAT")]
-Schedule = Annotated[str | None, pin("gpipe, 1f1b, interleaved or zero-bubble.", "NAME")]
-Offload = Annotated[str | None, pin("none, optimizer, or all state on the host or disk.", "WHAT")]
-OffloadActivations = Annotated[str | None, pin("none, host or disk.", "WHERE")]
-
 
 def method(text: str, metavar: str) -> Any:
     panel = "Larger than the device"
@@ -84,6 +67,20 @@ Optimizer = Annotated[str | None, method("adamw, or zeroth-order: forward passes
 MemoryLimit = Annotated[
     str | None, method("Of each GPU, or on a CPU of the whole job, such as 20GiB.", "SIZE")
 ]
+
+
+def sharing(declared: Command, first: bool = False) -> Callable[[Command], Command]:
+    """Shows Typer the flags of `declared` in place of the `**flags` that receive them."""
+
+    def decorate(command: Command) -> Command:
+        shared, own = (inspect.signature(each).parameters.values() for each in (declared, command))
+        both = (*shared, *own) if first else (*own, *shared)
+        named = (each for each in both if each.kind is not each.VAR_KEYWORD)
+        flags = [each.replace(kind=each.KEYWORD_ONLY) for each in named]
+        command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
 
 
 def print_json(content: object) -> None:

@@ -47,9 +47,9 @@ def plan_serve(
         Path | None, typer.Option("--output", "-o", help="Write the cheapest plan to this file.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write a report as one HTML file.")] = None,
-    tp: shared.Tp = None,
-    pp: shared.Pp = None,
-    ep: shared.Ep = None,
+    tp: Annotated[int | None, pin("Tensor-parallel width.")] = None,
+    pp: Annotated[int | None, pin("Pipeline stages.")] = None,
+    ep: Annotated[int | None, pin("Expert-parallel width.")] = None,
     attention_dp: Annotated[int | None, pin("Attention ranks that share the experts.")] = None,
     replicas: Annotated[int | None, pin("Replicas, in one joint pool.")] = None,
     weights: Annotated[str | None, pin("bf16, fp8, int4, q4_k_m and so on.", "FORMAT")] = None,

@@ -4,14 +4,18 @@ from typing import Annotated, Any
 import typer
 
 from meshfit.cli import options as shared
+from meshfit.cli.pins import takes_pins
 
 _JOB = "The whole job"
+
+_NOT_FOR_THE_STUDY = ("as_json", "debug", "pins")
 
 
 def _job(text: str, metavar: str, default: str | bool = False) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel=_JOB, show_default=default)
 
 
+@takes_pins
 def plan_train(
     model: shared.Model,
     seq_len: Annotated[int, typer.Option(metavar="N", help="Tokens in a sample.")],
@@ -72,37 +76,18 @@ def plan_train(
         str | None, shared.method("Each node's free disk, such as 2TB.", "SIZE")
     ] = None,
     disk_gb_per_s: Annotated[float | None, shared.method("That disk's rate.", "N")] = None,
-    dp: shared.Dp = None,
-    tp: shared.Tp = None,
-    pp: shared.Pp = None,
-    cp: shared.Cp = None,
-    ep: shared.Ep = None,
-    expert_tp: shared.ExpertTp = None,
-    cp_kind: shared.CpKind = None,
-    sequence_parallel: shared.SequenceParallel = None,
-    lend_experts: shared.LendExperts = None,
-    zero: shared.Zero = None,
-    shard_width: shared.ShardWidth = None,
-    micro_batch: shared.MicroBatch = None,
-    recompute: shared.Recompute = None,
-    schedule: shared.Schedule = None,
-    virtual_stages: shared.VirtualStages = None,
-    layers_per_stage: shared.LayersPerStage = None,
-    offload: shared.Offload = None,
-    offload_activations: shared.OffloadActivations = None,
-    rank_tokens: shared.RankTokens = None,
-    even: shared.Even = None,
     as_json: shared.Json = False,
     debug: shared.Debug = False,
+    **pins: Any,
 ) -> None:
     """Rank the layouts that fit, with each one's predicted time, memory and cost."""
-    flags = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
+    flags = {name: value for name, value in locals().items() if name not in _NOT_FOR_THE_STUDY}
 
     from meshfit.api import study_training
     from meshfit.report.plans import show_study, study_json
     from meshfit.report.text import make_console, say
 
-    study = study_training(**flags)
+    study = study_training(**flags, **pins)
     if as_json:
         shared.print_json(study_json(study))
         return

@@ -1,11 +1,11 @@
 """The flags that describe traffic, named as `load_traffic` names them."""
 
-import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from meshfit.cli.options import sharing
 
 _PANEL = "Traffic: a trace, or a rate and two lengths"
 
@@ -41,10 +41,4 @@ def _declared(
     """Only its signature is used."""
 
 
-def takes_traffic(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer these flags in place of the command's `**traffic`, which receives them."""
-    shared, own = (inspect.signature(each).parameters.values() for each in (_declared, command))
-    named = (each for each in (*shared, *own) if each.kind is not each.VAR_KEYWORD)
-    flags = [each.replace(kind=each.KEYWORD_ONLY) for each in named]
-    command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-    return command
+takes_traffic = sharing(_declared, first=True)

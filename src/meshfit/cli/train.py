@@ -4,6 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from meshfit.cli import options
+from meshfit.cli.pins import takes_pins
 
 _DATA, _LAYOUT, _RECIPE, _OUTPUT = "Data", "Hardware", "Optimisation", "Output"
 _RECOVERY = "Checkpoints and recovery"
@@ -14,6 +15,7 @@ def _flag(panel: str, text: str, *names: str, metavar: str | None = None, **more
     return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, **more)
 
 
+@takes_pins
 def train(
     model: options.Model,
     data: Annotated[
@@ -104,28 +106,9 @@ def train(
     scratch: Annotated[
         Path | None, options.method("Where state goes on disk. By default --out.", "DIR")
     ] = None,
-    dp: options.Dp = None,
-    tp: options.Tp = None,
-    pp: options.Pp = None,
-    cp: options.Cp = None,
-    ep: options.Ep = None,
-    expert_tp: options.ExpertTp = None,
-    cp_kind: options.CpKind = None,
-    sequence_parallel: options.SequenceParallel = None,
-    lend_experts: options.LendExperts = None,
-    zero: options.Zero = None,
-    shard_width: options.ShardWidth = None,
-    micro_batch: options.MicroBatch = None,
-    recompute: options.Recompute = None,
-    schedule: options.Schedule = None,
-    virtual_stages: options.VirtualStages = None,
-    layers_per_stage: options.LayersPerStage = None,
-    offload: options.Offload = None,
-    offload_activations: options.OffloadActivations = None,
-    rank_tokens: options.RankTokens = None,
-    even: options.Even = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **pins: Any,
 ) -> None:
     """Train a model on this machine, or under torchrun, with the fastest layout that fits."""
     flags = dict(locals())
@@ -138,7 +121,7 @@ def train(
     from meshfit.training.job import Pins
     from meshfit.training.recipe import Recipe
 
-    flags["pins"] = Pins.from_flags(**{name: flags[name] for name in Pins.model_fields})
+    flags["pins"] = Pins.from_flags(**pins)
     console = make_console(stderr=as_json)
     if dry_run:
         layout = LayoutRequest.from_flags(**{n: flags[n] for n in LayoutRequest.model_fields})

@@ -75,9 +75,15 @@ class Layout:
         request, job = self._request, self.given.job if self.given else None
         kept = {"seq_len", "global_batch", "precision", "hot_expert_share", *Method.model_fields}
         fields = (job or request).model_dump(include=kept)
-        return Layout(
-            LayoutRequest(model=request.model, profile=request.profile, **fields), self._model
-        )
+        fields |= {"profile": request.profile, "compile": self.compiles}
+        return Layout(LayoutRequest(model=request.model, **fields), self._model)
+
+    @property
+    def compiles(self) -> bool | None:
+        """As the flag or else the plan asks. None leaves it to the run's length."""
+        if self._request.compile is None and self.given and self.given.compiled:
+            return True
+        return self._request.compile
 
     @property
     def stated(self) -> str | None:
@@ -160,6 +166,7 @@ class Layout:
             )
             here = {"job": job, "model": self._model, "cluster": clusters[0], "engine": MESHFIT}
             here["profile"] = profile or self.given.profile
+            here["options"] = () if request.compile is False else self.given.options
             return _fitting(Plan.parse(dict(self.given) | here, str(request.plan)))
         job = Job(
             seq_len=self.seq_len,

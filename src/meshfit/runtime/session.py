@@ -163,7 +163,7 @@ def _choose(
         best = with_the_disk_at(request.scratch or request.out, clusters, choose, lambda it: it)
     # All the steps count, and not those that are left, so that a resumed run chooses the same.
     steps = request.steps or ceil_div(corpus.samples, best.plan.job.global_batch)
-    return with_compiling(best, request.compile, steps)
+    return with_compiling(best, layout.compiles, steps)
 
 
 def _check_room(request: Request, prediction: Prediction, emit: Emit) -> None:

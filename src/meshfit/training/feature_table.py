@@ -122,6 +122,13 @@ FEATURES = (
         lambda _, s: s.job.precision == "fp8" and s.model.fewest_experts > 0,
         runs=False,
     ),
+    Feature(  # Its rounding would drown the slope.
+        "fp8 with forward-only tuning",
+        "precision",
+        "",
+        lambda _, s: s.job.precision == "fp8" and s.job.forward_only,
+        runs=False,
+    ),
     Feature(
         "tf32", "precision", f"{_PARALLEL} fsdp", lambda _, s: s.job.precision == "tf32", runs=False
     ),

@@ -12,7 +12,6 @@ from meshfit.runtime.checks.fake import without_values
 from meshfit.runtime.data.batch import Batch
 from meshfit.runtime.data.step_batches import step_batches
 from meshfit.runtime.layout import Layout
-from meshfit.runtime.models.compiling import with_compiling
 from meshfit.runtime.models.described import described
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.probing.probe import local_prober
@@ -33,8 +32,10 @@ def dry_run(request: LayoutRequest, emit: Emit) -> DryRun:
         raise MeshfitError("--dry-run needs one process only. Start it without torchrun.")
     model, config = described(request.model)
     emit(Status("Planning"))
-    prediction = Layout(request, model).choose_anywhere(local_prober())
-    prediction = with_compiling(prediction, asked=False, steps=1)  # Kernels need values.
+    layout = Layout(request, model)
+    if layout.compiles:
+        raise MeshfitError("--dry-run has no values for compiled kernels. Use --no-compile.")
+    prediction = layout.choose_anywhere(local_prober())
     plan = prediction.plan
     if plan.offloads or plan.job.quantize or plan.job.forward_only:
         raise MeshfitError(

@@ -62,9 +62,7 @@ def _trials(
     request: CheckRequest, layout: Layout, model: Architecture, config: Any, cluster: Cluster
 ) -> list[_Trial]:
     trials = _uncompiled_trials(request, layout, model, config, cluster)
-    planned = bool(layout.given and layout.given.compiled)
-    compiles = planned if request.compile is None else request.compile
-    return [_Trial(compiling.set_to(plan, compiles), small) for plan, small in trials]
+    return [_Trial(compiling.set_to(plan, bool(layout.compiles)), small) for plan, small in trials]
 
 
 def _uncompiled_trials(

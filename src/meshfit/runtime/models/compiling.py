@@ -27,9 +27,14 @@ _MOST_CASES = 64
 
 def compiled(function: F) -> F:
     """For any number of tokens. A part that fails to compile is logged, and runs as it is."""
-    config = torch._dynamo.config
-    config.recompile_limit, config.suppress_errors = _MOST_CASES, True
-    return cast("F", torch.compile(function, dynamic=True))
+    fast = torch.compile(function, dynamic=True)
+
+    def call(*arguments: Any) -> Any:
+        # These settings are a thread's own, and a GPU's backward pass has another thread.
+        with torch._dynamo.config.patch(recompile_limit=_MOST_CASES, suppress_errors=True):
+            return fast(*arguments)
+
+    return cast("F", call)
 
 
 def uncompiled(function: F) -> F:
@@ -38,10 +43,10 @@ def uncompiled(function: F) -> F:
 
 
 def with_compiling(prediction: Prediction, asked: bool | None, steps: int) -> Prediction:
-    """As `asked`, or as the plan says, or else if that many steps repay it."""
+    """As `asked`, or else if that many steps repay it."""
     plan = prediction.plan
-    if asked or plan.compiled:
-        return predict(set_to(plan, asked is not False))
+    if asked:
+        return predict(set_to(plan, True))
     # On a CPU, the compiled parts' guards cost what their kernels save.
     if asked is False or plan.cluster.on_cpu or _obstacle(plan):
         return prediction

@@ -23,7 +23,6 @@ from meshfit.runtime.ranks.pulse import Pulse, signals_to_socket
 from meshfit.runtime.ranks.world import World, process_group
 from meshfit.runtime.run import Emit
 
-_USUAL_GC_THRESHOLD = 700
 _NOTICE_S = 0.5  # For the agent to see that a peer was killed, before the errors which that causes.
 
 
@@ -43,7 +42,6 @@ class Errand:
 
 def run_rank(errand: Errand) -> None:
     gc.freeze()  # Sweeping what was imported is slow, and would copy the pages that ranks share.
-    gc.set_threshold(_USUAL_GC_THRESHOLD)  # A cycle may hold tensors.
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)

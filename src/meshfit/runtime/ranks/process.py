@@ -1,5 +1,6 @@
 """One rank's process: its device, its threads and its peak memory."""
 
+import gc
 import resource
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from meshfit.units import GIB
 
 # Device types that torch has collectives for.
 _DISTRIBUTED_TYPES = ("cuda", "xpu")
+_USUAL_GC_THRESHOLD = 700
 
 
 def device_type() -> str:
@@ -28,6 +30,7 @@ def accelerators() -> tuple[Accelerator, ...]:
 
 
 def claim_device(local_rank: int) -> torch.device:
+    gc.set_threshold(_USUAL_GC_THRESHOLD)  # It was raised to start sooner. Cycles may hold tensors.
     if (kind := device_type()) != "cpu":
         torch.accelerator.set_device_index(local_rank)
         return torch.device(kind, local_rank)

@@ -169,18 +169,19 @@ class Setting:
         key = split._replace(cp=1, cp_kind="ring")
         if key not in self._shapes:
             kernels, compiled = self.engine.kernels, "compiled" in self.options
-            fused = kernels == "fused" or compiled
+            fused, own = kernels == "fused" or compiled, self.engine.own_runtime
             style = Style(
                 value_bytes=self.value_bytes,
                 fused=fused,
                 fused_norm=fused or self.engine.fused_norm,
-                fused_routing=fused or "fused-dispatch" in self.options,
+                # meshfit does not compile its experts.
+                fused_routing=(fused and not own) or "fused-dispatch" in self.options,
                 dropout=self.engine.dropout,
                 merged=kernels == "fused",
                 written_out_gelu=kernels == "transformers" and not compiled,
                 fp8=self.job.precision == "fp8",
                 vocab_multiple=self.engine.vocab_multiple,
-                own_runtime=self.engine.own_runtime,
+                own_runtime=own,
                 lora=self.job.lora or 0,
                 packed=bool(self.job.quantize),
                 forward_only=self.job.forward_only,

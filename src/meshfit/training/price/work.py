@@ -375,7 +375,9 @@ class _Rank:
             matmuls=self._there_and_back(widths, sub.width),
             common_parameters=sub.bias * hidden,
         )
-        return _sum(work, self._activation(sub.gated, sub.width, self.style.fused))
+        # meshfit's compiled code stops at each matmul, and keeps all of a gate's tensors.
+        fused = self.style.fused and not (self.style.own_runtime and sub.gated)
+        return _sum(work, self._activation(sub.gated, sub.width, fused))
 
     def _experts(self, whole: Experts) -> Work:
         tp, expert_tp, own = self.split.tp, self.split.expert_tp, self.style.own_runtime
