@@ -104,7 +104,8 @@ def test_the_host_bounds_a_small_run():
 
 
 def test_narrower_formats_are_faster():
-    plans = (make_plan(micro_batch=8, precision=p) for p in ("fp8", "bf16", "tf32", "fp32"))
+    formats = ("fp8", "bf16", "tf32", "fp32")
+    plans = (make_plan(micro_batch=8, precision=p).replace(options=["compiled"]) for p in formats)
     step_s = [predict(plan).step_s for plan in plans]
     assert step_s == sorted(set(step_s))
 

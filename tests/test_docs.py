@@ -102,6 +102,13 @@ def test_the_commands_work_in_their_order(page, desk, tmp_path, monkeypatch):
         assert result.status == 0, (words, result.err)
 
 
+def test_diagnose_says_where_an_unfinished_run_would_resume(desk, tmp_path):
+    run = shutil.copytree(desk / "finished", tmp_path / "run")
+    assert "resumes" not in cli.meshfit("diagnose", run).out
+    shutil.rmtree(run / "model")
+    assert f"resumes it from step-{STEPS:08}" in cli.meshfit("diagnose", run).out
+
+
 def test_the_python_example_runs(desk, monkeypatch):
     monkeypatch.chdir(desk)
     (code,), names = blocks(ROOT / "docs/formats.md", "python"), {}
@@ -123,6 +130,8 @@ def test_the_shell_completes_commands_and_flags():
 
     assert completed("meshfit pl") == ["plan"]
     assert completed("meshfit plan train --glo") == ["--global-batch"]
+    assert completed("meshfit plan train --schedule z") == ["zero-bubble"]
+    assert completed("meshfit export plan.json --to meg") == ["megatron"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

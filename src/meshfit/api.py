@@ -127,7 +127,7 @@ def study_training(
         leaves_out = runner.name == MESHFIT and not pins.even
         scales_loss = runner.name not in (MESHFIT, OTHER) and computes_in(runner.name, "fp16")
         job = job.replace(precision=default_precision(clusters[0], scales_loss, leaves_out))
-    tags, fitted = _options(options, runner), load_profile(profile) if profile else None
+    tags, fitted = _options(options, runner, job), load_profile(profile) if profile else None
     if fitted:
         fitted.check_suits(clusters[0].on_cpu)
     margin = usual_margin(clusters[0]) if memory_margin is None else memory_margin
@@ -167,10 +167,12 @@ def _engine(name: str) -> Engine:
     return find_engine(name.lower())
 
 
-def _options(text: str | None, engine: Engine) -> list[Option]:
+def _options(text: str | None, engine: Engine, job: Job) -> list[Option]:
     """The engine's usual options, with those that are named, and less those named `no-...`."""
     known = {option: option for option in get_args(Option)}
     chosen = list(engine.options)
+    if engine.own_runtime and job.precision == "fp8":
+        chosen.append("compiled")
     for word in (text or "").lower().replace(",", " ").split():
         if (option := known.get(word.removeprefix("no-"))) is None:
             raise unknown("--options", word, "option", known)

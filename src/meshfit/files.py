@@ -51,7 +51,8 @@ def read_up_to(path: Path, most_bytes: int, refusal: str, errors: str = "replace
 
 
 def _read_settings(path: Path) -> str:
-    refusal = f"{path} is too large to be a settings file. Check the path."
+    most = f"{_MOST_SETTINGS_BYTES / 1e6:.0f} MB"
+    refusal = f"{path} is too large to be a settings file, at over {most}. Check the path."
     return read_up_to(path, _MOST_SETTINGS_BYTES, refusal, "strict")
 
 

@@ -7,6 +7,12 @@ import typer
 from meshfit.cli import options
 
 
+def _targets() -> list[str]:
+    from meshfit.export.targets import TARGETS
+
+    return list(TARGETS)
+
+
 def export(
     plan: Annotated[
         Path,
@@ -20,6 +26,7 @@ def export(
         str,
         typer.Option(
             metavar="ENGINE",
+            autocompletion=_targets,
             help="To train: megatron, torchtitan, deepspeed, torchrun or slurm. "
             "To serve: vllm, sglang or llama.cpp. A checkpoint as a model: hf.",
         ),

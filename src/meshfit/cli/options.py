@@ -13,8 +13,14 @@ Command = Callable[..., None]
 _PINS = "Pins: fix part of the layout, and the search fills in the rest"
 
 
-def pin(text: str, metavar: str = "N") -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel=_PINS, show_default=False)
+def among(words: str) -> Callable[[], list[str]]:
+    """A flag's values, for the shell to complete."""
+    return lambda: words.split()
+
+
+def pin(text: str, metavar: str = "N", values: str = "") -> Any:
+    looks: dict[str, Any] = {"rich_help_panel": _PINS, "show_default": False}
+    return typer.Option(help=text, metavar=metavar, autocompletion=among(values), **looks)
 
 
 MODEL_HELP = "A Hugging Face id, a folder or a config.json."

@@ -12,7 +12,7 @@ def _declared(
     cp: Annotated[int | None, pin("Context-parallel width.")] = None,
     ep: Annotated[int | None, pin("Expert-parallel width.")] = None,
     expert_tp: Annotated[int | None, pin("The experts' own tensor width.")] = None,
-    cp_kind: Annotated[str | None, pin("ring or all-to-all.", "KIND")] = None,
+    cp_kind: Annotated[str | None, pin("ring or all-to-all.", "KIND", "ring all-to-all")] = None,
     sequence_parallel: Annotated[
         bool | None, pin("Split the norms and residuals by token.", "")
     ] = None,
@@ -23,17 +23,27 @@ def _declared(
     shard_width: Annotated[int | None, pin("Ranks that share one copy of the state.")] = None,
     micro_batch: Annotated[int | None, pin("Full samples in one replica's micro-batch.")] = None,
     recompute: Annotated[
-        str | None, pin("none, selective, full, or layers a stage.", "WHAT")
+        str | None, pin("none, selective, full, or layers a stage.", "WHAT", "none selective full")
     ] = None,
-    schedule: Annotated[str | None, pin("gpipe, 1f1b, interleaved or zero-bubble.", "NAME")] = None,
+    schedule: Annotated[
+        str | None,
+        pin(
+            "gpipe, 1f1b, interleaved or zero-bubble.", "NAME", "gpipe 1f1b interleaved zero-bubble"
+        ),
+    ] = None,
     virtual_stages: Annotated[int | None, pin("Chunks of layers in each stage.")] = None,
     layers_per_stage: Annotated[
         str | None, pin("Each stage's layers, such as 7/8/8/7.", "N/N")
     ] = None,
     offload: Annotated[
-        str | None, pin("none, optimizer, or all state on the host or disk.", "WHAT")
+        str | None,
+        pin(
+            "none, optimizer, or all state on the host or disk.", "WHAT", "none optimizer host disk"
+        ),
     ] = None,
-    offload_activations: Annotated[str | None, pin("none, host or disk.", "WHERE")] = None,
+    offload_activations: Annotated[
+        str | None, pin("none, host or disk.", "WHERE", "none host disk")
+    ] = None,
     rank_tokens: Annotated[
         int | None, pin("Spread a sample that is longer over several replicas.")
     ] = None,

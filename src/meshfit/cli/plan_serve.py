@@ -34,7 +34,13 @@ def plan_serve(
         bool, typer.Option("--whole-instances", help="Rank by the price of whole nodes.")
     ] = False,
     network_gbps: shared.NetworkGbps = None,
-    engine: Annotated[str, typer.Option(help="vllm, sglang, trtllm, llama.cpp or other.")] = "vllm",
+    engine: Annotated[
+        str,
+        typer.Option(
+            help="vllm, sglang, trtllm, llama.cpp or other.",
+            autocompletion=shared.among("vllm sglang trtllm llama.cpp"),
+        ),
+    ] = "vllm",
     profile: shared.Profile = None,
     top: Annotated[
         int | None,

@@ -31,13 +31,17 @@ def plan_train(
     precision: Annotated[
         str | None,
         typer.Option(
-            help="fp32, tf32, fp16, bf16 or fp8. By default bf16, where the GPUs have it."
+            help="fp32, tf32, fp16, bf16 or fp8. By default bf16, where the GPUs have it.",
+            autocompletion=shared.among("fp32 tf32 fp16 bf16 fp8"),
         ),
     ] = None,
     hot_expert_share: shared.HotExpertShare = None,
     engine: Annotated[
         str,
-        typer.Option(help="meshfit, megatron, torchtitan, deepspeed, fsdp, nanotron or other."),
+        typer.Option(
+            help="meshfit, megatron, torchtitan, deepspeed, fsdp, nanotron or other.",
+            autocompletion=shared.among("meshfit megatron torchtitan deepspeed fsdp nanotron"),
+        ),
     ] = "meshfit",
     options: Annotated[
         str | None, typer.Option(help="The engine's switches, such as async-tp,no-compiled.")

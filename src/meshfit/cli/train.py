@@ -47,7 +47,13 @@ def train(
     profile: Annotated[Path | None, _flag(_LAYOUT, "A file from `meshfit calibrate -o`.")] = None,
     nproc: Annotated[int | None, _flag(_LAYOUT, "Exactly this many local ranks.")] = None,
     precision: Annotated[
-        str | None, _flag(_LAYOUT, "By default bf16; fp32 on a CPU.", metavar="fp32|bf16|fp8")
+        str | None,
+        _flag(
+            _LAYOUT,
+            "By default bf16; fp32 on a CPU.",
+            metavar="fp32|bf16|fp8",
+            autocompletion=options.among("fp32 bf16 fp8"),
+        ),
     ] = None,
     compile: Annotated[
         bool | None, _flag(_LAYOUT, "Compile the blocks.", show_default="if the run repays it")

@@ -52,6 +52,8 @@ def diagnose_run(folder: Path) -> Diagnosis:
     earlier, current = split_hangs(events)
     hangs = [Finding("hang", event.ranks, event.text) for event in current]
     notes = [_recall(earlier)] if earlier else []
+    if (folder / "job.json").exists() and not (folder / "model").exists():
+        notes.append(_unfinished(folder))
     try:
         timings = read_timings(folder / TIMINGS) if (folder / TIMINGS).exists() else None
     except MeshfitError as error:
@@ -75,6 +77,14 @@ def diagnose_run(folder: Path) -> Diagnosis:
         cluster,
         cluster != span.plan.cluster,
     )
+
+
+def _unfinished(folder: Path) -> str:
+    saved = max(folder.glob("checkpoints/step-*/checkpoint.json"), default=None)
+    goes = (
+        f"resumes it from {saved.parent.name}" if saved else "starts it anew, as no step is saved"
+    )
+    return f"The run has not finished. If it is no longer running, the same command {goes}."
 
 
 def _recall(hangs: list[RunEvent]) -> str:

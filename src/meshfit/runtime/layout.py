@@ -22,6 +22,7 @@ from meshfit.hardware.source import is_local, load_clusters
 from meshfit.hardware.survey import Seat
 from meshfit.model.architecture import Architecture
 from meshfit.runtime.ranks.fork_server import started_by_torchrun
+from meshfit.runtime.ranks.process import device_type
 from meshfit.runtime.run import LayoutRequest
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT
@@ -61,7 +62,9 @@ class Layout:
                 )
             (self._wanted,) = load_clusters(request.cluster, lambda: None, request.nproc)
         precision = self.given.job.precision if self.given else request.precision
-        if (self.method.quantize or precision == "fp8") and not find_spec("torchao"):
+        # A CPU has no fp8, which the search will say.
+        in_fp8 = precision == "fp8" and device_type() != "cpu"
+        if (self.method.quantize or in_fp8) and not find_spec("torchao"):
             flag = "--quantize" if self.method.quantize else "--precision fp8"
             raise MeshfitError(f"{flag} needs torchao. Run: pip install torchao")
         if request.nproc and request.nproc not in request.pins.rank_counts:

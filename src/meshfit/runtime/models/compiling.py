@@ -43,7 +43,7 @@ def uncompiled(function: F) -> F:
 
 
 def with_compiling(prediction: Prediction, asked: bool | None, steps: int) -> Prediction:
-    """As `asked`, or else if that many steps repay it."""
+    """As `asked`, or else if that many steps repay it. fp8 gains nothing without."""
     plan = prediction.plan
     if asked:
         return predict(set_to(plan, True))
@@ -51,7 +51,7 @@ def with_compiling(prediction: Prediction, asked: bool | None, steps: int) -> Pr
     if asked is False or plan.cluster.on_cpu or _obstacle(plan):
         return prediction
     other = predict(set_to(plan, True))
-    repays = (prediction.step_s - other.step_s) * steps > _WORTH_S
+    repays = plan.job.precision == "fp8" or (prediction.step_s - other.step_s) * steps > _WORTH_S
     return other if repays and other.fits else prediction
 
 

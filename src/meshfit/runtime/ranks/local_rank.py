@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import shutil
 import socket
 import threading
 import time
@@ -83,13 +84,18 @@ def _beat(errand: Errand, rank: int, pulse: Pulse, signals: socket.socket) -> No
         try:
             errand.beats.send((rank, os.getpid(), pulse.saves_first, pulse.beat()))
         except OSError:
-            os._exit(1)
+            _leave_as_an_orphan(errand)
         if parent.sentinel in (ready := wait(watched, period_s)):
-            os._exit(1)
+            _leave_as_an_orphan(errand)
         if ready and not (number := signals.recv(1)):  # The work is done.
             watched.remove(signals)
         elif ready and number[0] in errand.signals and not pulse.heeds(number[0]):
             _fail(errand, rank, KeyboardInterrupt())
+
+
+def _leave_as_an_orphan(errand: Errand) -> NoReturn:
+    shutil.rmtree(errand.scratch, ignore_errors=True)
+    os._exit(1)
 
 
 def _fail(errand: Errand, rank: int, failure: BaseException, linger_s: float = 0.0) -> NoReturn:

@@ -39,6 +39,9 @@ _FUSED_LOGIT_PASSES = 3
 _EXCHANGE_OPERATORS = 2
 # At a stop of meshfit's ring, a document is two or three tiles, each with its views and its merge.
 _STOP_OPERATORS = 60
+# Uncompiled, torchao takes a bf16 value through abs, max, fp32, a product, a clamp and fp8. Each
+# value is cast for two matmuls.
+_EAGER_CAST_BYTES = 2 * (4 + 2 + 6 + 8 + 8 + 5)
 # Expanding a 4-bit value: its code is widened and looked up, and the result is then scaled.
 _LOOKUP_BYTES, _EXPANDING_PASSES = 4.5, 3
 
@@ -141,7 +144,9 @@ def _block(
     traffic_s = kernels.activation_s(moved_bytes * tokens)
     back_traffic_s = _BACKWARD_TRAFFIC * traffic_s
     if kernels.fp8_flops_per_s:
-        cast_s = kernels.memory_s(tokens * setting.constants.fp8_cast_bytes)
+        eager = setting.engine.own_runtime and "compiled" not in setting.options
+        cast_bytes = _EAGER_CAST_BYTES if eager else setting.constants.fp8_cast_bytes
+        cast_s = kernels.memory_s(tokens * cast_bytes)
         traffic_s += cast_s * sum(m.uses * m.inputs for m in work.matmuls)
         back_traffic_s += cast_s * sum(m.uses * m.outputs for m in work.matmuls)
         operators += 2 * len(work.matmuls)
