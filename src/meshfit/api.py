@@ -1,6 +1,6 @@
 """The library calls behind the commands. The public ones return what `--json` prints."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,6 +14,7 @@ from meshfit.model.source import load_model
 from meshfit.report.model import model_json
 from meshfit.report.plans import study_json
 from meshfit.runtime import find_prober, find_reader, read_lengths
+from meshfit.runtime.data.options import DataOptions
 from meshfit.runtime.folder.disk_room import with_the_disk_at
 from meshfit.training.engine import MESHFIT, OTHER, Engine, Option, engine_names, find_engine
 from meshfit.training.features import RUNTIME, computes_in
@@ -27,7 +28,7 @@ from meshfit.training.search.scaling import sweep
 from meshfit.training.search.space import Space
 from meshfit.training.search.uneven.devices import EXHAUSTIVE, USUAL
 from meshfit.training.study import Study
-from meshfit.values import typed_flags
+from meshfit.values import as_flag, typed_flags
 
 
 def describe_model(model: str | Path) -> dict[str, Any]:
@@ -54,9 +55,6 @@ def study_training(
     seq_len: int,
     global_batch: int,
     *,
-    data: str | Path | None = None,
-    pack: bool = False,
-    tokenizer: str | Path | None = None,
     precision: str | None = None,
     hot_expert_share: float | None = None,
     engine: str = MESHFIT,
@@ -76,11 +74,12 @@ def study_training(
         raise MeshfitError(f"--top must be at least 1, not {top}.")
     if memory_margin is not None and not 0 <= memory_margin < 1:
         raise MeshfitError(f"--memory-margin must be a share from 0 to 1, not {memory_margin:g}.")
+    data = _data_options({name: flags.pop(name, None) for name in DataOptions.model_fields})
     # A model, a cluster or data may be a name, and no file.
     inputs: dict[str, str | Path | None] = {
         "MODEL": model,
         "--cluster": cluster,
-        "--data": data,
+        **{f"--data {name}": name for name in (data.data if data else ())},
         "--profile": profile,
     }
     files = {flag: path for flag, path in inputs.items() if path and exists(Path(path))}
@@ -105,18 +104,8 @@ def study_training(
             f"--seq-len {seq_len} exceeds the {architecture.context} learned positions of "
             f"{architecture.name}. Lower it."
         )
-    if data is not None:
-        lengths = read_lengths(
-            str(model),
-            architecture.vocab,
-            str(data),
-            seq_len,
-            pack=pack,
-            tokenizer=str(tokenizer or "") or None,
-        )
-        job = job.replace(lengths=lengths)
-    elif pack or tokenizer:
-        raise MeshfitError(f"{'--pack' if pack else '--tokenizer'} needs --data. Add it.")
+    if data:
+        job = job.replace(lengths=read_lengths(str(model), architecture.vocab, data, seq_len))
     # A plan for this machine is one to run, unless the flags ask about something else.
     local = is_local(cluster)
     runs = local and runner.name == MESHFIT and not options
@@ -159,6 +148,15 @@ def study_training(
 
         write_text(Path(report), study_html(study))
     return study
+
+
+def _data_options(flags: Mapping[str, object]) -> DataOptions | None:
+    if flags["data"] is not None:
+        tokenizer = str(flags["tokenizer"] or "") or None
+        return DataOptions.from_flags(**{**flags, "tokenizer": tokenizer})
+    if given := [name for name, value in flags.items() if value]:
+        raise MeshfitError(f"{as_flag(given)} needs --data. Add it.")
+    return None
 
 
 def _engine(name: str) -> Engine:

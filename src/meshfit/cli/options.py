@@ -27,6 +27,10 @@ MODEL_HELP = "A Hugging Face id, a folder or a config.json."
 CLUSTER_HELP = "local, 64xh100-sxm, 16xa100+16xh100, 4xp5.48xlarge or a TOML file."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+Revision = Annotated[
+    str | None,
+    typer.Option(help="A branch, tag or commit of a model on the Hub.", show_default="main"),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 Nproc = Annotated[int | None, typer.Option(min=1, metavar="N", help="Exactly N local ranks.")]
@@ -65,14 +69,6 @@ Profile = Annotated[Path | None, typer.Option(help="A file from `meshfit calibra
 def method(text: str, metavar: str) -> Any:
     panel = "Larger than the device"
     return typer.Option(help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
-
-
-Lora = Annotated[int | None, method("Train adapters of this rank, over a frozen base.", "RANK")]
-Quantize = Annotated[str | None, method("Hold that base in 4 bits.", "nf4")]
-Optimizer = Annotated[str | None, method("adamw, or zeroth-order: forward passes only.", "NAME")]
-MemoryLimit = Annotated[
-    str | None, method("Of each GPU, or on a CPU of the whole job, such as 20GiB.", "SIZE")
-]
 
 
 def sharing(declared: Command, first: bool = False) -> Callable[[Command], Command]:

@@ -4,11 +4,13 @@ from typing import Annotated, Any
 import typer
 
 from meshfit.cli import options as shared
+from meshfit.cli.data_flags import takes_data_flags
+from meshfit.cli.method_flags import takes_method_flags
 from meshfit.cli.pins import takes_pins
 
 _JOB = "The whole job"
 
-_NOT_FOR_THE_STUDY = ("as_json", "debug", "pins")
+_NOT_FOR_THE_STUDY = ("as_json", "debug", "shared_flags")
 
 
 def _job(text: str, metavar: str, default: str | bool = False) -> Any:
@@ -16,16 +18,13 @@ def _job(text: str, metavar: str, default: str | bool = False) -> Any:
 
 
 @takes_pins
+@takes_method_flags
+@takes_data_flags
 def plan_train(
     model: shared.Model,
     seq_len: Annotated[int, typer.Option(metavar="N", help="Tokens in a sample.")],
     global_batch: Annotated[int, typer.Option(metavar="N", help="Samples in a step.")],
     cluster: Annotated[str, typer.Option(help=shared.CLUSTER_HELP)] = "local",
-    data: Annotated[
-        str | None, typer.Option(help="Plan for this data's real lengths, as `train` reads it.")
-    ] = None,
-    pack: Annotated[bool, typer.Option("--pack", help="Join its short rows.")] = False,
-    tokenizer: Annotated[str | None, typer.Option(help="Read it with this tokenizer.")] = None,
     nproc: shared.Nproc = None,
     network_gbps: shared.NetworkGbps = None,
     precision: Annotated[
@@ -71,10 +70,6 @@ def plan_train(
     restart_s: Annotated[
         float | None, _job("The time to restart, before loading.", "N", "600")
     ] = None,
-    lora: shared.Lora = None,
-    quantize: shared.Quantize = None,
-    optimizer: shared.Optimizer = None,
-    memory_limit: shared.MemoryLimit = None,
     host_memory: Annotated[str | None, shared.method("Each node's, such as 64GB.", "SIZE")] = None,
     disk: Annotated[
         str | None, shared.method("Each node's free disk, such as 2TB.", "SIZE")
@@ -82,7 +77,7 @@ def plan_train(
     disk_gb_per_s: Annotated[float | None, shared.method("That disk's rate.", "N")] = None,
     as_json: shared.Json = False,
     debug: shared.Debug = False,
-    **pins: Any,
+    **shared_flags: Any,
 ) -> None:
     """Rank the layouts that fit, with each one's predicted time, memory and cost."""
     flags = {name: value for name, value in locals().items() if name not in _NOT_FOR_THE_STUDY}
@@ -91,7 +86,7 @@ def plan_train(
     from meshfit.report.plans import show_study, study_json
     from meshfit.report.text import make_console, say
 
-    study = study_training(**flags, **pins)
+    study = study_training(**flags, **shared_flags)
     if as_json:
         shared.print_json(study_json(study))
         return

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 import typer
 
 from meshfit.cli import options
+from meshfit.cli.data_flags import takes_data_flags
+from meshfit.cli.method_flags import takes_method_flags
 from meshfit.cli.pins import takes_pins
 
 _DATA, _LAYOUT, _RECIPE, _OUTPUT = "Data", "Hardware", "Optimisation", "Output"
@@ -16,12 +18,11 @@ def _flag(panel: str, text: str, *names: str, metavar: str | None = None, **more
 
 
 @takes_pins
+@takes_method_flags
+@takes_data_flags
 def train(
     model: options.Model,
-    data: Annotated[
-        str | None,
-        _flag(_DATA, "A text, JSONL or Parquet file, a folder of them, or a Hub data set."),
-    ] = None,
+    revision: options.Revision = None,
     out: Annotated[
         Path | None, _flag(_OUTPUT, "The run's folder. The same command again resumes.")
     ] = None,
@@ -35,12 +36,6 @@ def train(
         int | None, _flag(_DATA, "Rows are cut at this many tokens.", show_default="1024")
     ] = None,
     global_batch: Annotated[int | None, _flag(_DATA, "Samples a step.", show_default="8")] = None,
-    pack: Annotated[bool, _flag(_DATA, "Join short rows into full samples.", "--pack")] = False,
-    add_eos: Annotated[
-        bool, _flag(_DATA, "End each text row or file with the end-of-text token.", "--add-eos")
-    ] = False,
-    tokenizer: Annotated[str | None, _flag(_DATA, "Use this model's tokenizer instead.")] = None,
-    eval_data: Annotated[str | None, _flag(_DATA, "Held-out data, scored at the end.")] = None,
     eval_every: Annotated[int | None, _flag(_DATA, "Also score it every so many steps.")] = None,
     plan: Annotated[Path | None, _flag(_LAYOUT, "A file from `meshfit plan train -o`.")] = None,
     cluster: Annotated[str | None, _flag(_LAYOUT, "Must match.", show_default="local")] = None,
@@ -66,6 +61,9 @@ def train(
     ] = None,
     warmup_steps: Annotated[int | None, _flag(_RECIPE, "Steps of rising rate.")] = None,
     weight_decay: Annotated[float | None, _flag(_RECIPE, "On every parameter.")] = None,
+    decay_all: Annotated[
+        bool | None, _flag(_RECIPE, "Decay the norms and biases too.", show_default="no")
+    ] = None,
     clip: Annotated[
         float | None, _flag(_RECIPE, "Largest gradient norm; 0 for none.", show_default="1")
     ] = None,
@@ -100,24 +98,24 @@ def train(
     tensorboard: Annotated[
         bool, _flag(_OUTPUT, "Log to OUT/tensorboard.", "--tensorboard")
     ] = False,
-    lora: options.Lora = None,
     lora_alpha: Annotated[float | None, options.method("By default twice the rank.", "N")] = None,
+    train_new_tokens: Annotated[
+        bool | None,
+        options.method("With LoRA, also train the embeddings of unlearnt template tokens.", ""),
+    ] = None,
     merge: Annotated[
         bool,
         typer.Option("--merge", help="Add the adapters into the result.", rich_help_panel=_OUTPUT),
     ] = False,
-    quantize: options.Quantize = None,
-    optimizer: options.Optimizer = None,
-    memory_limit: options.MemoryLimit = None,
     scratch: Annotated[
         Path | None, options.method("Where state goes on disk. By default --out.", "DIR")
     ] = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
-    **pins: Any,
+    **shared_flags: Any,
 ) -> None:
     """Train a model on this machine, or under torchrun, with the fastest layout that fits."""
-    flags = dict(locals())
+    flags = dict(locals()) | shared_flags
 
     from meshfit import runtime
     from meshfit.report.check import dry_run_json, show_dry_run
@@ -127,7 +125,7 @@ def train(
     from meshfit.training.job import Pins
     from meshfit.training.recipe import Recipe
 
-    flags["pins"] = Pins.from_flags(**pins)
+    flags["pins"] = Pins.from_flags(**{name: flags[name] for name in Pins.model_fields})
     console = make_console(stderr=as_json)
     if dry_run:
         layout = LayoutRequest.from_flags(**{n: flags[n] for n in LayoutRequest.model_fields})

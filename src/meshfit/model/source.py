@@ -32,6 +32,18 @@ def catalogue_id(model: str) -> str | None:
     return next((name for name in catalogue() if name.lower() == model.lower()), None)
 
 
+def at_revision(model: str, revision: str | None) -> str:
+    """Returns `owner/name@revision`, the form in which this module's functions take a revision."""
+    return f"{model}@{revision}" if revision else model
+
+
+def adapter_folder(model: str) -> Path | None:
+    """Returns the folder of the PEFT adapter that `model` names, or None for a whole model."""
+    path = Path(model).expanduser()
+    is_adapter = exists(path / "adapter_config.json") and not exists(path / "config.json")
+    return path if is_adapter else None
+
+
 def load_model(model: str | Path, read_unknown: Reader | None = None) -> Architecture:
     """Reads a hub id, a folder or a `config.json`. Catalogue models need no network.
 

@@ -8,10 +8,20 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from meshfit.report import placement
+from meshfit.report.data import show_sample
 from meshfit.report.hardware import show_assumptions
 from meshfit.report.plans import assumptions, describe_layout, details
 from meshfit.report.text import figure, say, table
-from meshfit.runtime.run import Event, Note, Outcome, Resumed, Started, Status, StepRecord
+from meshfit.runtime.run import (
+    Event,
+    Note,
+    Outcome,
+    Resumed,
+    SamplePreview,
+    Started,
+    Status,
+    StepRecord,
+)
 
 # About this many steps get a line of their own, however long the run.
 _LINES = 40
@@ -57,6 +67,8 @@ class RunDisplay:
             self._progress.start()
         elif isinstance(event, Note):
             say(self._console, event.text)
+        elif isinstance(event, SamplePreview):
+            show_sample(self._console, event)
         elif isinstance(event, Started):
             self._start(event)
         elif isinstance(event, Resumed):

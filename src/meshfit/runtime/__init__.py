@@ -4,7 +4,6 @@ import importlib.util
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from meshfit.errors import MeshfitError
 from meshfit.hardware.local import Prober
@@ -12,6 +11,7 @@ from meshfit.hardware.surveyed import Probed
 from meshfit.model.architecture import Architecture
 from meshfit.model.config import Config
 from meshfit.model.families import Reader
+from meshfit.runtime.data.options import DataOptions
 from meshfit.runtime.run import (
     CheckRequest,
     DryRun,
@@ -121,9 +121,9 @@ def _tell_of_an_unused_accelerator(emit: Emit) -> None:
         emit(Note(f"Running on the CPU, because meshfit cannot use {name}."))
 
 
-def read_lengths(model: str, vocab: int, data: str, seq_len: int, **flags: Any) -> Lengths:
+def read_lengths(model: str, vocab: int, options: DataOptions, seq_len: int) -> Lengths:
     """Of the data's samples, tokenised as `train` would, into the same cache."""
     _prepare(starts_ranks=False)
     from meshfit.runtime.data import inputs
 
-    return inputs.lengths_of(Request(model=model, data=data, out=Path(), **flags), vocab, seq_len)
+    return inputs.lengths_of(model, options, vocab, seq_len)

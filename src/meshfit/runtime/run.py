@@ -6,6 +6,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from meshfit.model.source import at_revision
+from meshfit.runtime.data.options import DataOptions
 from meshfit.runtime.fast_paths import NO_FAST_PATHS, FastPaths
 from meshfit.training.job import MAX_GLOBAL_BATCH, MAX_SEQ_LEN, Method, Pins
 from meshfit.training.plan import Plan
@@ -18,6 +20,7 @@ class LayoutRequest(Method):
     """The flags that settle a plan."""
 
     model: str
+    revision: str | None = None
     plan: Path | None = None
     profile: Path | None = None
     cluster: str | None = None
@@ -29,23 +32,23 @@ class LayoutRequest(Method):
     compile: bool | None = None  # None compiles a run that is long enough.
     hot_expert_share: Annotated[float, Field(gt=0, le=1)] | None = None
 
+    @property
+    def model_source(self) -> str:
+        """The model with its revision, as the functions of `model.source` take it."""
+        return at_revision(self.model, self.revision)
+
 
 class CheckRequest(LayoutRequest):
     seed: Annotated[Index, Field(lt=2**32)] = 0
 
 
-class Request(LayoutRequest):
+class Request(LayoutRequest, DataOptions):
     """The flags of `meshfit train`."""
 
-    data: str
     out: Path
     steps: Count | None = None
     recipe: Recipe = Recipe()
     from_scratch: bool = False
-    tokenizer: str | None = None
-    pack: bool = False
-    add_eos: bool = False
-    eval_data: str | None = None
     eval_every: Count | None = None
     save_every: Count | None = None
     save_dtype: Dtype | None = None
@@ -75,6 +78,8 @@ class Inputs(NamedTuple):
     tokenizer: Path | None
     corpus: Path
     eval_corpus: Path | None
+    adapter: Path | None = None  # The folder of the adapter that the run starts from.
+    trained_tokens: tuple[int, ...] = ()  # Those whose embeddings LoRA trains as well.
 
 
 class Run(NamedTuple):
@@ -95,6 +100,12 @@ class Note(NamedTuple):
     """Something that the user should know."""
 
     text: str
+
+
+class SamplePreview(NamedTuple):
+    """A sample as text, for the user to check: its runs of tokens, and which are labelled."""
+
+    runs: tuple[tuple[str, bool], ...]
 
 
 class Started(NamedTuple):
@@ -133,7 +144,7 @@ class StepRecord(Value):
     eval_loss: float | None = None
 
 
-Event = Status | Note | Started | Resumed | StepRecord
+Event = Status | Note | SamplePreview | Started | Resumed | StepRecord
 Emit = Callable[[Event], None]
 
 

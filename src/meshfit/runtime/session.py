@@ -25,6 +25,7 @@ from meshfit.runtime.folder import restarts
 from meshfit.runtime.folder.disk_room import check_room, is_in_memory, with_the_disk_at
 from meshfit.runtime.folder.identity import identity, same_order
 from meshfit.runtime.folder.run_folder import RunFolder
+from meshfit.runtime.huggingface.model_files import with_weights
 from meshfit.runtime.layout import Layout, stated_hosts
 from meshfit.runtime.loop import train_rank
 from meshfit.runtime.models.admission import admit
@@ -34,6 +35,7 @@ from meshfit.runtime.ranks.fork_server import started_by_torchrun
 from meshfit.runtime.ranks.launch import launch
 from meshfit.runtime.ranks.world import World, join
 from meshfit.runtime.replanning import NoLowerMemoryPlanError, choose_for_run
+from meshfit.runtime.request_checks import check_method, check_request
 from meshfit.runtime.restart_in_place import restarts_in_place
 from meshfit.runtime.run import Emit, Inputs, Note, Outcome, Request, Run, Started, Status
 from meshfit.training.engine import Option
@@ -67,7 +69,7 @@ def _train_locally(request: Request, emit: Emit) -> Outcome:
 
     planned = plan(prober, layout)
     _check_room(request, planned.prediction, emit)
-    inputs = run_inputs.with_weights(request, inputs, emit)
+    inputs = with_weights(request, layout.method, inputs, emit)
     with folder.locked():
         failures = new_plans = 0
         while True:
@@ -105,13 +107,14 @@ def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | Non
         source = request.plan or request.cluster
         raise MeshfitError(f"{source} differs between the nodes. Give each the same file.")
     if len(set(world.collect(read_summary(inputs.corpus).digest))) > 1:
-        raise MeshfitError(f"{request.data} differs between the nodes. Give each the same data.")
+        names = " and ".join(request.data)
+        raise MeshfitError(f"{names} differs between the nodes. Give each the same data.")
     seats, agents = probe.take_seats(world), world.collect(restarts.own_agent())
     new_plans = max(world.collect(restarts_in_place()))
     restarted = new_plans > 0 or world.on_first(lambda: restarts.is_restart(folder, agents))
     plan = partial(_plan_in_world, request, world, seats, inputs, emit)
     planned = _adapting(plan, layout, emit) if restarted else plan(layout)
-    fetched = world.together(lambda: run_inputs.with_weights(request, inputs, emit))
+    fetched = world.together(lambda: with_weights(request, layout.method, inputs, emit))
     with contextlib.ExitStack() as stack:
         world.on_first(lambda: stack.enter_context(folder.locked(_LOCK_WAIT_S * restarted)))
         run = world.on_first(lambda: _begin(request, fetched, planned, emit))
@@ -178,11 +181,11 @@ def _adapting(plan: Callable[[Layout], CheckedPlan], layout: Layout, emit: Emit)
 def _read(request: Request, emit: Emit) -> tuple[Layout, Inputs]:
     """Every check that needs no plan, the quick ones first."""
     RunFolder(request.out).check_is_ours()
-    config = config_path(request.model)
-    run_inputs.check_request(request, config)
+    config = config_path(request.model_source)
+    check_request(request, config)
     model = admit(config, request.model, request.recipe.aux_loss, emit)
     layout = Layout(request, model)
-    run_inputs.check_method(request, layout.method)
+    check_method(request, layout.method)
     return layout, run_inputs.tokenise(request, config, model, layout.seq_len, emit)
 
 

@@ -15,7 +15,7 @@ from meshfit.runtime.checkpoints.manifest import Position
 from meshfit.runtime.data.batch import Batch
 from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.forecasts import StepPredictor
-from meshfit.runtime.huggingface.weights import initialise_weights, load_weights
+from meshfit.runtime.huggingface import first_weights
 from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.parallel.expert import Tally
 from meshfit.runtime.parallel.mesh import Mesh
@@ -76,7 +76,15 @@ class Trainer:
         mesh = Mesh(run.plan, world, stopwatch=self.stopwatch)
         scratch, clock = run.request.scratch or run.request.out, self.stopwatch.blocked
         memory = TierMemory(world.device, scratch, functools.partial(clock, "offload"))
-        self._worker = Worker(run.plan, config, mesh, run.request.recipe, memory, run.turned_off)
+        self._worker = Worker(
+            run.plan,
+            config,
+            mesh,
+            run.request.recipe,
+            memory,
+            run.turned_off,
+            run.inputs.trained_tokens,
+        )
         self.model, self.store = self._worker.model, self._worker.store
         self.store.make_moments()
         self.position = Position()
@@ -91,20 +99,10 @@ class Trainer:
 
     def load_base(self) -> None:
         """The frozen weights, which no checkpoint holds."""
-        if frozen := [state for state in self.store.states if not state.saved]:
-            family = self.model.whole.config.model_type
-            load_weights(self.store, family, self._run.inputs.weights, frozen)
+        first_weights.load_frozen_weights(self._run, self.model, self.store)
 
     def load_first_weights(self) -> None:
-        run, store, seed = self._run, self.store, self._run.request.recipe.seed
-        if adapters := self.model.adapters:
-            for state in store.trained:
-                state.load(functools.partial(adapters.first_values, seed), store.memory)
-            store.master_changed()
-        elif run.inputs.weights:
-            load_weights(store, self.model.whole.config.model_type, run.inputs.weights)
-        else:
-            initialise_weights(store, read_config(run.inputs.config), seed)
+        first_weights.load_first_weights(self._run, self.model, self.store)
 
     def start(self, position: Position) -> None:
         if self._worker.loss_scale:

@@ -51,6 +51,7 @@ class Worker:
         recipe: Recipe | None = None,
         memory: TierMemory | None = None,
         turned_off: FastPaths = NO_FAST_PATHS,
+        trained_tokens: Sequence[int] = (),
     ) -> None:
         self.plan, self.mesh, recipe = plan, mesh, recipe or Recipe()
         memory = memory or TierMemory(mesh.device, Path(tempfile.gettempdir()))

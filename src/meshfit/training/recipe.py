@@ -22,9 +22,12 @@ class Recipe(Value):
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Index = 0
     weight_decay: NonNegative = 0.0
+    decay_all: bool = False  # Whether the weight decay also applies to norms and biases.
     clip: NonNegative = 1.0  # The largest gradient norm; 0 leaves gradients as they are.
     aux_loss: NonNegative = 0.0  # The weight of the routers' balancing loss.
     lora_alpha: Positive | None = None  # None means twice the rank.
+    # Whether LoRA also trains the embeddings of template tokens that the base never learnt.
+    train_new_tokens: bool = True
     seed: Annotated[Index, Field(lt=2**63)] = 0
 
     def lr_at(self, step: int, steps: int) -> float:

@@ -43,6 +43,8 @@ class Summary(Value):
     quantiles: tuple[Index, ...]
     # Of the tokens, labels and boundaries, so it does not depend on the files' names or form.
     digest: str
+    stop_tokens: tuple[Index, ...] = ()  # Those that end an assistant's turn, commonest first.
+    template_tokens: tuple[Index, ...] = ()  # The tokenizer's added tokens that occur in chats.
 
     @property
     def lengths(self) -> Lengths:

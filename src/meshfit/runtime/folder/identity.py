@@ -23,7 +23,7 @@ def identity(request: Request, inputs: Inputs, job: Job) -> dict[str, Any]:
         "seq_len": job.seq_len,
         "global_batch": job.global_batch,
         "pack": request.pack,
-        **request.recipe.model_dump(),
+        **request.recipe.model_dump(exclude={"decay_all", "train_new_tokens"}),
         "lora": job.lora,
         "quantize": job.quantize,
         "optimizer": job.optimizer if job.forward_only else None,

@@ -1,0 +1,31 @@
+"""The mistakes in `train`'s flags that can be found before any data is read."""
+
+import importlib.util
+from pathlib import Path
+
+from meshfit.errors import MeshfitError
+from meshfit.runtime.huggingface.dequantise import check_quantisation
+from meshfit.runtime.run import Request
+from meshfit.training.job import Method
+
+
+def check_request(request: Request, config: Path) -> None:
+    if request.eval_every and not request.holds_out:
+        raise MeshfitError("--eval-every needs --eval-data or --eval-split. Add one, or drop it.")
+    if request.scratch and not request.scratch.is_dir():
+        raise MeshfitError(f"--scratch {request.scratch} is not a folder. Check the path.")
+    if request.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise MeshfitError("--tensorboard needs that package. Run: pip install tensorboard")
+    if not request.from_scratch:
+        check_quantisation(config, request.model)
+
+
+def check_method(request: Request, method: Method) -> None:
+    """`method` is that of the flags, or else of the plan."""
+    for flag, given in (("--merge", request.merge), ("--lora-alpha", request.recipe.lora_alpha)):
+        if given and not method.lora:
+            raise MeshfitError(f"{flag} is for adapters. Add --lora, or drop it.")
+    if method.lora and request.from_scratch:
+        raise MeshfitError("--lora adapts trained weights. Drop it, or drop --from-scratch.")
+    if method.forward_only and request.recipe.aux_loss:
+        raise MeshfitError("--aux-loss needs gradients, and zeroth-order has none. Drop it.")
