@@ -9,6 +9,13 @@ def _declared(
     lora: Annotated[
         int | None, method("Train adapters of this rank, over a frozen base.", "RANK")
     ] = None,
+    lora_targets: Annotated[
+        str | None,
+        method("Adapt only these modules, such as q_proj,v_proj. By default all-linear.", "NAMES"),
+    ] = None,
+    freeze_layers: Annotated[
+        int | None, method("Do not train the embedding and the first N layers.", "N")
+    ] = None,
     quantize: Annotated[str | None, method("Hold that base in 4 bits.", "nf4")] = None,
     optimizer: Annotated[
         str | None, method("adamw, or zeroth-order: forward passes only.", "NAME")

@@ -80,7 +80,8 @@ class Layout:
         request, job = self._request, self.given.job if self.given else None
         kept = {"seq_len", "global_batch", "precision", "hot_expert_share", *Method.model_fields}
         fields = (job or request).model_dump(include=kept)
-        fields |= {"profile": request.profile, "compile": self.compiles}
+        fields |= {"revision": request.revision, "profile": request.profile}
+        fields["compile"] = self.compiles
         fields["memory_limit"] = request.memory_limit or fields["memory_limit"]
         return Layout(LayoutRequest(model=request.model, **fields), self._model)
 

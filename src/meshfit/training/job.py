@@ -72,10 +72,30 @@ class Lengths(Value):
         return Sample(documents, round(tokens * self.labelled_share))
 
 
+def _module_names(value: object) -> object:
+    """Returns the names in one order, since their order means nothing."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    text = value if isinstance(value, str) else ",".join(map(str, value))
+    names = sorted(set(text.replace(",", " ").split()))
+    if names == ["all-linear"]:  # This is peft's word for what meshfit does by default.
+        return ()
+    for name in names or [value] * isinstance(value, str):
+        if not re.fullmatch(r"\w+(\.\w+)*", name):
+            raise ValueError(f"must be module names such as q_proj,v_proj, not {name!r}")
+    return names
+
+
 class Method(Value):
     """What is trained and how, and the memory that it may take."""
 
     lora: Annotated[Count, Field(le=MAX_LORA_RANK)] | None = None  # The adapters' rank.
+    # The modules that get adapters, by the ends of their names, as in peft's `target_modules`.
+    # With none, every matrix of the layers gets one, except the routers.
+    lora_targets: Annotated[tuple[str, ...], BeforeValidator(_module_names)] = ()
+    # Unless it is 0, the embedding and this many of the first layers are not trained and get no
+    # adapters. A head that is tied to the embedding is the same weight, and so is frozen too.
+    freeze_layers: Index = 0
     quantize: Literal["nf4"] | None = None  # Of the frozen matrices.
     optimizer: Literal["adamw", "zeroth-order"] = "adamw"
     # Of each accelerator. On a CPU, of all the job's processes on a machine.
@@ -85,8 +105,11 @@ class Method(Value):
     def _go_together(self) -> Self:
         if self.quantize and not self.lora:
             raise ValueError("--quantize is for a frozen base. Add --lora, such as --lora 16")
-        if self.lora and self.forward_only:
-            raise ValueError("--optimizer zeroth-order trains all the weights. Drop --lora")
+        if self.lora_targets and not self.lora:
+            raise ValueError("--lora-targets is for adapters. Add --lora, such as --lora 16")
+        if self.forward_only and (self.lora or self.freeze_layers):
+            flag = "--lora" if self.lora else "--freeze-layers"
+            raise ValueError(f"--optimizer zeroth-order trains all the weights. Drop {flag}")
         return self
 
     @property

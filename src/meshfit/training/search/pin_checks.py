@@ -104,6 +104,8 @@ def check_pins_suit(pins: Pins, model: Architecture, for_runtime: bool = True) -
 
 
 def check_method(method: Method, pins: Pins, model: Architecture, for_runtime: bool = True) -> None:
+    if method.freeze_layers:
+        _check_frozen_layers(method, model)
     if method.trains_all:
         return
     flag = f"--lora {method.lora}" if method.lora else "--optimizer zeroth-order"
@@ -121,6 +123,16 @@ def check_method(method: Method, pins: Pins, model: Architecture, for_runtime: b
                 f"{typed} contradicts {flag}, whose ranks are whole replicas that keep only "
                 "weights. Drop the pin."
             )
+
+
+def _check_frozen_layers(method: Method, model: Architecture) -> None:
+    flag = f"--freeze-layers {method.freeze_layers}"
+    _check_has_units(flag, model)
+    if method.freeze_layers >= model.layers:
+        raise MeshfitError(
+            f"{flag} leaves no layer to train, since {model.name} has {model.layers}. Use at most "
+            f"{model.layers - 1}."
+        )
 
 
 def _clash(pins: Pins, one: str, other: str) -> MeshfitError:
