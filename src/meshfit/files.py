@@ -104,6 +104,11 @@ def clean_copies(files: Mapping[str, Path]) -> Iterator[Path]:
         yield Path(scratch)
 
 
+def expanded(name: str) -> str:
+    """Expands a leading `~` or `~user` as a shell would. Any other name stays as it is."""
+    return os.path.expanduser(name)  # noqa: PTH111 (`Path` would also rewrite `./name` and URLs)
+
+
 def exists(path: Path) -> bool:
     """False also for a name that is too long for any file."""
     return os.path.exists(path)  # noqa: PTH110

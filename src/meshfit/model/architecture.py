@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from meshfit.model.adapter import Adapter
 from meshfit.values import Count, Index, Value
 
 MAX_LAYERS = 4096
@@ -171,6 +172,8 @@ class Architecture(Value):
     """Layer `i` is `kinds[pattern[i]]`, so that each distinct block is stored and priced once."""
 
     name: str
+    revision: str | None = None  # The branch, tag or commit of `name` on the Hub.
+    adapter: Adapter | None = None  # If `name` is an adapter, the dimensions are its base's.
     hidden: Count
     vocab: Count
     context: Count
@@ -202,6 +205,11 @@ class Architecture(Value):
         kinds = tuple(dict.fromkeys(blocks))
         pattern = tuple(kinds.index(block) for block in blocks)
         return cls.model_validate({"kinds": kinds, "pattern": pattern, **fields})
+
+    def has_dimensions_of(self, other: "Architecture") -> bool:
+        """Whether the two differ only in where their weights come from and how they are stored."""
+        origin = {"name", "revision", "adapter", "quantisation"}
+        return self.model_dump(exclude=origin) == other.model_dump(exclude=origin)
 
     @property
     def layers(self) -> int:

@@ -1,17 +1,25 @@
-"""Finds a model's files: on disk, in the catalogue, or on the Hugging Face Hub."""
+"""Finds a model's files: on disk, in the catalogue, or on the Hugging Face Hub.
 
-import contextlib
-import sys
-from collections.abc import Iterator
+Every `model` here is a folder, a `config.json`, a hub id or `owner/name@revision`. Where it names a
+PEFT adapter, the config and the weights are those of the adapter's base model.
+"""
+
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from meshfit.errors import MeshfitError, did_you_mean, nearest
-from meshfit.files import exists, read_json, read_packaged
+from meshfit.files import exists, expanded, read_json, read_packaged
+from meshfit.model import hub
+from meshfit.model.adapter import ADAPTER_CONFIG, Adapter, read_adapter
 from meshfit.model.architecture import Architecture
 from meshfit.model.config import Config
 from meshfit.model.families import Reader, read_architecture
+
+_CONFIG = "config.json"
+# An adapter's settings and weights, and the tokenizer that may have been saved with it.
+_ADAPTER_FILES = ("adapter_model.safetensors", "*.json", "*.jinja", "*.model", "merges.txt")
 
 
 @cache
@@ -26,7 +34,7 @@ def catalogue() -> dict[str, dict[str, Any]]:
 
 
 def catalogue_id(model: str) -> str | None:
-    """As the catalogue spells it. A path of that name comes first."""
+    """Returns the id as the catalogue spells it. A path of that name comes first."""
     if exists(Path(model)):
         return None
     return next((name for name in catalogue() if name.lower() == model.lower()), None)
@@ -34,71 +42,115 @@ def catalogue_id(model: str) -> str | None:
 
 def at_revision(model: str, revision: str | None) -> str:
     """Returns `owner/name@revision`, the form in which this module's functions take a revision."""
-    return f"{model}@{revision}" if revision else model
+    if revision is None:
+        return model
+    name, stated = split_revision(model)
+    if not revision.strip():
+        raise MeshfitError("--revision is empty. Give a branch, a tag or a commit, or drop it.")
+    if _is_local(name):
+        raise MeshfitError(f"--revision is for models on the Hub, and {name} is a path. Drop it.")
+    if stated not in (None, revision):
+        raise MeshfitError(f"--revision {revision} contradicts {model}. Name one revision.")
+    return f"{name}@{revision}"
 
 
-def adapter_folder(model: str) -> Path | None:
-    """Returns the folder of the PEFT adapter that `model` names, or None for a whole model."""
-    path = Path(model).expanduser()
-    is_adapter = exists(path / "adapter_config.json") and not exists(path / "config.json")
-    return path if is_adapter else None
+def split_revision(model: str) -> tuple[str, str | None]:
+    """Returns the name and the revision. An `@` in a path is part of the name."""
+    name, _, revision = model.partition("@")
+    if not revision or exists(Path(expanded(model))) or looks_like_path(name):
+        return model, None
+    return name, revision
+
+
+def find_adapter(model: str) -> Adapter | None:
+    """Returns the settings of the PEFT adapter that `model` names, or None for a whole model."""
+    if catalogue_id(model):
+        return None
+    path = _locate(model)
+    config = path / ADAPTER_CONFIG if path.is_dir() else path
+    if config.name != ADAPTER_CONFIG or not config.is_file():
+        return None
+    # As in transformers, a local folder that also holds a whole model is the adapter's base.
+    folder = config.parent
+    is_whole = (
+        _is_local(model) and exists(folder / _CONFIG) and any(folder.glob("model*.safetensors"))
+    )
+    return read_adapter(config, str(folder / _CONFIG) if is_whole else None)
+
+
+def adapter_folder(model: str, patterns: Sequence[str] = _ADAPTER_FILES) -> Path | None:
+    """Returns the folder of the PEFT adapter that `model` names, or None for a whole model.
+
+    Of an adapter on the Hub, the files that match `patterns` are downloaded.
+    """
+    return _own_folder(model, patterns, quiet=True) if find_adapter(model) else None
+
+
+def base_model(model: str) -> str:
+    """Returns the base of the adapter that `model` names, or else `model` itself."""
+    if (adapter := find_adapter(model)) is None:
+        return model
+    # peft ignores the revision of a local base too.
+    base = adapter.base if _is_local(adapter.base) else at_revision(adapter.base, adapter.revision)
+    where = f"base_model_name_or_path in its {ADAPTER_CONFIG} names it"
+    try:
+        is_stacked = find_adapter(base) is not None
+    except MeshfitError as error:
+        raise MeshfitError(
+            f"The base model of the adapter {model} cannot be read; {where}. {error}"
+        ) from error
+    if is_stacked:
+        raise MeshfitError(
+            f"The base model of the adapter {model} is itself an adapter. Merge that one with "
+            f"`meshfit export {adapter.base} --to hf --merge -o FOLDER`, and put the folder where "
+            f"{where}."
+        )
+    return base
 
 
 def load_model(model: str | Path, read_unknown: Reader | None = None) -> Architecture:
-    """Reads a hub id, a folder or a `config.json`. Catalogue models need no network.
+    """Reads a model's dimensions. Catalogue models, and adapters on them, need no network.
 
     `read_unknown` reads the families that meshfit does not know. Without it they are refused.
     """
-    model = str(model)
+    model = expanded(str(model))
     if name := catalogue_id(model):
         return read_architecture(Config(catalogue()[name], name), name)
+    if adapter := find_adapter(model):
+        name, revision = split_revision(model)
+        base = load_model(base_model(model), read_unknown)
+        return base.replace(name=name, revision=revision, adapter=adapter)
     return read_config_file(config_path(model), model, read_unknown)
 
 
-def read_config_file(path: Path, name: str, read_unknown: Reader | None = None) -> Architecture:
-    return read_architecture(Config(read_json(path), str(path)), name, read_unknown)
+def read_config_file(path: Path, model: str, read_unknown: Reader | None = None) -> Architecture:
+    """Reads the config at `path`, and gives the result the name and the revision of `model`."""
+    name, revision = split_revision(model)
+    found = read_architecture(Config(read_json(path), str(path)), name, read_unknown)
+    return found.replace(revision=revision)
 
 
 def config_path(model: str) -> Path:
-    """The model's own `config.json`, downloaded if `model` is a hub id."""
-    path = Path(model).expanduser()
-    if not model.strip():
-        raise MeshfitError("The model is empty. Give a hub id, a folder or a config.json.")
-    if exists(path) and path.is_dir():
-        if not (path / "config.json").is_file():
-            raise MeshfitError(f"{path} has no config.json. Give the folder that holds the model.")
-        return path / "config.json"
-    if exists(path):
+    """Returns the `config.json` of the model or of an adapter's base, downloaded if need be."""
+    model = base_model(model)
+    if not (path := _locate(model)).is_dir():
         return path
-    if looks_like_path(model):
-        raise MeshfitError(f"{model} does not exist. Give a hub id, a folder or a config.json.")
+    if (path / _CONFIG).is_file():
+        return path / _CONFIG
+    if _is_local(model):
+        raise MeshfitError(f"{path} has no config.json. Give the folder that holds the model.")
+    raise MeshfitError(
+        f"Unknown model {model!r}: the Hugging Face Hub has no config.json under that name."
+        f"{_suggestion(model)}"
+    )
 
-    from huggingface_hub import hf_hub_download
 
-    with _hub_errors(model):
-        return Path(hf_hub_download(model, "config.json"))
+def model_folder(model: str, patterns: Sequence[str], quiet: bool = True) -> Path:
+    """Returns the folder of the model or of an adapter's base.
 
-
-def model_folder(model: str, patterns: list[str], quiet: bool = True) -> Path:
-    """The model's folder. Of a hub model, the files that match `patterns` are downloaded."""
-    path = Path(model).expanduser()
-    if exists(path) or looks_like_path(model):
-        return path if path.is_dir() else config_path(model).parent
-
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            hidden = quiet or not sys.stderr.isatty()
-            super().__init__(*args, **kwargs | {"disable": hidden, "leave": False})  # type: ignore[no-untyped-call]
-
-    with _hub_errors(model):
-        return Path(
-            snapshot_download(
-                model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar
-            )
-        )
+    Of a model on the Hub, the files that match `patterns` are downloaded.
+    """
+    return _own_folder(base_model(model), patterns, quiet)
 
 
 def looks_like_path(name: str) -> bool:
@@ -111,36 +163,40 @@ def looks_like_path(name: str) -> bool:
     )
 
 
-def _similar(model: str) -> list[str]:
-    by_short_name = {name.split("/")[1]: name for name in catalogue()}
-    return [by_short_name[name] for name in nearest(model.split("/")[-1], by_short_name)]
+def _is_local(model: str) -> bool:
+    name, _ = split_revision(model)
+    return looks_like_path(name) or exists(Path(name))
 
 
-@contextlib.contextmanager
-def _hub_errors(model: str) -> Iterator[None]:
-    from huggingface_hub import errors
+def _own_folder(model: str, patterns: Sequence[str], quiet: bool) -> Path:
+    path = _locate(model)
+    if _is_local(model):
+        return path if path.is_dir() else path.parent
+    return hub.download(*split_revision(model), patterns, quiet)
 
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise MeshfitError(
-            f"{model} is gated. Accept its terms at https://huggingface.co/{model}, then run "
-            "`hf auth login` or set HF_TOKEN."
-        ) from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise MeshfitError(
-            f"Unknown model {model!r}: the Hugging Face Hub has no config.json under that name."
-            f"{did_you_mean(_similar(model))}"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise MeshfitError(
-            f"Unknown model {model!r}: it is not a path, and the Hugging Face Hub does not show "
-            f"it.{did_you_mean(_similar(model))} For a private model, run `hf auth login`."
-        ) from error
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        hint = "" if model in catalogue() else did_you_mean(_similar(model))
-        raise MeshfitError(
-            f"Cannot fetch model {model!r}: it is not a path, and the Hugging Face Hub is out of "
-            f"reach or refuses it.{hint} Check the name, the network and `hf auth login`, or "
-            "give a local folder."
-        ) from error
+
+def _locate(model: str) -> Path:
+    """Returns the file or folder that `model` names. Of a hub model, it holds the configs."""
+    if not model.strip():
+        raise MeshfitError("The model is empty. Give a hub id, a folder or a config.json.")
+    if not _is_local(model):
+        return _hub_configs(model)
+    if not exists(path := Path(expanded(model))):
+        raise MeshfitError(f"{model} does not exist. Give a hub id, a folder or a config.json.")
+    return path
+
+
+@cache  # One command asks several times, and the Hub limits the rate of requests.
+def _hub_configs(model: str) -> Path:
+    name, revision = split_revision(model)
+    return hub.download(name, revision, (_CONFIG, ADAPTER_CONFIG), hint=_suggestion(model))
+
+
+def _suggestion(model: str) -> str:
+    """Returns a sentence that names the catalogue's models with a similar name, if any."""
+    name, _ = split_revision(model)
+    if catalogue_id(name):
+        return ""
+    by_short_name = {known.split("/")[1]: known for known in catalogue()}
+    similar = nearest(name.split("/")[-1], by_short_name)
+    return did_you_mean([by_short_name[each] for each in similar])
