@@ -55,11 +55,17 @@ def train(
     ] = None,
     hot_expert_share: options.HotExpertShare = None,
     steps: Annotated[int | None, _flag(_RECIPE, "Steps in all.", show_default="one epoch")] = None,
+    epochs: Annotated[
+        float | None, _flag(_RECIPE, "Train for this many passes over the data, such as 2.5.")
+    ] = None,
     lr: Annotated[float | None, _flag(_RECIPE, "Learning rate.", show_default="5e-5")] = None,
     lr_schedule: Annotated[
-        str | None, _flag(_RECIPE, "constant, linear or cosine.", show_default="constant")
+        str | None, _flag(_RECIPE, "constant, linear, cosine or wsd.", show_default="constant")
     ] = None,
     warmup_steps: Annotated[int | None, _flag(_RECIPE, "Steps of rising rate.")] = None,
+    warmup_ratio: Annotated[float | None, _flag(_RECIPE, "The warm-up's share of steps.")] = None,
+    decay_ratio: Annotated[float | None, _flag(_RECIPE, "The share in which wsd decays.")] = None,
+    min_lr: Annotated[float | None, _flag(_RECIPE, "The rate at which the decay ends.")] = None,
     weight_decay: Annotated[float | None, _flag(_RECIPE, "On every parameter.")] = None,
     decay_all: Annotated[
         bool | None, _flag(_RECIPE, "Decay the norms and biases too.", show_default="no")

@@ -27,5 +27,6 @@ def check_method(request: Request, method: Method) -> None:
             raise MeshfitError(f"{flag} is for adapters. Add --lora, or drop it.")
     if method.lora and request.from_scratch:
         raise MeshfitError("--lora adapts trained weights. Drop it, or drop --from-scratch.")
+    request.recipe.with_defaults(method, steps=1)  # It refuses a schedule that cannot be.
     if method.forward_only and request.recipe.aux_loss:
         raise MeshfitError("--aux-loss needs gradients, and zeroth-order has none. Drop it.")

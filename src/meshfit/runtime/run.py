@@ -1,10 +1,12 @@
 """What the user asks for, what the ranks are given, and what they report back."""
 
+import math
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from meshfit.model.source import at_revision
 from meshfit.runtime.data.options import DataOptions
@@ -13,7 +15,7 @@ from meshfit.training.job import MAX_GLOBAL_BATCH, MAX_SEQ_LEN, Method, Pins
 from meshfit.training.plan import Plan
 from meshfit.training.price.prediction import Prediction
 from meshfit.training.recipe import Recipe
-from meshfit.values import Count, Dtype, Index, Precision, Value
+from meshfit.values import Count, Dtype, Index, Positive, Precision, Value
 
 
 class LayoutRequest(Method):
@@ -47,6 +49,7 @@ class Request(LayoutRequest, DataOptions):
 
     out: Path
     steps: Count | None = None
+    epochs: Annotated[Positive, Field(le=1e9)] | None = None
     recipe: Recipe = Recipe()
     from_scratch: bool = False
     eval_every: Count | None = None
@@ -59,6 +62,18 @@ class Request(LayoutRequest, DataOptions):
     restarts: Index = 3
     hang_timeout: Annotated[float, Field(ge=2)] | None = None  # Seconds.
     accept_changes: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("--steps and --epochs both set the run's length. Drop one")
+        return self
+
+    def total_steps(self, samples: int, global_batch: int, done: int = 0, taken: int = 0) -> int:
+        """Returns the run's length, if its first `done` steps have `taken` that many samples."""
+        # As a decimal fraction, since 1.1 * 100 is above 110 in binary and would add a step.
+        wanted = Fraction(str(self.epochs or 1)) * samples
+        return self.steps or done + math.ceil(max(0, wanted - taken) / Fraction(global_batch))
 
 
 def result_precision(asked: Dtype | None, trained_in: Precision) -> Precision:

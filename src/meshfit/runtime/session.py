@@ -41,8 +41,6 @@ from meshfit.runtime.run import Emit, Inputs, Note, Outcome, Request, Run, Start
 from meshfit.training.engine import Option
 from meshfit.training.plan_file import save_plan
 from meshfit.training.price.prediction import Prediction
-from meshfit.training.recipe import FORWARD_ONLY_LR
-from meshfit.units import ceil_div
 from meshfit.values import Precision
 
 _LOCK_WAIT_S = 120  # After a restart, for a rank 0 that was cut off to give up.
@@ -59,7 +57,6 @@ def train(request: Request, emit: Emit) -> Outcome | None:
 def _train_locally(request: Request, emit: Emit) -> Outcome:
     folder, prober = RunFolder(request.out), probe.local_prober()
     layout, inputs = _read(request, emit)
-    request = _with_usual_rate(request, layout)
 
     def plan(prober: Prober, layout: Layout) -> CheckedPlan:
         emit(Status("Timing this machine and planning"))
@@ -102,7 +99,6 @@ def _train_locally(request: Request, emit: Emit) -> Outcome:
 def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | None:
     folder = RunFolder(request.out)
     layout, inputs = world.together(lambda: _read(request, emit))
-    request = _with_usual_rate(request, layout)
     if len(set(world.collect(layout.stated))) > 1:
         source = request.plan or request.cluster
         raise MeshfitError(f"{source} differs between the nodes. Give each the same file.")
@@ -189,12 +185,6 @@ def _read(request: Request, emit: Emit) -> tuple[Layout, Inputs]:
     return layout, run_inputs.tokenise(request, config, model, layout.seq_len, emit)
 
 
-def _with_usual_rate(request: Request, layout: Layout) -> Request:
-    if layout.method.forward_only and "lr" not in request.recipe.model_fields_set:
-        return request.replace(recipe=request.recipe.replace(lr=FORWARD_ONLY_LR))
-    return request
-
-
 def _choose(
     request: Request, inputs: Inputs, clusters: Sequence[Cluster], emit: Emit, layout: Layout
 ) -> Prediction:
@@ -214,7 +204,7 @@ def _choose(
 
         best = best_with(())
         # All the steps count, and not those that are left, so that a resumed run chooses the same.
-        steps = request.steps or ceil_div(corpus.samples, best.plan.job.global_batch)
+        steps = request.total_steps(corpus.samples, best.plan.job.global_batch)
         best = with_compiling(best, layout.compiles, steps)
         # Compiled blocks keep less and launch less, so another layout may now be the fastest.
         return best_with(best.plan.options) if best.plan.compiled and not layout.given else best
@@ -237,7 +227,9 @@ def _begin(request: Request, inputs: Inputs, planned: CheckedPlan, emit: Emit) -
     now, saved = identity(request, inputs, job), folder.newest()
     samples = read_summary(inputs.corpus).samples
     done, taken = (saved.step, saved.samples * same_order(saved.job, now)) if saved else (0, 0)
-    steps = request.steps or done + ceil_div(max(0, samples - taken), job.global_batch)
+    steps = request.total_steps(samples, job.global_batch, done, taken)
+    request = request.replace(recipe=request.recipe.with_defaults(job, steps))
+    now = identity(request, inputs, job)
     changes = folder.claim(now, steps, request.accept_changes)
     if saved and saved.steps != steps and request.recipe.lr_schedule != "constant":
         changes.append(f"the learning rate now decays over {steps:,} steps, not {saved.steps:,}")

@@ -4,23 +4,45 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from meshfit.errors import MeshfitError
+from meshfit.training.job import Method
 from meshfit.values import Index, NonNegative, Positive, Value
 
 BETAS = (0.9, 0.95)
 EPSILON = 1e-8
-# Of forward-only tuning: how far the weights are perturbed, and the rate unless one is given.
-PERTURBATION, FORWARD_ONLY_LR = 1e-3, 1e-6
+PERTURBATION = 1e-3  # How far forward-only tuning moves the weights to measure a slope.
+DECAY_RATIO = 0.2
 _FEISTEL_ROUNDS = 6
+
+LrSchedule = Literal["constant", "linear", "cosine", "wsd"]
+
+
+class DefaultRate(NamedTuple):
+    """The learning rate of a command that gives no `--lr`, with its schedule."""
+
+    lr: float
+    lr_schedule: LrSchedule
+    warmup_ratio: float
+
+
+FULL_RATE = DefaultRate(5e-5, "cosine", 0.03)
+LORA_RATE = DefaultRate(2e-4, "cosine", 0.03)
+FORWARD_ONLY_RATE = DefaultRate(1e-6, "constant", 0.0)
 
 
 class Recipe(Value):
-    lr: NonNegative = 5e-5
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Index = 0
+    """The optimizer's settings. A run fills in those that were not given by `with_defaults`."""
+
+    lr: NonNegative = FULL_RATE.lr
+    lr_schedule: LrSchedule = "constant"
+    warmup_steps: Index | None = None
+    warmup_ratio: Annotated[NonNegative, Field(lt=1)] | None = None
+    decay_ratio: Annotated[Positive, Field(le=1)] | None = None  # The steps over which wsd decays.
+    min_lr: NonNegative = 0.0
     weight_decay: NonNegative = 0.0
     decay_all: bool = False  # Whether the weight decay also applies to norms and biases.
     clip: NonNegative = 1.0  # The largest gradient norm; 0 leaves gradients as they are.
@@ -30,18 +52,73 @@ class Recipe(Value):
     train_new_tokens: bool = True
     seed: Annotated[Index, Field(lt=2**63)] = 0
 
+    @model_validator(mode="after")
+    def _schedule_flags_agree(self) -> Self:
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            raise ValueError("--warmup-steps and --warmup-ratio both set the warm-up. Drop one")
+        if self.decay_ratio and self.lr_schedule != "wsd":
+            raise ValueError("--decay-ratio is for --lr-schedule wsd. Add that, or drop it")
+        if (self.warmup_ratio or 0) + (self.decay_ratio or 0) > 1:
+            raise ValueError("--warmup-ratio and --decay-ratio add up to more than 1. Lower one")
+        return self
+
+    def with_defaults(self, method: Method, steps: int) -> Self:
+        """Returns the recipe of a run of `steps`, with the method's defaults for what is not set.
+
+        The default warm-up and decay belong to the default rate. A rate that is given is used as
+        it is, unless another flag asks for a schedule.
+        """
+        given, default = self.model_fields_set, default_rate(method)
+        if "lr" in given:
+            default = DefaultRate(self.lr, "constant", 0.0)
+        schedule = self.lr_schedule if "lr_schedule" in given else default.lr_schedule
+        if self.min_lr and schedule == "constant":
+            if "lr_schedule" in given:
+                raise MeshfitError(
+                    "--min-lr is where a decay ends, and --lr-schedule constant has none. Drop "
+                    "one of them."
+                )
+            schedule = FULL_RATE.lr_schedule
+        if self.min_lr > default.lr:
+            raise MeshfitError(
+                f"--min-lr {self.min_lr:g} is above the learning rate of {default.lr:g}. Lower "
+                "it, or raise --lr."
+            )
+        filled = self.replace(lr=default.lr, lr_schedule=schedule)
+        if schedule == "wsd":
+            room = 1 - (self.warmup_ratio or 0)
+            filled = filled.replace(decay_ratio=self.decay_ratio or min(DECAY_RATIO, room))
+        if self.warmup_steps is None and self.warmup_ratio is None:
+            # A warm-up's first step has a rate of 0, so one of a single step would only waste it.
+            warmup = math.floor(default.warmup_ratio * steps)
+            filled = filled.replace(warmup_steps=warmup if warmup > 1 else 0)
+        return filled
+
+    def warmup_length(self, steps: int) -> int:
+        """Returns the steps of the warm-up. A ratio is rounded up, as transformers does."""
+        return self.warmup_steps or math.ceil((self.warmup_ratio or 0) * steps)
+
     def lr_at(self, step: int, steps: int) -> float:
         """The rate of `step` of `steps`, counted from 1, as transformers' schedulers give it."""
-        done = step - 1
-        if done < self.warmup_steps:
-            return self.lr * done / self.warmup_steps
-        progress = (done - self.warmup_steps) / max(1, steps - self.warmup_steps)
-        decay = {
-            "constant": 1.0,
-            "linear": 1.0 - progress,
-            "cosine": (1.0 + math.cos(math.pi * progress)) / 2,
-        }
-        return self.lr * decay[self.lr_schedule]
+        done, warmup = step - 1, self.warmup_length(steps)
+        if done < warmup:
+            first = self.min_lr if self.lr_schedule == "wsd" else 0.0
+            return first + (self.lr - first) * done / warmup
+        if self.lr_schedule == "constant":
+            return self.lr
+        decay_from = warmup
+        if self.lr_schedule == "wsd":
+            decay_from = max(warmup, steps - math.ceil((self.decay_ratio or DECAY_RATIO) * steps))
+        progress = max(0, done - decay_from) / max(1, steps - decay_from)
+        is_linear = self.lr_schedule == "linear"
+        left = 1.0 - progress if is_linear else (1.0 + math.cos(math.pi * progress)) / 2
+        return self.min_lr + (self.lr - self.min_lr) * left
+
+
+def default_rate(method: Method) -> DefaultRate:
+    if method.forward_only:
+        return FORWARD_ONLY_RATE
+    return LORA_RATE if method.lora else FULL_RATE
 
 
 def derived_seed(*parts: int | str) -> int:
