@@ -36,12 +36,31 @@ def gradients(folder, rows, aux_loss=0.0):
     return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def train(folder, batches, lr, lr_schedule="constant", warmup_steps=0, weight_decay=0.0, clip=1.0):
+def decayed_names(model, decay_all=False):
+    """The parameters that transformers' Trainer decays."""
+    if decay_all:
+        return {name for name, _ in model.named_parameters()}
+    return set(transformers.Trainer.get_decay_parameter_names(None, model))
+
+
+def train(
+    folder,
+    batches,
+    lr,
+    lr_schedule="constant",
+    warmup_steps=0,
+    weight_decay=0.0,
+    clip=1.0,
+    decay_all=False,
+):
     """The trained model, and each step's loss and gradient norm. `folder` may be a model."""
     model = folder if isinstance(folder, torch.nn.Module) else load(folder)
-    optimizer = torch.optim.AdamW(
-        model.parameters(), lr, betas=(0.9, 0.95), eps=1e-8, weight_decay=weight_decay
-    )
+    decayed = decayed_names(model, decay_all) if weight_decay else ()
+    groups = [
+        {"params": [parameter], "weight_decay": weight_decay * (name in decayed)}
+        for name, parameter in model.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), eps=1e-8)
     name = "constant_with_warmup" if lr_schedule == "constant" else lr_schedule
     scheduler = transformers.get_scheduler(name, optimizer, warmup_steps, len(batches))
     history = []

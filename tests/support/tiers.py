@@ -87,7 +87,7 @@ def noise(seed, step, name, shape):
 def tune_forward_only(folder, batches, lr, weight_decay, seed):
     """MeZO on a whole model in memory. Gives it, and each step's loss and slope."""
     model, history = reference.load(folder), []
-    parameters = dict(model.named_parameters())
+    parameters, decayed = dict(model.named_parameters()), reference.decayed_names(model)
     for step, rows in enumerate(batches, start=1):
         before = {name: each.clone() for name, each in parameters.items()}
         drawn = {name: noise(seed, step, name, each.shape) for name, each in before.items()}
@@ -98,6 +98,7 @@ def tune_forward_only(folder, batches, lr, weight_decay, seed):
             losses.append(reference.mean_loss(model, rows).item())
         slope = (losses[0] - losses[1]) / 2e-3
         for name, each in parameters.items():
-            each.copy_(before[name] - lr * (slope * drawn[name] + weight_decay * before[name]))
+            decay = weight_decay * (name in decayed) * before[name]
+            each.copy_(before[name] - lr * (slope * drawn[name] + decay))
         history.append((sum(losses) / 2, abs(slope)))
     return model, history

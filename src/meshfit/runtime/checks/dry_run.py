@@ -30,7 +30,7 @@ from meshfit.training.recipe import Recipe
 def dry_run(request: LayoutRequest, emit: Emit) -> DryRun:
     if started_by_torchrun():
         raise MeshfitError("--dry-run needs one process only. Start it without torchrun.")
-    model, config = described(request.model)
+    model, config = described(request.model_source)
     emit(Status("Planning"))
     layout = Layout(request, model)
     if layout.compiles:

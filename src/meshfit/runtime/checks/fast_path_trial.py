@@ -228,7 +228,11 @@ def _check_update(worker: Worker) -> None:
     """Holds the update against torch's AdamW, given the same gradients."""
     store, states = worker.store, worker.store.of_kind(ResidentState)
     expected = [AdamState._make(map(torch.clone, state.adam_state)) for state in states]
-    adamw_step(expected, 1, _UPDATE.lr, _UPDATE.weight_decay, store.gradient_scale)
+    for state, right in zip(states, expected, strict=True):
+        for place in state.places:
+            decay = _UPDATE.weight_decay * (place.name in store.decayed)
+            own = AdamState._make(each[place.start : place.stop] for each in right)
+            adamw_step([own], 1, _UPDATE.lr, decay, store.gradient_scale)
     apply_update(store, _UPDATE, 1, _UPDATE.lr, grad_norm=1.0)
     for state, right in zip(states, expected, strict=True):
         pairs = (state.master, right.weights), (state.exp_avg, right.exp_avg)

@@ -52,7 +52,7 @@ def check(request: CheckRequest, emit: Emit) -> list[Parity] | None:
 
 
 def _read(request: CheckRequest) -> tuple[Layout, Architecture, Any]:
-    model, config = described(request.model)
+    model, config = described(request.model_source)
     # A plan's layout may be checked in either precision.
     either = request.plan and request.precision in parity.TOLERANCES
     return Layout(request.replace(precision=None) if either else request, model), model, config

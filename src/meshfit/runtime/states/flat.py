@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -87,6 +87,11 @@ class FlatState(ABC):
             if run := range(max(place.start, within.start), min(place.stop, within.stop)):
                 for box, view in place.cut.pieces(self.values(held, run), run.start - place.start):
                     yield Piece(place, box, view)
+
+    def count_leading(self, names: Container[str]) -> int:
+        """Returns how many values of the rank's slice come before any parameter of another name."""
+        others = (place.start for place in self.places if place.name not in names)
+        return max(0, next(others, self.held.stop) - self.held.start)
 
     def load(self, source: Source, memory: TierMemory) -> None:
         for place, box, view in self.pieces(self.master):

@@ -15,6 +15,7 @@ from meshfit.runtime.parallel.data import Replicas, sum_shared
 from meshfit.runtime.parallel.group import Wait, nothing_to_wait_for
 from meshfit.runtime.states.adamw import AdamState, Update, adamw_step
 from meshfit.runtime.states.cut import Cut
+from meshfit.runtime.states.decay import part_of, split_by_decay
 from meshfit.runtime.states.flat import TrainedState
 from meshfit.runtime.states.streamed import Berth, StreamedState
 from meshfit.runtime.tiers.porter import Jobs
@@ -33,6 +34,7 @@ class OffloadedState(StreamedState, TrainedState):
         self._filling = self._has_terms = self._stale = False
         self._norms: list[Future[float]] = []
         self._update: Update | None = None
+        self._decayed = 0
 
     def make_moments(self) -> None:
         if not hasattr(self, "exp_avg"):
@@ -46,9 +48,10 @@ class OffloadedState(StreamedState, TrainedState):
         super().master_changed()
         self._stale = self.master is not self._kept
 
-    def put_off(self, update: Update) -> None:
+    def put_off(self, update: Update, decayed: int) -> None:
+        """Only the first `decayed` values of the rank's slice will decay."""
         self.master_changed()
-        self._update, self._has_terms = update, False
+        self._update, self._decayed, self._has_terms = update, decayed, False
 
     def clear_gradient(self) -> None:
         """Has the next gradient replace the one on the tier, instead of adding to it."""
@@ -151,7 +154,8 @@ class OffloadedState(StreamedState, TrainedState):
         if update:
             kept = [each[chunk] for each in (self.gradient, self.exp_avg, self.exp_avg_sq)]
             state = AdamState(values, *map(memory.window, kept, staging[1:]))
-            _step(state, update, memory.device if on_device else None)
+            for run, own in split_by_decay(len(values), self._decayed - chunk.start, update):
+                _step(part_of(state, run), own, memory.device if on_device else None)
             memory.commit(self.master[chunk], state.weights)
             memory.commit(self.exp_avg[chunk], state.exp_avg)
             memory.commit(self.exp_avg_sq[chunk], state.exp_avg_sq)

@@ -1,9 +1,14 @@
 """The gradients' norm, and the update of the slices that this rank holds."""
 
+import functools
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
-from meshfit.runtime.states.adamw import Update, adamw_step
+from meshfit.runtime.states.adamw import AdamState, Update, adamw_step
+from meshfit.runtime.states.decay import part_of, split_by_decay
+from meshfit.runtime.states.flat import FlatState
 from meshfit.runtime.states.fused_update import AdamScalars
 from meshfit.runtime.states.offloaded import OffloadedState
 from meshfit.runtime.states.perturbed import PerturbedState
@@ -12,6 +17,9 @@ from meshfit.runtime.states.store import StateStore
 from meshfit.training.recipe import Recipe
 
 _CLIP_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
+
+# For each state, the runs of the rank's slice, each with its own update.
+_Parts = dict[ResidentState, list[tuple[slice, Update]]]
 
 
 def own_squared_norm(store: StateStore, device: torch.device) -> Tensor:
@@ -38,17 +46,36 @@ def apply_update(store: StateStore, recipe: Recipe, step: int, lr: float, grad_n
     """
     clipping = max(1.0, (grad_norm + _CLIP_EPSILON) / recipe.clip) if recipe.clip else 1.0
     update = Update(step, lr, recipe.weight_decay, clipping * store.gradient_scale)
-    resident = store.of_kind(ResidentState)
-    if resident and store.fuses_update:
-        factors = AdamScalars.of(update, resident[0].master.device)
-        for state in resident:
-            state.update_in_one_pass(factors)
-    else:
-        adamw_step([state.adam_state for state in resident if state.held], *update)
-        for state in resident:
-            state.clear_gradient()
-            state.master_changed()
+
+    def decayed(state: FlatState) -> int:
+        """Returns how many of the first values of the rank's slice decay."""
+        return len(state.held) if recipe.decay_all else state.count_leading(store.decayed)
+
+    resident = {
+        state: split_by_decay(len(state.held), decayed(state), update)
+        for state in store.of_kind(ResidentState)
+    }
+    (_update_in_one_pass if store.fuses_update else _update_together)(resident)
     for offloaded in store.of_kind(OffloadedState):
-        offloaded.put_off(update)
+        offloaded.put_off(update, decayed(offloaded))
     for perturbed in store.of_kind(PerturbedState):
-        perturbed.put_off(lr, recipe.weight_decay, slope=grad_norm)
+        perturbed.put_off(lr, recipe.weight_decay, decayed(perturbed), slope=grad_norm)
+
+
+def _update_in_one_pass(states: _Parts) -> None:
+    scalars = functools.cache(AdamScalars.of)
+    for state, parts in states.items():
+        state.update_in_one_pass([(run, scalars(own, state.master.device)) for run, own in parts])
+
+
+def _update_together(states: _Parts) -> None:
+    """Makes one call of torch's AdamW for the parts that decay, and one for the others."""
+    groups: dict[Update, list[AdamState]] = defaultdict(list)
+    for state, parts in states.items():
+        for run, update in parts:
+            groups[update].append(part_of(state.adam_state, run))
+    for update, group in groups.items():
+        adamw_step(group, *update)
+    for state in states:
+        state.clear_gradient()
+        state.master_changed()

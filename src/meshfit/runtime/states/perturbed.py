@@ -39,8 +39,9 @@ class PerturbedState(StreamedState):
         # For which stay in the room, step and sign `weights` were made.
         self._made: tuple[int, int, int] | None = None
         self._generator = torch.Generator(berth.memory.device)
-        # The step of its noise, what multiplies the weights, and what multiplies the noise.
+        # The step of its noise, what multiplies decayed weights, and what multiplies the noise.
         self._update: tuple[int, float, float] | None = None
+        self._decayed = 0
 
     @property
     def saved(self) -> dict[str, Tensor]:
@@ -50,7 +51,9 @@ class PerturbedState(StreamedState):
         super().master_changed()
         self._made = None
 
-    def put_off(self, lr: float, weight_decay: float, slope: float) -> None:
+    def put_off(self, lr: float, weight_decay: float, decayed: int, slope: float) -> None:
+        """Only the first `decayed` values will decay."""
+        self._decayed = decayed
         self._update = self._noise.step, 1 - lr * weight_decay, -lr * slope
         self._made = None
 
@@ -83,8 +86,9 @@ class PerturbedState(StreamedState):
         if not self._update:
             return
         (step, kept, moved), self._update = self._update, None
+        self._landing[: self._decayed].mul_(kept)
         for run, values in self._draw(step):
-            self._landing[run].mul_(kept).add_(values, alpha=moved)
+            self._landing[run].add_(values, alpha=moved)
         if self._slot:
             chunks = self._memory.chunks(len(self._kept), self._kept.itemsize)
             self._leaving = self._memory.down.start(partial(self._return, c) for c in chunks)

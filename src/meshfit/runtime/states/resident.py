@@ -10,7 +10,7 @@ keeps only its own slice:
       3      slice      slice       slice
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from meshfit.runtime.parallel.group import Wait, nothing_to_wait_for
 from meshfit.runtime.ranks import heap
 from meshfit.runtime.states.adamw import AdamState
 from meshfit.runtime.states.cut import Cut
+from meshfit.runtime.states.decay import part_of
 from meshfit.runtime.states.flat import TrainedState
 from meshfit.runtime.states.fused_update import AdamScalars, fused_update
 
@@ -71,11 +72,12 @@ class ResidentState(TrainedState):
     def adam_state(self) -> AdamState:
         return AdamState(self.master, self.gradient, self.exp_avg, self.exp_avg_sq)
 
-    def update_in_one_pass(self, factors: AdamScalars) -> None:
-        """Updates the rank's slice, clears the gradient, and refreshes the kept weights."""
+    def update_in_one_pass(self, parts: Sequence[tuple[slice, AdamScalars]]) -> None:
+        """Updates the slice part by part, clears the gradient, and refreshes the kept weights."""
         refreshes = self._has_master and self._keeps_weights
-        if self.held:
-            fused_update(self.adam_state, self._slice(self.weights) if refreshes else None, factors)
+        for run, factors in parts:
+            narrow = self._slice(self.weights)[run] if refreshes else None
+            fused_update(part_of(self.adam_state, run), narrow, factors)
         if self._keeps_gradients:
             for others in self._gradients[: self.held.start], self._gradients[self.held.stop :]:
                 if len(others):

@@ -14,6 +14,7 @@ from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.parallel.tied import sum_tied
 from meshfit.runtime.states.cut import Cut
+from meshfit.runtime.states.decay import decayed_names
 from meshfit.runtime.states.flat import FlatState, Place, TrainedState
 from meshfit.runtime.states.offloaded import OffloadedState
 from meshfit.runtime.states.packed import PackedState, can_pack
@@ -42,6 +43,7 @@ class StateStore:
         self.architecture, self.noise = plan.model, Noise(seed)
         self.gradient_scale = 1.0  # The loss scale that the gradients were computed with.
         self.fuses_update = plan.compiled and FastPath.FUSED_UPDATE in model.fast_paths
+        self.decayed = decayed_names(model.whole.module)
         self._slots = Slots(plan, mesh.stage, mesh.device)
         self.units: dict[int, list[FlatState]] = defaultdict(list)
         self.parameters: dict[int, list[nn.Parameter]] = defaultdict(list)  # Those with gradients.
@@ -52,7 +54,9 @@ class StateStore:
         for unit in plan.units(mesh.stage):
             kinds: dict[tuple[str, Role], dict[str, Cut]] = defaultdict(dict)
             names = model.whole.names[unit] + ([tied] if tied and unit == plan.head else [])
-            for name in sorted(names, key=memory_order):
+            for name in sorted(
+                names, key=lambda name: (name not in self.decayed, memory_order(name))
+            ):
                 kind = "tied" if name == tied else "expert" if name in model.routed else "dense"
                 kinds[kind, self._role(name)][name] = model.cuts[name]
             for (kind, role), cuts in kinds.items():
