@@ -6,11 +6,12 @@ from typing import Any, get_args
 
 from meshfit.cost.profile import load_profile
 from meshfit.errors import MeshfitError, unknown
-from meshfit.files import check_outputs, exists, write_text
+from meshfit.files import exists, write_text
 from meshfit.hardware.cluster import Cluster
 from meshfit.hardware.hosts import Hosts
 from meshfit.hardware.source import is_local, load_clusters, resized
-from meshfit.model.source import load_model
+from meshfit.model.source import at_revision, load_model
+from meshfit.outputs import check_outputs
 from meshfit.report.model import model_json
 from meshfit.report.plans import study_json
 from meshfit.runtime import find_prober, find_reader, read_lengths
@@ -31,9 +32,9 @@ from meshfit.training.study import Study
 from meshfit.values import as_flag, typed_flags
 
 
-def describe_model(model: str | Path) -> dict[str, Any]:
-    """The sizes of a model, given as a hub id, a folder or a `config.json`."""
-    return model_json(load_model(model, find_reader()))
+def describe_model(model: str | Path, *, revision: str | None = None) -> dict[str, Any]:
+    """The sizes of a model, given as a hub id, a folder, a `config.json` or an adapter."""
+    return model_json(load_model(at_revision(str(model), revision), find_reader()))
 
 
 def plan_training(
@@ -45,8 +46,9 @@ def plan_training(
     **flags: Any,
 ) -> dict[str, Any]:
     """`meshfit plan train`. `flags` are its other flags, such as `zero=3` or `micro_batch=2`."""
+    flags |= {"model": model, "cluster": str(cluster)}
     flags |= {"seq_len": seq_len, "global_batch": global_batch}
-    return study_json(study_training(model, str(cluster), **typed_flags(flags, study_training)))
+    return study_json(study_training(**typed_flags(flags, study_training)))
 
 
 def study_training(
@@ -55,6 +57,7 @@ def study_training(
     seq_len: int,
     global_batch: int,
     *,
+    revision: str | None = None,
     precision: str | None = None,
     hot_expert_share: float | None = None,
     engine: str = MESHFIT,
@@ -68,6 +71,7 @@ def study_training(
     scale: bool = False,
     output: str | Path | None = None,
     report: str | Path | None = None,
+    force: bool = False,
     **flags: object,
 ) -> Study:
     if top < 1:
@@ -80,10 +84,12 @@ def study_training(
         "MODEL": model,
         "--cluster": cluster,
         **{f"--data {name}": name for name in (data.data if data else ())},
+        **{f"--eval-data {name}": name for name in (data.eval_data if data else ())},
+        "--chat-template": data.chat_template if data else None,
         "--profile": profile,
     }
     files = {flag: path for flag, path in inputs.items() if path and exists(Path(path))}
-    check_outputs(files, {"-o": output, "--report": report})
+    check_outputs(files, {"-o": output, "--report": report}, force)
     budgeted = {name: flags.pop(name, None) for name in Budget.model_fields}
     if budgeted["tokens"] is None and set(budgeted.values()) != {None}:
         raise MeshfitError("Failures and checkpoints need the job's length. Add --tokens.")
@@ -98,14 +104,15 @@ def study_training(
         hot_expert_share=hot_expert_share,
         **method,
     )
-    architecture = load_model(model, find_reader(tries=runner.name == MESHFIT))
+    source = at_revision(str(model), revision)
+    architecture = load_model(source, find_reader(tries=runner.name == MESHFIT))
     if architecture.learned_positions and seq_len > architecture.context:
         raise MeshfitError(
             f"--seq-len {seq_len} exceeds the {architecture.context} learned positions of "
             f"{architecture.name}. Lower it."
         )
     if data:
-        job = job.replace(lengths=read_lengths(str(model), architecture.vocab, data, seq_len))
+        job = job.replace(lengths=read_lengths(source, architecture.vocab, data, seq_len))
     # A plan for this machine is one to run, unless the flags ask about something else.
     local = is_local(cluster)
     runs = local and runner.name == MESHFIT and not options

@@ -160,26 +160,6 @@ def write_text(path: Path, text: str) -> None:
             partial.unlink()
 
 
-def check_outputs(
-    read: Mapping[str, str | Path | None], written: Mapping[str, str | Path | None]
-) -> None:
-    """Refuses, before any work is done, what could not be written or would replace another."""
-    seen = {Path(path).resolve(): flag for flag, path in read.items() if path is not None}
-    for flag, path in written.items():
-        if path is None:
-            continue
-        target = Path(path).resolve()
-        if (other := seen.setdefault(target, flag)) != flag:
-            raise MeshfitError(
-                f"{flag} {path} would overwrite {other}'s file. Choose another path."
-            )
-        folder = next(filter(exists, target.parents))
-        if exists(target) and not target.is_file():
-            raise MeshfitError(f"Cannot write {path}: it is not a file. Choose another path.")
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise MeshfitError(f"Cannot write {path} into {folder}. Choose another path.")
-
-
 def partial_folder(folder: Path) -> Path:
     """Where a folder's files are written until `publish_folder` gives it its name."""
     return folder.with_name(f".{folder.name}.partial")
@@ -209,5 +189,5 @@ def publish_folder(folder: Path) -> None:
 def cache_dir() -> Path:
     """Where timings and tokenised data are kept. Anything in it can be made again."""
     if chosen := os.environ.get("MESHFIT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshfit"
+        return Path(expanded(chosen))
+    return Path(expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "meshfit"

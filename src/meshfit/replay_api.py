@@ -8,7 +8,8 @@ from typing import Any
 from meshfit.cost.serving_profile import load_serving_profile
 from meshfit.errors import MeshfitError
 from meshfit.export.serving.checkpoint import served_name
-from meshfit.files import check_outputs, write_text
+from meshfit.files import write_text
+from meshfit.outputs import check_outputs
 from meshfit.report.replay import replay_json
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.plan_file import load_serving_plan
@@ -35,12 +36,13 @@ class Replayer:
         ignore_eos: bool = True,
         output: Path | None = None,
         report: Path | None = None,
+        force: bool = False,
         **traffic: Any,
     ) -> None:
         if not 0 < timeout < math.inf:
             raise MeshfitError(f"--timeout must be above 0 seconds, not {timeout:g}.")
         read = {"--trace": traffic.get("trace"), "--plan": plan, "--profile": profile}
-        check_outputs(read, {"-o": output, "--report": report})
+        check_outputs(read, {"-o": output, "--report": report}, force)
         self._endpoint, self._output, self._report = Endpoint.of(url), output, report
         self.trace = load_traffic(**traffic)
         self._plan = _plan(plan, profile, self.trace)
@@ -62,6 +64,12 @@ class Replayer:
     def _served_model(self) -> str:
         names = served_models(self._endpoint)
         planned = self._plan and served_name(self._plan.service.model)
+        if self._plan and self._plan.service.model.adapter and planned not in names:
+            raise MeshfitError(
+                f"The plan is for the adapter {planned}, which the server does not list, so the "
+                "requests could reach its base model. Give --model the name of the adapter or of "
+                f"its merged model. The server has {self._endpoint.quoted(some(names))}."
+            )
         name = next((each for each in names if each == planned), names[0])
         if len(names) > 1:
             listed = self._endpoint.quoted(some(names))

@@ -6,12 +6,13 @@ from typing import Any
 
 from meshfit.cost.serving_profile import load_serving_profile
 from meshfit.errors import MeshfitError, NoFitError
-from meshfit.files import check_outputs, exists, write_text
+from meshfit.files import exists, write_text
 from meshfit.hardware.detect import nvidia_gpus
 from meshfit.hardware.local import ANY_RANKS
 from meshfit.hardware.source import check_network, is_local, load_clusters
 from meshfit.model.architecture import Architecture
-from meshfit.model.source import load_model
+from meshfit.model.source import at_revision, load_model
+from meshfit.outputs import check_outputs
 from meshfit.report.deployments import offer_json, study_json
 from meshfit.runtime import find_prober, find_reader
 from meshfit.serving.engine import LLAMA_CPP, VLLM, find_engine
@@ -50,6 +51,7 @@ def study_serving(
     ttft_ms: float,
     tpot_ms: float,
     *,
+    revision: str | None = None,
     percentile: float | None = None,
     cluster: str | Path | None = None,
     devices: str | None = None,
@@ -67,6 +69,7 @@ def study_serving(
     exhaustive: bool = False,
     output: str | Path | None = None,
     report: str | Path | None = None,
+    force: bool = False,
     tell: Tell = lambda *_: None,
     **flags: Any,
 ) -> ServingStudy:
@@ -81,9 +84,11 @@ def study_serving(
     check_outputs(
         {"--trace": traffic.get("trace"), "--profile": profile, **read},
         {"-o": output, "--report": report},
+        force,
     )
     pins, engine = Pins.from_flags(**flags), find_engine(engine).name
-    architecture, trace = load_model(model, find_reader()), load_traffic(**traffic)
+    architecture = load_model(at_revision(str(model), revision), find_reader())
+    trace = load_traffic(**traffic)
     if pins.pp and pins.pp > architecture.layers:
         raise MeshfitError(
             f"--pp {pins.pp} exceeds the {architecture.layers} layers of {architecture.name}. "

@@ -17,9 +17,9 @@ from meshfit.calibration.training.resolve import Resolver
 from meshfit.cost.profile import Profile, load_profile, save_profile, shipped_profile
 from meshfit.cost.serving_profile import ServingProfile, load_serving_profile
 from meshfit.errors import MeshfitError
-from meshfit.files import check_outputs
 from meshfit.model.architecture import Architecture
 from meshfit.model.source import load_model
+from meshfit.outputs import check_outputs
 from meshfit.runtime import find_reader
 
 if TYPE_CHECKING:  # It imports SciPy, which predicting does not need.
@@ -53,6 +53,7 @@ def calibrate_profile(
     profile: Path | None,
     from_priors: bool,
     tell: Callable[[str], None],
+    force: bool = False,
 ) -> "Calibration[Any]":
     from meshfit.calibration.calibrate import calibrate
     from meshfit.calibration.fit import physical_profile
@@ -63,7 +64,7 @@ def calibrate_profile(
         raise MeshfitError("--profile contradicts --from-priors. Drop one of the two.")
     if output and output.resolve() in (path.resolve() for path in paths):
         raise MeshfitError(f"-o {output} would overwrite the runs. Choose another path.")
-    check_outputs({"--plan": given.plan}, {"-o": output})
+    check_outputs({"--plan": given.plan}, {"-o": output}, force)
     rows = _read(paths, given)
     if from_priors and any(isinstance(row, Run) and row.logged for row in rows):
         raise MeshfitError("Logs only correct a profile, which --from-priors discards. Drop it.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from meshfit.errors import MeshfitError
-from meshfit.files import exists
+from meshfit.files import exists, expanded
 from meshfit.model.architecture import Architecture
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.replay.record import Replay
@@ -37,9 +37,13 @@ class Run(NamedTuple, Generic[S, M]):
     warnings: tuple[str, ...] = ()
     logged: Logged | None = None  # None for a row of a table.
 
+    def path_of(self, name: str) -> Path:
+        """Returns the path that a cell names, which may be relative to the file of runs."""
+        return self.folder / expanded(name.replace("\\", "/"))
+
     def model_source(self, name: str) -> str:
         """A file beside the runs, or else a hub id."""
-        beside = self.folder / name.replace("\\", "/")
+        beside = self.path_of(name)
         return str(beside) if name.lower().endswith(".json") or exists(beside) else name
 
 

@@ -12,6 +12,7 @@ def calibrate(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the profile to this TOML file.")
     ] = None,
+    force: options.Force = False,
     profile: Annotated[
         Path | None, typer.Option(help="Start from this profile, and not from meshfit's own.")
     ] = None,
@@ -20,6 +21,7 @@ def calibrate(
     ] = False,
     plan: options.RunPlan = None,
     model: options.RunModel = None,
+    revision: options.RunRevision = None,
     device: options.RunDevice = None,
     settings: options.RunSettings = None,
     as_json: Json = False,
@@ -31,9 +33,11 @@ def calibrate(
     from meshfit.report.forecasts import calibration_json, show_calibration
     from meshfit.report.text import make_console, say
 
-    given = Given.of(plan, model, device, settings or ())
+    given = Given.of(plan, model, device, settings or (), revision)
     with make_console(stderr=True).status("Reading the runs") as status:
-        calibration = calibrate_profile(runs, given, output, profile, from_priors, status.update)
+        calibration = calibrate_profile(
+            runs, given, output, profile, from_priors, status.update, force
+        )
     if as_json:
         print_json(calibration_json(calibration))
         return

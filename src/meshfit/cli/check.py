@@ -10,6 +10,7 @@ from meshfit.cli.pins import takes_pins
 @takes_pins
 def check(
     model: options.Model,
+    revision: options.Revision = None,
     nproc: options.Nproc = None,
     plan: Annotated[Path | None, typer.Option(help="Check this plan file's layout.")] = None,
     precision: Annotated[

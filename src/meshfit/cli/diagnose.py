@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from meshfit.cli.options import Debug, Json, print_json
+from meshfit.cli.options import Debug, Force, Json, print_json
 
 
 def diagnose(
@@ -23,6 +23,7 @@ def diagnose(
             show_default="PATH/corrected-cluster.toml, if anything is corrected",
         ),
     ] = None,
+    force: Force = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -31,6 +32,7 @@ def diagnose(
     from meshfit.diagnosis.profiler_trace import diagnose_traces
     from meshfit.diagnosis.run import diagnose_run
     from meshfit.hardware.cluster_file import write_cluster
+    from meshfit.outputs import check_outputs
     from meshfit.report import diagnosis as report
     from meshfit.report.text import make_console, say
 
@@ -43,10 +45,12 @@ def diagnose(
             for device in devices:
                 report.show_trace(console, device)
         return
+    check_outputs({}, {"-o": output}, force)
     found = diagnose_run(path)
     if not as_json:  # First, so that a path that cannot be written loses nothing.
         report.show_run(console, found)
     if (written := cluster_path(path, found, output)) and found.cluster:
+        check_outputs({}, {"-o": written}, force)  # It may be the default path.
         write_cluster(found.cluster, written)
         say(console, f"Wrote {written}, for --cluster.")
     if as_json:

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from meshfit.cli.options import CLUSTER_HELP, Debug, Json, NetworkGbps, Nproc, print_json
+from meshfit.cli.options import CLUSTER_HELP, Debug, Force, Json, NetworkGbps, Nproc, print_json
 
 
 def _paste(tool: str) -> Any:
@@ -25,6 +25,7 @@ def hardware(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the cluster as a TOML file.")
     ] = None,
+    force: Force = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -34,6 +35,7 @@ def hardware(
     from meshfit.hardware.local import forget_timings
     from meshfit.hardware.pasted.cluster import pasted_cluster
     from meshfit.hardware.source import LOCAL, load_clusters
+    from meshfit.outputs import check_outputs
     from meshfit.report import hardware as report
     from meshfit.report.text import make_console
     from meshfit.runtime import find_prober
@@ -46,6 +48,12 @@ def hardware(
         else:
             report.show_catalogue(make_console())
         return
+    pastes = {
+        f"{flag} {name}": name
+        for flag, names in (("--topo", topo), ("--nccl", nccl))
+        for name in names or ()
+    }
+    check_outputs(pastes, {"-o": output}, force)
     if refresh:
         forget_timings()
     if not (topo or nccl):

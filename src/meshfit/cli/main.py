@@ -12,6 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from meshfit.cli.arguments import ExpandingGroup
 from meshfit.cli.calibrate import calibrate
 from meshfit.cli.check import check
 from meshfit.cli.diagnose import diagnose
@@ -36,7 +37,7 @@ _OTHER_RANKS_WAIT_S = 5
 _INTERRUPTED = 130  # Typer's status after Ctrl-C.
 _CLEAR_LINE_AND_SHOW_CURSOR = "\r\x1b[2K\x1b[?25h"
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(cls=ExpandingGroup, no_args_is_help=True, pretty_exceptions_enable=False)
 plan = typer.Typer(no_args_is_help=True, help="Find the best layout for a job.")
 plan.command("train")(plan_train)
 plan.command("serve")(plan_serve)

@@ -23,13 +23,16 @@ def pin(text: str, metavar: str = "N", values: str = "") -> Any:
     return typer.Option(help=text, metavar=metavar, autocompletion=among(values), **looks)
 
 
-MODEL_HELP = "A Hugging Face id, a folder or a config.json."
+MODEL_HELP = "A Hugging Face id, a folder, a config.json or a PEFT adapter."
 CLUSTER_HELP = "local, 64xh100-sxm, 16xa100+16xh100, 4xp5.48xlarge or a TOML file."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Revision = Annotated[
     str | None,
     typer.Option(help="A branch, tag or commit of a model on the Hub.", show_default="main"),
+]
+Force = Annotated[
+    bool, typer.Option("--force", help="Also replace an output file that meshfit did not write.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
@@ -55,6 +58,9 @@ RunPlan = Annotated[
 ]
 RunModel = Annotated[
     str | None, typer.Option("--model", help="A hub id or a folder.", rich_help_panel=_LOGS)
+]
+RunRevision = Annotated[
+    str | None, typer.Option("--revision", help="That model's, on the Hub.", rich_help_panel=_LOGS)
 ]
 RunDevice = Annotated[
     str | None, typer.Option("--device", help="Such as h100-sxm.", rich_help_panel=_LOGS)

@@ -21,6 +21,7 @@ def plan_serve(
     model: shared.Model,
     ttft_ms: Annotated[float, typer.Option(metavar="N", help="The time to the first token.")],
     tpot_ms: Annotated[float, typer.Option(metavar="N", help="The time per output token.")],
+    revision: shared.Revision = None,
     percentile: Annotated[
         float, typer.Option(metavar="N", help="The percentile at which both must hold.")
     ] = 99,
@@ -53,6 +54,7 @@ def plan_serve(
         Path | None, typer.Option("--output", "-o", help="Write the cheapest plan to this file.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write a report as one HTML file.")] = None,
+    force: shared.Force = False,
     tp: Annotated[int | None, pin("Tensor-parallel width.")] = None,
     pp: Annotated[int | None, pin("Pipeline stages.")] = None,
     ep: Annotated[int | None, pin("Expert-parallel width.")] = None,

@@ -24,6 +24,7 @@ def plan_train(
     model: shared.Model,
     seq_len: Annotated[int, typer.Option(metavar="N", help="Tokens in a sample.")],
     global_batch: Annotated[int, typer.Option(metavar="N", help="Samples in a step.")],
+    revision: shared.Revision = None,
     cluster: Annotated[str, typer.Option(help=shared.CLUSTER_HELP)] = "local",
     nproc: shared.Nproc = None,
     network_gbps: shared.NetworkGbps = None,
@@ -62,6 +63,7 @@ def plan_train(
         Path | None, typer.Option("--output", "-o", help="Write the best plan to this file.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write a report as one HTML file.")] = None,
+    force: shared.Force = False,
     tokens: Annotated[str | None, _job("Tokens to train on, such as 300B.", "N")] = None,
     mtbf_hours: Annotated[
         float | None, _job("One device's time between failures.", "N", "50000")

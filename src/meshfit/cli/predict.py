@@ -7,6 +7,7 @@ def predict(
     profile: Profile = None,
     plan: options.RunPlan = None,
     model: options.RunModel = None,
+    revision: options.RunRevision = None,
     device: options.RunDevice = None,
     settings: options.RunSettings = None,
     as_json: Json = False,
@@ -18,7 +19,7 @@ def predict(
     from meshfit.report.forecasts import predictions_json, show_predictions
     from meshfit.report.text import make_console
 
-    found = predict_runs(runs, profile, Given.of(plan, model, device, settings or ()))
+    found = predict_runs(runs, profile, Given.of(plan, model, device, settings or (), revision))
     if as_json:
         print_json(predictions_json(found))
     else:

@@ -25,6 +25,7 @@ def replay(
         Path | None, typer.Option("--output", "-o", help="Keep it, for `meshfit calibrate`.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page.")] = None,
+    force: options.Force = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
     **traffic: Any,

@@ -22,6 +22,10 @@ def serve(
         str | None,
         typer.Option(metavar="PATH", help="The weights: a folder, a hub id or a GGUF file."),
     ] = None,
+    revision: Annotated[
+        str | None,
+        typer.Option(help="Their branch, tag or commit on the Hub.", show_default="the plan's"),
+    ] = None,
     host: Annotated[
         str | None, typer.Option(help="Where clients connect.", show_default="127.0.0.1")
     ] = None,
@@ -33,7 +37,7 @@ def serve(
         float, typer.Option(metavar="S", min=0, help="For the replicas to become healthy.")
     ] = 3600,
     logs: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For the engines' output.")
+        Path | None, typer.Option(metavar="DIR", help="Append the engines' output to files here.")
     ] = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -47,7 +51,8 @@ def serve(
     from meshfit.serving.plan_file import load_serving_plan
     from meshfit.units import plural
 
-    launch = prepare(load_serving_plan(plan), str(plan), engine, model, host, port, arguments or ())
+    planned = load_serving_plan(plan)
+    launch = prepare(planned, str(plan), engine, model, host, port, arguments or (), revision)
     folder = logs or cache_dir() / "logs" / f"port-{launch.replicas[0].port}"
     starting = f"Starting {plural(len(launch.replicas), 'replica')} of {launch.engine}"
     for note in (*launch.notes, f"{starting}, with the output in {folder}."):
@@ -61,4 +66,4 @@ def serve(
         sys.stdout.flush()
 
     waves = [launch.replicas, [launch.router] if launch.router and router else []]
-    Supervisor(folder, timeout).run(waves, ready)
+    Supervisor(folder, timeout, appends=logs is not None).run(waves, ready)

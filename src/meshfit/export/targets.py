@@ -1,6 +1,6 @@
 """From a plan file and a target's name to the exported file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from meshfit.export.exported import Exported
 from meshfit.export.serving import deploy, script
 from meshfit.export.shell import one_line
 from meshfit.files import read_json, write_text
+from meshfit.model.architecture import Architecture
+from meshfit.outputs import check_outputs
 from meshfit.serving.engine import TRTLLM, engine_name
 from meshfit.serving.plan_file import load_serving_plan
 from meshfit.training.engine import MESHFIT
@@ -55,10 +57,12 @@ def export_file(
     out: str | None = None,
     host: str | None = None,
     port: int | None = None,
+    force: bool = False,
 ) -> Exported:
     target = _target(to)
     if output is not None and output.resolve() == path.resolve():
         raise MeshfitError(f"-o {output} would replace the plan. Choose another path.")
+    check_outputs({}, {"-o": output}, force)
     _check_kind(path, target)
     if target in deploy.ENGINES:
         _refuse_paths(target, data, out)
@@ -81,9 +85,24 @@ def export_plan(
 ) -> Exported:
     """`source` is the plan's file, which messages and scripts name."""
     if target in _LAUNCHERS:
-        return _LAUNCHERS[target](plan, _training_command(plan, source, data, out))
-    _refuse_paths(target, data, out)
-    return _ENGINES[target].export(plan, source)
+        exported = _LAUNCHERS[target](plan, _training_command(plan, source, data, out))
+        if plan.engine == MESHFIT:
+            return exported
+    else:
+        _refuse_paths(target, data, out)
+        exported = _ENGINES[target].export(plan, source)
+    return exported._replace(notes=(*exported.notes, *_weights_to_load(plan.model)))
+
+
+def _weights_to_load(model: Architecture) -> Iterator[str]:
+    """Other training engines get only the dimensions, so their user must load the right weights."""
+    if model.revision:
+        yield f"Load the weights and the tokenizer of {one_line(model.source)}, that revision."
+    if model.adapter:
+        yield (
+            f"{one_line(model.name)} is an adapter, and this describes its base. To start from the "
+            "adapter, merge it with `meshfit export --to hf --merge`, and load the result."
+        )
 
 
 def _training_command(plan: Plan, source: str, data: str | None, out: str | None) -> Command:

@@ -45,7 +45,7 @@ def load_clusters(
 
 def describe(name: str) -> Description:
     """Of a file or a shorthand."""
-    return describe_file(Path(name).expanduser()) if is_file(name) else describe_shorthand(name)
+    return describe_file(Path(name)) if is_file(name) else describe_shorthand(name)
 
 
 def resized(
@@ -69,5 +69,5 @@ def resized(
 
 
 def is_file(name: str) -> bool:
-    path = Path(name).expanduser()
+    path = Path(name)
     return (exists(path) and path.is_file()) or path.suffix.lower() == ".toml" or "/" in name

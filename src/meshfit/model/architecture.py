@@ -206,6 +206,11 @@ class Architecture(Value):
         pattern = tuple(kinds.index(block) for block in blocks)
         return cls.model_validate({"kinds": kinds, "pattern": pattern, **fields})
 
+    @property
+    def source(self) -> str:
+        """The name with any revision, as the commands take it: `owner/name@revision`."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
     def has_dimensions_of(self, other: "Architecture") -> bool:
         """Whether the two differ only in where their weights come from and how they are stored."""
         origin = {"name", "revision", "adapter", "quantisation"}

@@ -75,7 +75,7 @@ def find_adapter(model: str) -> Adapter | None:
     is_whole = (
         _is_local(model) and exists(folder / _CONFIG) and any(folder.glob("model*.safetensors"))
     )
-    return read_adapter(config, str(folder / _CONFIG) if is_whole else None)
+    return Adapter(base=str(folder / _CONFIG)) if is_whole else read_adapter(config)
 
 
 def adapter_folder(model: str, patterns: Sequence[str] = _ADAPTER_FILES) -> Path | None:

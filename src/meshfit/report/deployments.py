@@ -38,6 +38,7 @@ def study_json(study: ServingStudy) -> dict[str, Any]:
     best = study.offers[0].plan
     return {
         "model": best.service.model.name,
+        "revision": best.service.model.revision,
         "engine": best.service.engine,
         "target": study.target.model_dump(),
         "assumptions": [*study.trace.notes, *best.cluster.assumptions],
@@ -117,13 +118,18 @@ def _warnings(study: ServingStudy) -> list[str]:
             "Some of the less likely plans were not tried. --exhaustive tries them, and --devices "
             "or a pin narrows the search."
         )
+    if (model := study.offers[0].plan.service.model).adapter:
+        found.append(
+            f"{model.name} is an adapter on {model.adapter.base}, and the figures are for the two "
+            "merged. To serve it, merge them with `meshfit export --to hf --merge`."
+        )
     return found
 
 
 def show_study(console: Console, study: ServingStudy) -> None:
     plan, trace, target = study.offers[0].plan, study.trace, study.target
     service, content = plan.service, study_json(study)
-    say(console, f"{service.model.name} with {service.engine}", "bold")
+    say(console, f"{service.model.source} with {service.engine}", "bold")
     say(
         console,
         f"{describe_trace(trace)}. The target at "

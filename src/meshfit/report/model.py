@@ -24,6 +24,8 @@ _TRAINING_BYTES = 16  # fp32 weights, gradients and two moments.
 def model_json(model: Architecture) -> dict[str, Any]:
     return {
         "name": model.name,
+        "revision": model.revision,
+        "base_model": model.adapter.base if model.adapter else None,
         "parameters": model.parameters,
         "active_parameters": model.active_parameters,
         "kv_bytes_per_token": model.kv_bytes(1),
@@ -55,6 +57,10 @@ def show_model(console: Console, model: Architecture) -> None:
     if stored := model.quantisation:
         bits = f", {stored.bits} bits" if stored.bits else ""
         rows.append(("Quantised with", f"{stored.method}{bits}; the sizes above are unquantised"))
+    if model.adapter:
+        rows.insert(0, ("An adapter on", f"{model.adapter.base}; the sizes are that model's"))
+    if model.revision:
+        rows.insert(0, ("Revision", model.revision))
     say(console, model.name, "bold")
     facts = table(["", ""], rows, left=2)
     facts.show_header = False

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from meshfit.calibration.rows import Columns, Logged, Run, plain_cell
 from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.model.source import at_revision
 from meshfit.table import column_name
 
 _ASKED = {"model": "--model", "device": "--device"}
@@ -22,7 +23,11 @@ class Given(NamedTuple):
         model: str | None = None,
         device: str | None = None,
         settings: Sequence[str] = (),
+        revision: str | None = None,
     ) -> Self:
+        if revision is not None and not model:
+            raise MeshfitError("--revision is that of --model. Add --model, or drop it.")
+        model = model and at_revision(model, revision)
         cells = {name: cell for name, cell in (("model", model), ("device", device)) if cell}
         for setting in settings:
             name, _, cell = setting.partition("=")

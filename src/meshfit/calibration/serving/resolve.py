@@ -153,7 +153,7 @@ def _load(row: Settings, replicas: int) -> Load:
 def _trace(run: ServingRun, load: Load, replicas: int) -> Trace | None:
     if run.settings.trace is None:
         return poisson_trace(load) if load.kind == "open" else None
-    whole = load_traffic(run.folder / run.settings.trace.replace("\\", "/"))
+    whole = load_traffic(run.path_of(run.settings.trace))
     return whole.take(range(0, len(whole), replicas))
 
 

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from meshfit.errors import MeshfitError
 from meshfit.export.serving.process import Variable
-from meshfit.export.shell import operand
+from meshfit.export.shell import operand, quote
+from meshfit.files import expanded
 from meshfit.model.architecture import Architecture
 from meshfit.serving.formats import stored_weights
 from meshfit.serving.plan import Service, ServingPlan
@@ -19,7 +21,7 @@ def own_path(model: Architecture) -> str | None:
     if path.suffix == ".json" and path.name != "config.json":
         return None
     name = str(path.parent) if path.suffix == ".json" else model.name
-    return operand(str(Path(name).expanduser()) if name.startswith("~/") else name)
+    return operand(expanded(name))
 
 
 def served_name(model: Architecture) -> str:
@@ -34,7 +36,20 @@ def checkpoint(service: Service, weights: str) -> str | Variable:
     if is_own and (path := own_path(model)):
         return path
     kind = f"{weights} weights{_MAKERS.get(weights, '')}"
-    return Variable("CHECKPOINT", f"a hub id or a folder that holds {model.name} with {kind}")
+    return Variable("CHECKPOINT", f"a hub id or a folder that holds {model.source} with {kind}")
+
+
+def revision(service: Service, weights: str | Variable) -> str | None:
+    """Returns the plan's revision, unless `weights` is another checkpoint that the user names."""
+    return None if isinstance(weights, Variable) else service.model.revision
+
+
+def adapter_refusal(adapter: str, then: str) -> MeshfitError:
+    """Engines go on serving the base beside an adapter, and skip the parts that they lack."""
+    return MeshfitError(
+        f"{adapter} is an adapter, and meshfit serves whole models. Merge it into its base with "
+        f"`meshfit export {quote(operand(adapter))} --to hf --merge -o FOLDER`, then {then}."
+    )
 
 
 def draft(service: Service) -> str | Variable:

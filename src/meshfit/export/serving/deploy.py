@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from meshfit.errors import MeshfitError, NoFitError
-from meshfit.export.serving import llama_cpp, router, sglang, vllm
+from meshfit.export.serving import checkpoint, llama_cpp, router, sglang, vllm
 from meshfit.export.serving.process import LOOPBACK, Deployment
 from meshfit.export.serving.seats import Seating, seat
 from meshfit.serving.engine import LLAMA_CPP, SGLANG, VLLM, find_engine
@@ -27,6 +27,10 @@ def deploy(
         raise MeshfitError(f"--host {host!r} is not an address. Give one such as 0.0.0.0.")
     if port < 1:
         raise MeshfitError(f"--port {port} is not a port. Give one from 1 up, such as {PORT}.")
+    speculation = plan.service.speculation
+    for model in (plan.service.model, speculation.draft if speculation else None):
+        if model and model.adapter:
+            raise checkpoint.adapter_refusal(model.source, "plan again with that folder")
     planned, plan = plan, _for_engine(plan, engine, source)
     refusal = f"{source} cannot start on {SUPPORT[engine].title}."
     again = f" Plan again with --engine {engine}." * (planned.service.engine != engine)

@@ -1,5 +1,6 @@
 """A plan's processes as this machine can start them: its engine, weights, devices and ports."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -10,11 +11,12 @@ from typing import NamedTuple
 
 from meshfit.errors import MeshfitError, RunError
 from meshfit.export.serving import deploy, router
-from meshfit.export.serving.checkpoint import own_path
+from meshfit.export.serving.checkpoint import adapter_refusal, own_path
 from meshfit.export.serving.process import Deployment, Process, resolve
 from meshfit.export.serving.seats import VISIBLE
 from meshfit.export.shell import operand, quote
-from meshfit.files import exists
+from meshfit.files import exists, expanded
+from meshfit.model.source import at_revision, find_adapter, split_revision
 from meshfit.serving.engine import LLAMA_CPP, SGLANG, VLLM, find_engine
 from meshfit.serving.plan import ServingPlan
 from meshfit.serving.support import SUPPORT
@@ -77,12 +79,23 @@ def prepare(
     host: str | None = None,
     port: int | None = None,
     arguments: Sequence[str] = (),
+    revision: str | None = None,
 ) -> Launch:
-    """`model` replaces the plan's weights, and `arguments` go to every replica."""
+    """`model` and `revision` replace the plan's weights, and `arguments` go to every replica."""
     name, notes = _installed_engine(plan, engine)
-    if model and name != LLAMA_CPP:
-        service = plan.service
-        plan = plan.replace(service=service.replace(model=service.model.replace(name=model)))
+    if model or revision is not None:
+        weights, revision = _whole_model(model or plan.service.model.name, revision)
+        if revision and name == LLAMA_CPP:
+            raise MeshfitError("llama.cpp serves a GGUF file, which has no --revision. Drop it.")
+        model, service = model and weights, plan.service
+        # The flag goes with the arguments, since it also applies to a $CHECKPOINT.
+        arguments = [*(("--revision", revision) if revision else ()), *arguments]
+        served = service.model.replace(
+            name=service.model.name if name == LLAMA_CPP else weights,
+            revision=None,
+            adapter=None if model else service.model.adapter,
+        )
+        plan = plan.replace(service=service.replace(model=served))
     try:
         deployment = deploy.deploy(plan, name, source, host, port)
         values = _values(plan, deployment, model)
@@ -132,6 +145,16 @@ def check_startable(command: Command) -> None:
         ) from error
 
 
+def _whole_model(model: str, revision: str | None) -> tuple[str, str | None]:
+    """Returns the name and the revision of the weights to serve, which must be no adapter's."""
+    source, adapter = at_revision(model, revision), None
+    with contextlib.suppress(MeshfitError):  # The engine has sources of weights that we lack.
+        adapter = find_adapter(source)
+    if adapter:
+        raise adapter_refusal(source, "give that folder as --model")
+    return split_revision(source)
+
+
 def _installed_engine(plan: ServingPlan, asked: str | None) -> tuple[str, list[str]]:
     """The one that was asked for; or else the plan's, or failing that, any."""
     wanted = find_engine(asked).name if asked else plan.service.engine
@@ -149,7 +172,7 @@ def _installed_engine(plan: ServingPlan, asked: str | None) -> tuple[str, list[s
 
 
 def _values(plan: ServingPlan, deployment: Deployment, model: str | None) -> dict[str, str]:
-    given = operand(os.path.expanduser(model)) if model else None  # noqa: PTH111
+    given = operand(expanded(model)) if model else None
     values = dict(os.environ) | (dict.fromkeys(("GGUF", "CHECKPOINT"), given) if given else {})
     needed = {each.name: each for each in deployment.variables}
     if "GGUF" in needed:

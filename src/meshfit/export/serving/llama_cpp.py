@@ -29,7 +29,7 @@ def process(plan: ServingPlan, seat: Seat) -> Process:
     slots, cache = _slots(seat.replica), _CACHES.get(service.kv_cache, service.kv_cache)
     kind = service.weights.upper()
     settings = {
-        "--model": Variable("GGUF", f"the path of the {kind} GGUF file of {service.model.name}"),
+        "--model": Variable("GGUF", f"the path of the {kind} GGUF file of {service.model.source}"),
         "--alias": checkpoint.served_name(service.model),
         "--host": seat.host,
         "--port": seat.port,
@@ -123,7 +123,9 @@ def _speculation(plan: ServingPlan, seat: Seat) -> list[Word]:
     if (speculation := plan.service.speculation) is None:
         return []
     draft, kind = speculation.draft, plan.service.weights.upper()
-    file = Variable("DRAFT", f"the path of the {kind} GGUF file of {draft.name}") if draft else None
+    file = (
+        Variable("DRAFT", f"the path of the {kind} GGUF file of {draft.source}") if draft else None
+    )
     return flags(
         {
             "--spec-type": "draft-simple" if draft else "draft-mtp",

@@ -70,8 +70,9 @@ done
 def export(plan: ServingPlan, target: str, deployment: Deployment) -> Exported:
     lines = [
         SHEBANG,
-        f"# From meshfit: {one_line(plan.service.model.name)} on {plural(plan.devices, 'device')} "
-        f"in {plural(len(deployment.nodes), 'node')}. Arguments go to every replica.",
+        f"# From meshfit: {one_line(plan.service.model.source)} on "
+        f"{plural(plan.devices, 'device')} in {plural(len(deployment.nodes), 'node')}. "
+        "Arguments go to every replica.",
         STRICT,
         _SUPERVISOR,
         *_inputs(deployment),

@@ -29,6 +29,7 @@ def process(plan: ServingPlan, seat: Seat) -> Process:
     chunk_tokens = max(1, setup.batch_tokens // _LARGEST_PAGE) * _LARGEST_PAGE
     settings = {
         "--model-path": weights,
+        "--revision": checkpoint.revision(service, weights),
         "--served-model-name": name if name != weights else None,
         "--host": seat.host,
         "--port": seat.port,
@@ -94,6 +95,9 @@ def _speculation(plan: ServingPlan) -> list[Word]:
         {
             "--speculative-algorithm": method,
             "--speculative-draft-model-path": checkpoint.draft(plan.service),
+            "--speculative-draft-model-revision": speculation.draft.revision
+            if speculation.draft
+            else None,
             "--speculative-num-steps": speculation.tokens,
             "--speculative-eagle-topk": 1,  # A chain, as priced, and not a tree.
             "--speculative-num-draft-tokens": speculation.tokens + 1,

@@ -28,11 +28,13 @@ class _Child(NamedTuple):
     command: Command
     process: subprocess.Popen[bytes]
     log: Path
+    log_start: int  # The first byte of the log that is its own.
 
 
 class Supervisor:
-    def __init__(self, logs: Path, timeout_s: float) -> None:
-        self._logs, self._timeout_s = logs, timeout_s
+    def __init__(self, logs: Path, timeout_s: float, appends: bool = False) -> None:
+        """With `appends`, the files in `logs` keep their content, which may not be ours."""
+        self._logs, self._timeout_s, self._appends = logs, timeout_s, appends
         self._children: list[_Child] = []
         self._signals = 0
 
@@ -60,10 +62,10 @@ class Supervisor:
         log = self._logs / f"{command.name}.log"
         try:
             self._logs.mkdir(parents=True, exist_ok=True)
-            file = log.open("wb")
+            file = log.open("ab" if self._appends else "wb")
         except OSError as error:
             raise MeshfitError(f"Cannot write {log}: {error.strerror}. Give --logs.") from error
-        program = find_program(command.argv[0])
+        program, log_start = find_program(command.argv[0]), file.tell()
         try:
             with file:
                 process = subprocess.Popen(
@@ -78,7 +80,7 @@ class Supervisor:
                 )
         except OSError as error:
             raise RunError(f"Cannot run {program}: {error.strerror}. Install it again.") from error
-        self._children.append(_Child(command, process, log))
+        self._children.append(_Child(command, process, log, log_start))
 
     def _wait_until_healthy(self, commands: Sequence[Command]) -> None:
         deadline_s = time.monotonic() + self._timeout_s
@@ -91,16 +93,16 @@ class Supervisor:
                 raise RunError(
                     f"{some([each.name for each in commands])} did not become healthy in "
                     f"{self._timeout_s:g} s, so all are stopped. --timeout allows longer. "
-                    f"{_last_words(late.log)}"
+                    f"{_last_words(late)}"
                 )
 
     def _watch(self) -> None:
         time.sleep(_POLL_S)
-        for command, process, log in self._children:
-            if (status := process.poll()) is not None and not self._signals:
+        for child in self._children:
+            if (status := child.process.poll()) is not None and not self._signals:
                 how = f"by signal {-status}" if status < 0 else f"with status {status}"
                 rest = ", so the rest are stopped" * (len(self._children) > 1)
-                raise RunError(f"{command.name} ended {how}{rest}. {_last_words(log)}")
+                raise RunError(f"{child.command.name} ended {how}{rest}. {_last_words(child)}")
 
     def _stop(self) -> None:
         """A further signal cuts the wait short."""
@@ -137,9 +139,10 @@ def _is_healthy(command: Command) -> bool:
     return False
 
 
-def _last_words(log: Path) -> str:
+def _last_words(child: _Child) -> str:
+    log = child.log
     with contextlib.suppress(OSError), log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _LAST_BYTES))
+        file.seek(max(child.log_start, log.stat().st_size - _LAST_BYTES))
         if lines := file.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]:
             return "\n  ".join([f"{log} ends with:", *map(one_line, lines)])
-    return f"{log} is empty."
+    return f"It wrote nothing to {log}."

@@ -29,6 +29,7 @@ def process(plan: ServingPlan, seat: Seat) -> Process:
     weights = checkpoint.checkpoint(service, "bf16" if on_load else service.weights)
     name = checkpoint.served_name(service.model)
     settings = {
+        "--revision": checkpoint.revision(service, weights),  # Its tokenizer follows.
         "--served-model-name": name if name != weights else None,
         "--host": seat.host,
         "--port": seat.port,
@@ -128,11 +129,13 @@ def _speculation(plan: ServingPlan) -> list[Word]:
     if (speculation := plan.service.speculation) is None:
         return []
     method = "draft_model" if speculation.draft else checkpoint.draft_method("eagle3", "mtp")
+    revision = speculation.draft and speculation.draft.revision
     return flags(
         {
             "--spec-method": method,
             "--spec-model": checkpoint.draft(plan.service),
             "--spec-tokens": speculation.tokens,
+            "--speculative-config": json.dumps({"revision": revision}) if revision else None,
         }
     )
 

@@ -22,7 +22,7 @@ class Paste(NamedTuple):
 
 def read_paste(name: str) -> Paste:
     if name != STDIN:
-        return _read(Path(name).expanduser(), name)
+        return _read(Path(name), name)
     with tempfile.TemporaryDirectory(prefix="meshfit-") as scratch:
         (copy := Path(scratch) / "input").write_bytes(sys.stdin.buffer.read(_MOST_BYTES + 1))
         return _read(copy, "standard input")
