@@ -180,7 +180,7 @@ def check_megatron_layout(plan, args, run):
                 assert get_num_layers_to_build(config, chunk, rank) == stop - start
             count = {"uniform": stop - start, "block": config.recompute_num_layers, None: 0}
             redone |= set(range(start + 1, stop + 1)[: count[config.recompute_method]])
-        assert redone == stage.recomputed_units
+        assert redone == plan.recomputed_units(stage)
 
 
 def marked(pattern, layer):

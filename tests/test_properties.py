@@ -102,7 +102,7 @@ def test_every_layer_and_every_byte_of_state_is_placed(seed):
     layers = (range(*chunk) for stage in plan.stages for chunk in stage.chunks)
     assert sorted(itertools.chain(*layers)) == list(range(plan.model.layers))
     for stage in plan.stages:
-        assert len(stage.recomputed_units & set(plan.units(stage))) == stage.recomputed_layers
+        assert len(plan.recomputed_units(stage) & set(plan.units(stage))) == stage.recomputed_layers
     ranks = zip(plan.stages, predict(plan).stage_memory, strict=True)
     state = sum(len(stage.ranks) * sum(rank.memory[:3]) for stage, rank in ranks)
     assert state >= 16 * plan.model.parameters * (1 - 1e-9)

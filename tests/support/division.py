@@ -133,8 +133,11 @@ def _priced_flops(prediction, stage):
     for kind, count, redone in itertools.chain(
         *setting.contents(stage.chunks, stage.recomputed_layers)
     ):
-        matmuls = list(works[kind].matmuls) * (3 * count + redone)
-        matmuls += redone_matmuls(works[kind]) * (count - redone) * stage.selective
+        passes = 3 if setting.trains_head or kind >= 0 else 2
+        matmuls = list(works[kind].matmuls) * count
+        if not works[kind].skips_backward:
+            matmuls += list(works[kind].matmuls) * ((passes - 1) * count + redone)
+            matmuls += redone_matmuls(works[kind]) * (count - redone) * stage.selective
         crowd = crowd_of(setting, split, works[kind], tokens, stage.ranks)
         crowding = crowd.load if setting.job.hot_expert_share else 1
         total += sum(2 * m.uses * m.inputs * m.outputs * crowding**m.routed for m in matmuls)

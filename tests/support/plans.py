@@ -43,6 +43,7 @@ def make_plan(
     global_batch=16,
     micro_batch=1,
     precision="bf16",
+    method=None,
     **fields,
 ):
     """`layers` gives each chunk's count, in order. `fields` are the plan's or every stage's."""
@@ -57,7 +58,7 @@ def make_plan(
     ]
     cluster = cluster or f"{width * count}xh100-sxm"
     return Plan(
-        job=Job(seq_len=seq_len, global_batch=global_batch, precision=precision),
+        job=Job(seq_len=seq_len, global_batch=global_batch, precision=precision, **method or {}),
         micro_batch=micro_batch,
         stages=stages,
         model=model,

@@ -10,6 +10,16 @@ def load(folder):
     ).eval()
 
 
+def freeze_layers(model, count):
+    """Freezes the embeddings, with any head that is tied to them, and the first layers."""
+    body = model.base_model
+    layers = body.h if hasattr(body, "h") else body.layers
+    embeddings = (each for each in body.children() if isinstance(each, torch.nn.Embedding))
+    for module in (*embeddings, *layers[:count]):
+        module.requires_grad_(False)
+    return model
+
+
 def mean_loss(model, rows):
     """The mean over all the rows' labelled tokens."""
     total, labelled = 0.0, 0

@@ -12,9 +12,12 @@ from meshfit.report.text import count, figure, say, table
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT
 from meshfit.training.job import Job
+from meshfit.training.layout import Split
 from meshfit.training.plan import Plan
-from meshfit.training.price.outlook import Budget, outlook
+from meshfit.training.price.outlook import Budget, outlook, trained_parameters
 from meshfit.training.price.prediction import Prediction
+from meshfit.training.price.setting import Setting
+from meshfit.training.price.work import unknown_targets
 from meshfit.training.search.scaling import PAYING_SPEEDUP, Scaling
 from meshfit.training.study import Study
 from meshfit.units import GIB, plural
@@ -30,6 +33,7 @@ def study_json(study: Study) -> dict[str, Any]:
         "engine": best.plan.engine,
         "options": list(best.plan.options),
         "job": best.plan.job.model_dump(exclude={"lengths"}),
+        "trained_parameters": trained_parameters(best.setting),
         "assumptions": assumptions(best),
         "proven": study.proven,
         "reasons": offloading.reasons(study.ranked),
@@ -70,6 +74,11 @@ def _point_json(best: Prediction, budget: Budget | None) -> dict[str, Any]:
 def assumptions(prediction: Prediction) -> list[str]:
     notes, setting = list(prediction.plan.cluster.assumptions), prediction.setting
     notes += offloading.assumptions(prediction)
+    if unknown := unknown_targets(setting.works(Split()), setting.job.lora_targets):
+        notes.append(
+            f"The planner knows no module {' or '.join(unknown)} in this model, so it prices "
+            "adapters on every matrix. `meshfit train` checks the names."
+        )
     if unmeasured := prediction.unmeasured:
         borrowed = setting.fitted_engine != setting.engine.name
         notes.append(
@@ -124,8 +133,24 @@ def details(plan: Plan) -> list[str]:
         notes.append("Layers that are not redone whole recompute selectively.")
     notes += filter(None, [placement.pool_sentence(plan)])
     notes += offloading.sentences(plan)
+    notes += _trained_sentences(plan)
     if plan.options:
         notes.append(f"Options: {', '.join(plan.options)}.")
+    return notes
+
+
+def _trained_sentences(plan: Plan) -> list[str]:
+    job, notes = plan.job, []
+    if job.lora_targets:
+        notes.append(f"The adapters are on {', '.join(job.lora_targets)}.")
+    if job.freeze_layers:
+        tied = ", the head that is tied to it" * plan.model.tied_head
+        notes.append(
+            f"The embedding{tied} and the first {job.freeze_layers} of the {plan.model.layers} "
+            "layers are frozen."
+        )
+    if job.lora or job.freeze_layers:
+        notes.append(f"{count(trained_parameters(Setting.of(plan)))} parameters are trained.")
     return notes
 
 
@@ -251,7 +276,7 @@ def scaling_sentence(scaling: Scaling) -> str:
 
 
 def _recomputed(plan: Plan) -> int:
-    return sum(stage.recomputed_layers for stage in plan.stages)
+    return sum(len(plan.recomputed_units(stage)) for stage in plan.stages)
 
 
 def _span(plan: Plan, field: str) -> int | str:

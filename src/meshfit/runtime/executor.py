@@ -63,11 +63,13 @@ class Executor:
     def __init__(self, plan: Plan, mesh: Mesh, model: RankModel, store: StateStore) -> None:
         self._model, self._store, self._head, self._mesh = model, store, plan.head, mesh
         self._neighbours = Neighbours(plan, mesh, model.tensor, model.dtype)
-        self._recomputed, self._selective = mesh.stage.recomputed_units, mesh.stage.selective
+        self._recomputed, self._selective = plan.recomputed_units(mesh.stage), mesh.stage.selective
         self._drifts, self._compiles = plan.drifts(mesh.stage), plan.compiled
         self._puts_off = TRAITS[plan.schedule].defers_weights
         model.matmuls.defers = self._puts_off
-        self._lowest = [plan.chunk_units(chunk)[0] for chunk in mesh.stage.chunks]
+        self._first_trained = plan.first_trained_unit
+        # The units with which the stage's backward turns end.
+        self._lowest = [units[0] for units in map(plan.trained_units, mesh.stage.chunks) if units]
         vocab = ceil_div(plan.model.vocab, mesh.stage.tp)
         self._chunk_tokens = loss_chunk_tokens(setting := Setting.of(plan), vocab)
         self._stash: Stash | None = None
@@ -94,6 +96,7 @@ class Executor:
         flows = [batch and _Flow(batch, number) for number, batch in enumerate(batches)]
         backwards = [(op.micro_batch, op.unit) for op in table if op.do is Do.BACKWARD]
         following = dict(itertools.pairwise(backwards))
+        last_passes = {op.micro_batch: op for op in table if op.do in (Do.FORWARD, Do.BACKWARD)}
         for op in table:
             flow, states = flows[op.micro_batch], self._store.units.get(op.unit, ())
             match op.do:
@@ -116,8 +119,11 @@ class Executor:
                     for state in self._store.read_by(op.unit):
                         state.wait_for_weights()
                     if flow:
-                        with torch.set_grad_enabled(scale is not None):
-                            self._compute(op, flow, scale, losses[op.micro_batch])
+                        own_scale = scale if op.unit >= self._first_trained else None
+                        with torch.set_grad_enabled(own_scale is not None):
+                            self._compute(op, flow, own_scale, losses[op.micro_batch])
+                        if op is last_passes[op.micro_batch]:
+                            flow.calls = []
                 case Do.WEIGHTS if flow:
                     self._add_what_was_put_off(flow.put_off.pop(op.unit, []))
                 case Do.EXPECT if flow:
@@ -163,8 +169,8 @@ class Executor:
                 flow.saved[EMBEDDING] = _Saved(None, hollow(output) if self._stash else output)
         else:
             self._forward(flow, op.unit, training)
-        if op.unit == self._lowest[0] and op.backward:
-            flow.calls = []
+        if op.unit == self._first_trained and op.backward:
+            flow.carried = None  # Nothing below it needs a gradient.
 
     def _forward(self, flow: _Flow, unit: int, training: bool) -> None:
         flow.calls = flow.calls or self._model.embed(flow.batch)[1]

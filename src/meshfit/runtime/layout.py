@@ -36,7 +36,7 @@ from meshfit.training.search.best import find_best
 from meshfit.training.search.frugal import frugal
 from meshfit.training.search.pin_checks import check_hot_share, check_method, check_pins_suit
 from meshfit.training.search.space import Space
-from meshfit.values import Precision
+from meshfit.values import Precision, as_flag
 
 _SEQ_LEN, _GLOBAL_BATCH = 1024, 8
 
@@ -236,10 +236,10 @@ class Layout:
         for stage in plan.stages:
             for name, value in _as_flags(plan, stage, isinstance(asked["recompute"], str)).items():
                 if asked.get(name) not in (None, value):
-                    flag = request.pins.flags.get(name, f"--{name.replace('_', '-')} {asked[name]}")
+                    typed = f"{as_flag([name])} {_shown(asked[name])}"
                     raise MeshfitError(
-                        f"{flag} contradicts {source}, which has {value}. Drop the flag, or plan "
-                        "again."
+                        f"{request.pins.flags.get(name, typed)} contradicts {source}, which has "
+                        f"{_shown(value)}. Drop the flag, or plan again."
                     )
         return plan
 
@@ -252,6 +252,11 @@ def stated_hosts(request: LayoutRequest) -> list[str | None]:
         if request.cluster and not is_local(request.cluster):
             return load_clusters(request.cluster, lambda: None)[0].hosts
     return []
+
+
+def _shown(value: object) -> str:
+    """Only `--lora-targets` can be an empty list."""
+    return (",".join(map(str, value)) or "all-linear") if isinstance(value, tuple) else str(value)
 
 
 def _counts(pins: Pins) -> str:

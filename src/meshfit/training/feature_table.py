@@ -128,6 +128,7 @@ FEATURES = (
     ),
     *(_lacked(*row) for row in LACKED),
     Feature("adapters", "lora", "", lambda _, s: bool(s.job.lora)),
+    Feature("frozen layers", "freeze_layers", "", lambda _, s: s.job.freeze_layers > 0),
     Feature("forward-only tuning", "optimizer", "", lambda _, s: s.job.forward_only),
     Feature(
         "forward-only tuning of anything but whole replicas",

@@ -47,7 +47,7 @@ _PLAN_FEATURES = (
         priced=False,
     ),
     _PlanFeature(
-        "offloading or adapters for this model",
+        "offloading, adapters or frozen layers for this model",
         lambda p: "units" in p.model.lacks and (p.offloads or not p.job.trains_all),
     ),
     _PlanFeature(

@@ -117,9 +117,14 @@ class Method(Value):
         return self.optimizer == "zeroth-order"
 
     @property
+    def full_tuning(self) -> bool:
+        """Whether the model's own weights have gradients and moments, unless they are frozen."""
+        return not (self.lora or self.forward_only)
+
+    @property
     def trains_all(self) -> bool:
         """Whether every weight has a gradient and moments."""
-        return not (self.lora or self.forward_only)
+        return self.full_tuning and not self.freeze_layers
 
     @property
     def method(self) -> dict[str, object]:

@@ -68,8 +68,8 @@ class Stage(Value):
     # How many of the dp x cp ranks share one copy of the state. None means all of them.
     shard_width: Count | None = None
     # So many layers keep only their input, and run again in the backward pass. They are the
-    # first of each chunk, unless `recomputed` names them. With `selective`, the others redo only
-    # their cheap operators.
+    # first trained ones of each chunk, unless `recomputed` names them. With `selective`, the others
+    # redo only their cheap operators.
     recomputed_layers: Index = 0
     recomputed: tuple[Index, ...] | None = None
     selective: bool = False
@@ -129,10 +129,6 @@ class Stage(Value):
         return self.recomputed or self.recomputed_layers
 
     @property
-    def recomputed_units(self) -> frozenset[int]:
-        return frozenset(layer + 1 for layer in redone_layers(self.chunks, self.redone))
-
-    @property
     def in_step(self) -> bool:
         """Whether its replicas share weights or tokens, and so wait for each other, every turn."""
         trades = bool(self.cp * self.tp % (self.ep * self.expert_tp))
@@ -166,10 +162,12 @@ class Stage(Value):
         )
 
 
-def redone_layers(chunks: Sequence[Chunk], redone: Redone) -> Sequence[int]:
+def redone_layers(chunks: Sequence[Chunk], redone: Redone, frozen: int) -> Sequence[int]:
+    """Returns the recomputed layers. The first `frozen` have no backward pass, so never are."""
     if not isinstance(redone, int):
-        return redone
-    firsts = zip(chunks, redone_by_chunk(chunks, redone), strict=True)
+        return [layer for layer in redone if layer >= frozen]
+    trained = [(max(start, frozen), stop) for start, stop in chunks if stop > frozen]
+    firsts = zip(trained, redone_by_chunk(trained, redone), strict=True)
     return [start + i for (start, _), count in firsts for i in range(count)]
 
 
@@ -246,9 +244,15 @@ class Plan(Value):
         return self
 
     @model_validator(mode="after")
+    def _trains_a_layer(self) -> Self:
+        if self.job.freeze_layers >= self.model.layers:
+            raise ValueError(f"freeze_layers must be less than the {self.model.layers} layers")
+        return self
+
+    @model_validator(mode="after")
     def _offloads_what_it_trains(self) -> Self:
         for tiers in (stage.tiers for stage in self.stages):
-            if self.job.trains_all and tiers.weights != tiers.gradients == "device":
+            if self.job.full_tuning and tiers.weights != tiers.gradients == "device":
                 raise ValueError("trained weights can leave the device only with their gradients")
         return self
 
@@ -302,6 +306,11 @@ class Plan(Value):
         return self.model.layers + 1
 
     @property
+    def first_trained_unit(self) -> int:
+        """The backward pass ends with this unit. Those before it only run forward."""
+        return self.job.freeze_layers + 1 if self.job.freeze_layers else EMBEDDING
+
+    @property
     def micro_batch_tokens(self) -> int:
         return self.pool.rank_tokens if self.pool else self.micro_batch * self.job.longest
 
@@ -323,6 +332,15 @@ class Plan(Value):
     def chunk_units(self, chunk: Chunk) -> range:
         start, stop = chunk
         return range(start + 1 if start else EMBEDDING, stop + 1 + (stop == self.model.layers))
+
+    def trained_units(self, chunk: Chunk) -> range:
+        """Returns those of the chunk's units that have a backward pass. There may be none."""
+        units = self.chunk_units(chunk)
+        return range(max(units.start, self.first_trained_unit), units.stop)
+
+    def recomputed_units(self, stage: Stage) -> frozenset[int]:
+        layers = redone_layers(stage.chunks, stage.redone, self.job.freeze_layers)
+        return frozenset(layer + 1 for layer in layers)
 
     def units(self, stage: Stage) -> list[int]:
         return [unit for chunk in stage.chunks for unit in self.chunk_units(chunk)]

@@ -1,7 +1,8 @@
 """The schedule table, which the cost model prices and the runtime executes.
 
 A stage's step is a list of turns, each one micro-batch through one chunk in one direction.
-A turn is a list of operations on single units.
+A turn is a list of operations on single units. Frozen layers are in no backward turn, so a frozen
+chunk's backward turns are empty.
 """
 
 import itertools
@@ -118,10 +119,12 @@ def in_flight(layout: Layout, index: int, micro_batches: int) -> list[int]:
 
 def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list[Op]:
     """Weights are fetched one unit ahead of their use, so that transfers overlap compute."""
-    units = list(plan.chunk_units(stage.chunks[turn.chunk]))
+    chunk = stage.chunks[turn.chunk]
+    units, first, last = list(plan.chunk_units(chunk)), EMBEDDING, plan.head
     if turn.do is not Do.FORWARD:
-        units.reverse()
-    first, last = (EMBEDDING, plan.head) if turn.do is Do.FORWARD else (plan.head, EMBEDDING)
+        units, first, last = [*reversed(plan.trained_units(chunk))], last, plan.first_trained_unit
+    if not units:
+        return []
     if turn.do is Do.WEIGHTS:  # It passes nothing between the stages.
         first, last = units[0], units[-1]
     if plan.streams(stage):
@@ -145,8 +148,7 @@ def operations(plan: Plan, stage: Stage, turn: Turn, micro_batches: int) -> list
         steps.append((turn.do, unit))
         if following is None and unit != last:
             steps.append((Do.SEND, unit))
-        if unit in released:
-            steps.append((Do.RELEASE, unit))
+        steps += [(Do.RELEASE, each) for each in _last_read_by(plan, unit) if each in released]
         if reduces:
             steps.append((Do.REDUCE, unit))
     return [Op(do, turn.micro_batch, unit, turn.do is not Do.FORWARD) for do, unit in steps]
@@ -184,10 +186,18 @@ def _streamed(
         yield from (op(turn.do, micro_batch=number, unit=unit) for number in batches)
         if unit == units[-1] != ends[1]:
             yield op(Do.SEND, unit=unit)
-        if unit in released:
-            yield op(Do.RELEASE, unit=unit)
+        yield from (op(Do.RELEASE, unit=u) for u in _last_read_by(plan, unit) if u in released)
         if backward:
             yield op(Do.REDUCE, unit=unit)
+
+
+def _last_read_by(plan: Plan, unit: int) -> list[int]:
+    """Returns the units whose weights a turn no longer needs after this one.
+
+    A frozen embedding has no backward pass, so the head that is tied to it is its last reader.
+    """
+    reads_embedding = unit == plan.head and plan.shares_embedding
+    return [unit, EMBEDDING] if reads_embedding and plan.job.freeze_layers else [unit]
 
 
 def _fetched(plan: Plan, stage: Stage, turn: Turn, units: list[int]) -> tuple[set[int], set[int]]:
@@ -201,7 +211,8 @@ def _fetched(plan: Plan, stage: Stage, turn: Turn, units: list[int]) -> tuple[se
         return set(units) if stale else set(), set()
     # The head's next turn is its backward, which reads a tied embedding too.
     held = {plan.head, EMBEDDING} if plan.shares_embedding else {plan.head}
-    return set(units), set(units) - held if forward else set(units)
+    read = {each for unit in units for each in _last_read_by(plan, unit)}
+    return read, read - held if forward else read
 
 
 def table(plan: Plan, index: int, micro_batches: int) -> list[Op]:

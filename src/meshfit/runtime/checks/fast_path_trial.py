@@ -72,6 +72,7 @@ class Case(NamedTuple):
     recomputes: bool
     selective: bool
     in_a_ring: bool = False  # A ring makes other calls of attention's kernels than a lone rank.
+    lora_targets: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, plan: Plan, config: Any) -> "Case":
@@ -87,7 +88,9 @@ class Case(NamedTuple):
         selective = all(stage.selective for stage in stages)
         text = json.dumps(keys, sort_keys=True)
         method = job.precision, job.lora, job.quantize
-        return cls(text, plan.model.lacks, *method, recomputes, selective)
+        # The shrunken model may lack the layer that a longer name is in.
+        targets = tuple(name.rpartition(".")[2] for name in job.lora_targets)
+        return cls(text, plan.model.lacks, *method, recomputes, selective, lora_targets=targets)
 
 
 class _LoopbackGroup(Group):
@@ -135,6 +138,7 @@ def _worker(case: Case, device: torch.device, fast_paths: FastPaths) -> Worker:
         global_batch=2,
         precision=case.precision,
         lora=case.lora,
+        lora_targets=case.lora_targets,
         quantize=case.quantize,
     )
     ranks = (0, 1) if case.in_a_ring else (0,)

@@ -65,7 +65,8 @@ class FlatState(ABC):
             for start, stop, holders in place.cut.shared
         ]
         # Of all the ranks that hold a value, one has it here.
-        self.answered_for = [] if borrowed else self._answered_for()
+        copies = replicas.copies
+        self.answered_for = [] if borrowed else self._answered_for(copies.index, copies.size)
 
     @property
     def saved(self) -> dict[str, Tensor]:
@@ -119,9 +120,9 @@ class FlatState(ABC):
     def _slice(self, whole: Tensor) -> Tensor:
         return whole[self.held.start : self.held.stop]
 
-    def _answered_for(self) -> list[range]:
-        copies, rank = self._replicas.copies, self._replicas.sharers.index
-        rows = even_runs(len(self.held) // ALIGNMENT, copies.size)[copies.index]
+    def _answered_for(self, copy: int, copies: int) -> list[range]:
+        rank = self._replicas.sharers.index
+        rows = even_runs(len(self.held) // ALIGNMENT, copies)[copy]
         first, last = (self.held.start + row * ALIGNMENT for row in (rows.start, rows.stop))
         gaps = [end for run in self._shared if run.holders[0] != rank for end in run[:2]]
         between = zip([0, *gaps[1::2]], [*gaps[::2], last], strict=True)

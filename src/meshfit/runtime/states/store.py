@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from meshfit.runtime.fast_paths import FastPath
 from meshfit.runtime.models.linear import memory_order
 from meshfit.runtime.models.rank_model import RankModel
-from meshfit.runtime.parallel.data import Replicas
-from meshfit.runtime.parallel.group import Group
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.parallel.tied import sum_tied
 from meshfit.runtime.states.cut import Cut
 from meshfit.runtime.states.decay import decayed_names
 from meshfit.runtime.states.flat import FlatState, Place, TrainedState
+from meshfit.runtime.states.frozen import FrozenLayerState, unsharded
 from meshfit.runtime.states.offloaded import OffloadedState
 from meshfit.runtime.states.packed import PackedState, can_pack
 from meshfit.runtime.states.perturbed import Noise, PerturbedState
@@ -25,7 +24,7 @@ from meshfit.runtime.tiers.memory import TierMemory
 from meshfit.runtime.tiers.slots import Slots
 from meshfit.training.plan import EMBEDDING, Plan
 
-Role = Literal["trained", "frozen", "packed", "perturbed"]
+Role = Literal["trained", "frozen layer", "frozen", "packed", "perturbed"]
 State = TypeVar("State", bound=FlatState)
 
 
@@ -58,7 +57,8 @@ class StateStore:
                 names, key=lambda name: (name not in self.decayed, memory_order(name))
             ):
                 kind = "tied" if name == tied else "expert" if name in model.routed else "dense"
-                kinds[kind, self._role(name)][name] = model.cuts[name]
+                role = self._role(name, EMBEDDING if name == tied else unit)
+                kinds[kind, role][name] = model.cuts[name]
             for (kind, role), cuts in kinds.items():
                 self._add(unit, state := self._state(unit, kind, role, cuts))
                 self._tied = state if kind == "tied" else self._tied
@@ -110,8 +110,12 @@ class StateStore:
         for state in self.states:
             state.settle()
 
-    def _role(self, name: str) -> Role:
+    def _role(self, name: str, unit: int) -> Role:
         job, adapters = self._plan.job, self._model.adapters
+        if unit < self._plan.first_trained_unit:
+            assert not (adapters and name in adapters.names), f"no backward pass reaches {name}"
+            if not adapters:
+                return "frozen layer"
         if not adapters:
             return "perturbed" if job.forward_only else "trained"
         if name in adapters.names:
@@ -129,8 +133,10 @@ class StateStore:
             return ResidentState(cuts, mesh.stage.sharding, replicas, dtype, mesh.device, borrowed)
         if role == "trained":
             return OffloadedState(cuts, replicas, berth, borrowed)
+        if role == "frozen layer":
+            return FrozenLayerState(cuts, replicas, berth, borrowed)
         if mesh.stage.sharding < 3:  # Those levels shard nothing that a frozen weight has.
-            replicas = Replicas(Group(), (1.0,), Group(), Group())
+            replicas = unsharded(replicas)
         if role == "packed":
             return PackedState(cuts, replicas, berth, self._plan.compiled)
         return StreamedState(cuts, replicas, berth)

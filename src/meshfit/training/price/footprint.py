@@ -154,13 +154,14 @@ class Footprint:
             + constants.stuck_share * self._stream_bytes
         )
         kept = churned * sum(n * peak.layers[k].kept for k, n in blocks.items()) / layers
+        input_bytes = churned * peak.input_bytes * (1 - self._setting.job.freeze_layers / layers)
         return Room(
             spare=self._allowed_gib * GIB - taken,
             state=lasting * self._state(blocks).lasting / layers,
             kept=kept,
-            input=churned * peak.input_bytes,
+            input=input_bytes,
             deferred=churned * sum(n * peak.layers[k].deferred for k, n in blocks.items()) / layers,
-            saving=max(kept - churned * peak.input_bytes, 1.0),
+            saving=max(kept - input_bytes, 1.0),
             embedding=lasting * self._state({EMBEDDING_KIND: 1}).lasting,
             head=lasting * self._state({head: 1}).lasting + churned * logits,
             buffers=churned * buffers,

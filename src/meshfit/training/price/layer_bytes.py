@@ -21,6 +21,8 @@ from meshfit.training.price.work import (
 
 # In the backward pass of a capped tile: its scores, their slope, and their gradient.
 _SCORE_COPIES = 3
+# Without a graph, a block holds at once about this share of what it would save.
+FORWARD_SHARE = 0.6
 
 
 class Layer(NamedTuple):
@@ -86,6 +88,8 @@ class _MicroBatch:
             saved += stream  # The first norm keeps a cast of its input.
         more, attended = self._attention(work)
         kept = saved = saved + more
+        if work.skips_backward:
+            return Layer(working=FORWARD_SHARE * saved + 2 * stream)
 
         def bytes_of(matmul: Matmul, width: float) -> float:
             return tokens * size * width * matmul.uses * (crowding if matmul.routed else 1.0)

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from meshfit.errors import NoFitError
 from meshfit.training.layout import Split
 from meshfit.training.price.prediction import Prediction
+from meshfit.training.price.setting import Setting
 from meshfit.training.price.work import FP32_BYTES
 from meshfit.units import GB, SECONDS_PER_HOUR
 from meshfit.values import NonNegative, Positive, Value
@@ -53,11 +54,20 @@ class Outlook(NamedTuple):
 
 
 def checkpoint_bytes(prediction: Prediction) -> float:
-    model, job = prediction.plan.model, prediction.plan.job
-    if job.lora:
-        blocks = [prediction.setting.works(Split())[kind] for kind in model.pattern]
-        return _CHECKPOINT_BYTES * sum(w.parameters + w.expert_parameters for w in blocks)
-    return model.parameters * (FP32_BYTES if job.forward_only else _CHECKPOINT_BYTES)
+    setting, job = prediction.setting, prediction.plan.job
+    trained = trained_parameters(setting)
+    if job.lora:  # The base is in no checkpoint.
+        return trained * _CHECKPOINT_BYTES
+    frozen_bytes = (setting.model.parameters - trained) * setting.value_bytes
+    return frozen_bytes + trained * (FP32_BYTES if job.forward_only else _CHECKPOINT_BYTES)
+
+
+def trained_parameters(setting: Setting) -> int:
+    """Returns how many values the job changes, without any embeddings of new tokens."""
+    if not (setting.job.lora or setting.job.freeze_layers):
+        return setting.model.parameters
+    works = setting.works(Split())
+    return sum(n * (works[k].parameters + works[k].expert_parameters) for k, n, _ in setting.whole)
 
 
 def outlook(prediction: Prediction, budget: Budget) -> Outlook:

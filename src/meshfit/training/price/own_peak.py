@@ -32,6 +32,23 @@ _NONE = Transit()
 
 class OwnPeak(Peak):
     def at(self, index: int, contents: Sequence[Content], kinds: Kinds) -> Held:
+        if not self._setting.job.freeze_layers:
+            return self._in_backward(index, contents, kinds)
+        moments, trained = [], [self._setting.with_backward(content) for content in contents]
+        if frozen := [kind for kind in kinds if self._works[kind].skips_backward]:
+            working = max(self.layers[kind].working for kind in frozen)
+            moments.append(Held(self._carried_bytes + working, 0.0, self._parcels(index)))
+        if any(trained):
+            others = tuple(kind for kind in kinds if kind not in frozen)
+            moments.append(self._in_backward(index, trained, others))
+        return max(moments, key=sum)
+
+    @property
+    def _carried_bytes(self) -> float:
+        """The hidden states, or their gradients, that are between two units."""
+        return self.input_bytes
+
+    def _in_backward(self, index: int, contents: Sequence[Content], kinds: Kinds) -> Held:
         """The most of four moments of a backward turn: at the loss, then on the way down."""
         layout, layers, count = self._layout, self.layers, self._micro_batches
         defers = TRAITS[layout.schedule].defers_weights
@@ -49,7 +66,8 @@ class OwnPeak(Peak):
                     working = max(working, layer.working + rebuilt)
                     lightest = min(lightest, self.input_bytes if redone else layer.kept)
             # A graph holds on to its result.
-            stays += self.input_bytes * (content[-1][0] < 0 or (whole and not layout.selective))
+            has_head = bool(content) and content[-1][0] < 0
+            stays += self.input_bytes * (has_head or (whole and not layout.selective))
             kept, turn_kept = kept + micro_batches * stays, turn_kept + stays / layout.chunks
         after = kept - turn_kept
         if defers:
@@ -78,7 +96,7 @@ class OwnPeak(Peak):
         (matmul,) = head.matmuls
         values, size = matmul.inputs * matmul.outputs, self._setting.value_bytes
         # The weight has no gradient, or the matmul adds it in place.
-        if not self._setting.job.trains_all or self._setting.has_fast_paths:
+        if not self._setting.trains_head or self._setting.has_fast_paths:
             return super().logits(head) - values * size * (size != FP32_BYTES)
         return super().logits(head) + self._widened_bytes(values)
 
@@ -104,7 +122,7 @@ class OwnPeak(Peak):
         leaving = max(block.gradient + block.arriving, head.gradient + head.arriving)
         in_block = tied + 2 * block.weights + block.gradient + leaving
         size = self._setting.value_bytes
-        if size != FP32_BYTES and self._setting.job.trains_all:  # Or it would be added in place.
+        if size != FP32_BYTES and self._setting.job.full_tuning:  # Or it would be added in place.
             values = max(self.layers[kind].largest_weight for kind in kinds)
             in_block += values * size + self._widened_bytes(values)
         at_loss = tied + head.weights + head.gradient + block.weights

@@ -155,7 +155,7 @@ class Prediction:
         plan, setting, load = self.plan, self.setting, self.plan.job.typical_load
         works = setting.works(Split())
         flops = sum(
-            useful_flops(works[k], load, load.tokens) for k in (EMBEDDING_KIND, *plan.model.pattern)
+            useful_flops(works[k], load, load.tokens) for k in (EMBEDDING_KIND, *setting.pattern)
         )
         flops += useful_flops(works[HEAD_KIND], load, load.labelled)
         used = setting.topology.count(itertools.chain(*(stage.ranks for stage in plan.stages)))

@@ -97,7 +97,7 @@ class Replica:
         for kind, count, redone in content:
             _, (there_s, back_s, later_s), selective_s = self._unit(kind, load)
             forward_s += count * there_s
-            backward_s += count * back_s + redone * there_s
+            backward_s += count * back_s + redone * there_s * (not self.works[kind].skips_backward)
             backward_s += selective * (count - redone) * selective_s
             weights_s += count * later_s
         return Turns(forward_s, backward_s, weights_s)
@@ -143,15 +143,20 @@ class Replica:
             )
 
         there, back = waits(unit.forward, False), waits(unit.backward, True)
+        loan_passes = LOAN_PASSES
+        if work.skips_backward:
+            back, loan_passes = (0.0, 0.0, 0.0), 1
         causes = Times(
             arithmetic=sum(each.matmul + each.attention for each in (unit.forward, unit.backward)),
             memory=unit.forward.memory + unit.backward.memory,
             launch=unit.forward.launch + unit.backward.launch,
             tensor=there[0] + back[0],
             context=there[1] + back[1],
-            expert=there[2] + back[2] + LOAN_PASSES * loans_s,
+            expert=there[2] + back[2] + loan_passes * loans_s,
         )
         forward_s = sum(unit.forward) + sum(there) + loans_s
+        if work.skips_backward:
+            return _Priced(causes, Turns(forward_s), 0.0)
         backward_s = sum(causes) - forward_s
         urgent_s = min(backward_s, sum(unit.urgent) + sum(waits(unit.urgent, True)) + loans_s)
         selective_s = unit.selective_s

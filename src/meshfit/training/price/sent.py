@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from meshfit.training.job import Load
-from meshfit.training.layout import Layout, Split
+from meshfit.training.layout import Split
 from meshfit.training.price import volumes
 from meshfit.training.price.crowding import LOAN_PASSES, Crowd, crowd_of
 from meshfit.training.price.replay import redone_experts_share, repeated
@@ -29,7 +29,7 @@ def stage_sent(setting: Setting, stage: Placed, index: int, loads: Counter[Load]
     parts = (
         *(part for load, n in loads.items() for part in _in_units(setting, stage, load, n)),
         *_of_state(setting, stage, loads.total()),
-        _between_stages(setting, stage.layout, index, tokens),
+        _between_stages(setting, stage, index, tokens),
     )
     return Sent._make(map(sum, zip(*parts, strict=True)))
 
@@ -63,6 +63,11 @@ def _in_units(setting: Setting, stage: Placed, load: Load, times: int) -> list[S
                 # Each layer has another busiest rank, which evens out in a step.
                 crowd = Crowd(loans=crowd.loans)
             forward = _forward(setting, split, work, times * tokens, stops, crowd)
+            lent = crowd.loans * sum(routed.parameters for routed in work.routed)
+            if work.skips_backward:
+                parts.append(Sent(*(size * count for size in forward)))
+                parts.append(Sent(expert=times * count * lent * setting.value_bytes))
+                continue
             replayed = (count - redone) * (layout.selective and kind >= 0)
             # Back around a ring, the keys' gradients travel with them.
             passes = (2, 2 + (split.cp_kind == "ring"), 2)
@@ -72,7 +77,6 @@ def _in_units(setting: Setting, stage: Placed, load: Load, times: int) -> list[S
             )
             # The owner sends the weights, and in the last pass only receives.
             fetches = count * (LOAN_PASSES - 1) + redone + replayed * redone_experts_share(work)
-            lent = crowd.loans * sum(routed.parameters for routed in work.routed)
             parts.append(Sent(expert=times * fetches * lent * setting.value_bytes))
     return parts
 
@@ -109,7 +113,8 @@ def _of_state(setting: Setting, stage: Placed, micro_batches: int) -> list[Sent]
 
     for content in setting.contents(stage.chunks):
         for kind, count, _ in content:
-            work, passes = works[kind], 2 - (kind in volumes.stays_gathered(setting, content))
+            work = works[kind]
+            passes = 2 - (work.skips_backward or kind in volumes.stays_gathered(setting, content))
             gathers = passes * micro_batches if level == 3 else 1
             data = sharing(work.parameters, layout.shards, layout.copies, gathers)
             if experts := work.expert_parameters:
@@ -123,14 +128,16 @@ def _of_state(setting: Setting, stage: Placed, micro_batches: int) -> list[Sent]
     return parts
 
 
-def _between_stages(setting: Setting, layout: Layout, index: int, tokens: float) -> Sent:
+def _between_stages(setting: Setting, stage: Placed, index: int, tokens: float) -> Sent:
     """Each tensor rank sends its own part of the stream, even where all have the whole."""
+    layout, frozen = stage.layout, setting.job.freeze_layers
     size, tp = volumes.hidden_bytes(setting, tokens), layout.split.tp
     first, last = index == 0, index == layout.pp - 1
-    onward, back = layout.chunks - last, layout.chunks - first
+    onward, incoming = layout.chunks - last, layout.chunks - first
+    back = sum(start > frozen for start, _ in stage.chunks)
     again = 0.0 if layout.split.sequence_parallel else _gathered(size, tp)
     # meshfit gathers what comes in and scatters that one's gradient. Others gather both.
-    exchanges = 2 * back if setting.engine.own_runtime else onward + back
+    exchanges = incoming + back if setting.engine.own_runtime else onward + back
     tied = (first or last) * 2 * _gathered(volumes.tied_bytes(setting, layout), 2)
     sends = (onward + back) * (layout.pp > 1)
     return Sent(tensor=exchanges * again * (layout.pp > 1), pipeline=sends * size / tp + tied)

@@ -195,6 +195,8 @@ class Setting:
                 own_runtime=own,
                 merges=gpu,
                 lora=self.job.lora or 0,
+                lora_targets=self.job.lora_targets,
+                freezes_layers=self.job.freeze_layers > 0,
                 packed=bool(self.job.quantize),
                 forward_only=self.job.forward_only,
             )
@@ -202,12 +204,30 @@ class Setting:
         works: list[Work] = self._shapes[key]
         return works
 
+    @cached_property
+    def pattern(self) -> tuple[int, ...]:
+        """Each layer's place in `works`, where a frozen layer is a kind of its own."""
+        model, frozen = self.model, self.job.freeze_layers
+        return (*(len(model.kinds) + k for k in model.pattern[:frozen]), *model.pattern[frozen:])
+
+    @cached_property
+    def trains_head(self) -> bool:
+        """Whether the head's matrix has a gradient. A tied one is frozen with the embedding."""
+        return self.job.trains_all if self.model.tied_head else self.job.full_tuning
+
+    def with_backward(self, content: Content) -> Content:
+        """Returns those of the units that have a backward pass."""
+        if not self.job.freeze_layers:
+            return content
+        works = self.works(Split())
+        return tuple(units for units in content if not works[units[0]].skips_backward)
+
     def contents(self, chunks: tuple[Chunk, ...], recomputed: Redone = 0) -> tuple[Content, ...]:
         """What is in each of a stage's chunks."""
         key = (chunks, recomputed)
         if key not in self._shapes:
             tied = self.model.tied_head and (chunks[0][0], chunks[-1][1]) == (0, self.model.layers)
-            redone = redone_layers(chunks, recomputed)
+            redone = redone_layers(chunks, recomputed, self.job.freeze_layers)
             self._shapes[key] = tuple(self._content(chunk, redone, tied) for chunk in chunks)
         contents: tuple[Content, ...] = self._shapes[key]
         return contents
@@ -217,7 +237,7 @@ class Setting:
         return self.contents(((0, self.model.layers),))[0]
 
     def _content(self, chunk: Chunk, redone: Sequence[int], tied: bool) -> Content:
-        pattern, (start, stop) = self.model.pattern, chunk
+        pattern, (start, stop) = self.pattern, chunk
         again = [pattern[layer] for layer in redone if start <= layer < stop]
         blocks = ((k, n, again.count(k)) for k, n in Counter(pattern[start:stop]).items())
         first = [(EMBEDDING_KIND, 1, 0)] * (chunk[0] == 0)

@@ -161,7 +161,9 @@ class StageTime:
             forward_s, backward_s, weights_s = self._state.turns(content, compute)
             if not TRAITS[layout.schedule].defers_weights:
                 backward_s, weights_s = backward_s + weights_s, 0.0
-            priced[content] = Turns(forward_s + onward_s, backward_s + back_s, weights_s)
+            # A chunk that starts with frozen layers sends no gradient back.
+            backward_s += back_s * (not replica.works[content[0][0]].skips_backward)
+            priced[content] = Turns(forward_s + onward_s, backward_s, weights_s)
         return [priced[content] for content in self._contents]
 
     def clock(self, micro_batches: Sequence[Loads]) -> StageClock:

@@ -92,6 +92,10 @@ class State:
         edge_s = gathers * first.gather
         wire_s = gathers * whole.gather - edge_s
         forward_s = edge_s + overlapped_s(span * compute.forward, wire_s, share)
+        if not (trained := self._setting.with_backward(content)):
+            return Turns(compute.forward + forward_s)
+        if trained != content:
+            whole, (first, span) = self._wire(trained), self._edge(trained, edges)
         edge_s = first.reduce + gathers * last.gather * (not kept_s)
         wire_s = whole.reduce + gathers * (whole.gather - kept_s) - edge_s
         if not (self._setting.engine.overlaps_data or gathers):
@@ -115,7 +119,8 @@ class State:
         setting, layout, level = self._setting, self._layout, self._level
         units = tuple(unit for content in contents for unit in content)
         whole = self._wire(units)
-        first, span = self._edge(units, edges)
+        # Only the trained units have anything to gather or reduce once a step.
+        first, span = self._edge(setting.with_backward(units) or units, edges)
         gather_s = whole.gather * (level in (1, 2))
         reduce_s = whole.across + (whole.reduce if level < 2 else 0.0)
         local_s = whole.local if level < 2 else 0.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from meshfit.training.price.layer_bytes import FORWARD_SHARE
 from meshfit.training.price.own_peak import OwnPeak, Transit
 from meshfit.training.price.peak import Held, Kinds
 from meshfit.training.price.setting import Content
@@ -10,23 +11,19 @@ from meshfit.training.price.work import Work
 from meshfit.training.schedule import in_flight
 from meshfit.training.tiers import Tiers
 
-# Without a graph, a block holds at once about this share of what it would save.
-_FORWARD_SHARE = 0.6
-
 
 class StreamedPeak(OwnPeak):
     @property
     def _tiers(self) -> Tiers:
         return self._layout.tiers or Tiers()
 
-    def at(self, index: int, contents: Sequence[Content], kinds: Kinds) -> Held:
-        layers, count = self.layers, self._micro_batches
+    def _in_backward(self, index: int, contents: Sequence[Content], kinds: Kinds) -> Held:
+        layers = self.layers
         blocks = [unit for content in contents for unit in content if unit[0] >= 0]
         logits, in_block, at_loss, *_ = self.buffers(kinds)
-        # Between two units, each micro-batch has its hidden state or that one's gradient.
-        carried = (count if self._by_layer else 1) * self.input_bytes
+        carried = self._carried_bytes
         if self._setting.job.forward_only:
-            working = _FORWARD_SHARE * max(layers[kind].saved for kind, _, _ in blocks)
+            working = FORWARD_SHARE * max(layers[kind].saved for kind, _, _ in blocks)
             return max(
                 Held(2 * carried + working, 0, 0), Held(2 * carried, logits, at_loss), key=sum
             )
@@ -53,6 +50,10 @@ class StreamedPeak(OwnPeak):
             count * stashed_bytes(self._setting, self._layout, content, self._tokens)
             for count, content in zip(self._in_flight(index), contents, strict=True)
         )
+
+    @property
+    def _carried_bytes(self) -> float:
+        return (self._micro_batches if self._by_layer else 1) * self.input_bytes
 
     @property
     def _by_layer(self) -> bool:

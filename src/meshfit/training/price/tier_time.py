@@ -145,7 +145,8 @@ class TieredState(State):
             self._update(kept) if updates else Traffic(),
         )
         held = self._kept(tuple((kind, 1, 0) for kind in stays_gathered(setting, content)))
-        again = kept.frozen + kept.weights - held.frozen - held.weights
+        trained = self._kept(setting.with_backward(content))
+        again = trained.frozen + trained.weights - held.frozen - held.weights
         back = _arriving(tiers.activations, stashed).plus(
             _arriving(tiers.weights, again),
             _arriving(tiers.gradients, kept.gradients * (not updates)),
@@ -194,7 +195,8 @@ class TieredState(State):
     ) -> tuple[float, float]:
         wire = self._wire(content if self._streams else ())
         gathers_s = wire.gather * (self._level == 3 or self._by_layer)
-        wires_s = gathers_s, wire.gather * (self._level == 3) + wire.reduce + wire.across
+        again = self._wire(self._setting.with_backward(content) if self._streams else ())
+        wires_s = gathers_s, again.gather * (self._level == 3) + wire.reduce + wire.across
         computes_s = compute.forward, compute.backward + compute.weights + wire.local
         sizes = [(sum(self._kept(((kind, 1, 0),))), count) for kind, count, _ in content]
         edge = max(sizes)[0] / (sum(size * count for size, count in sizes) or 1)

@@ -17,7 +17,6 @@ from meshfit.training.price.work import (
     TIED_HEAD_KIND,
     Matmul,
     Work,
-    adapted,
     attended_pairs,
     merged_matmuls,
 )
@@ -73,6 +72,8 @@ def price_unit(
         return _head(setting, kernels, work, load.labelled / split.cp)
     attention = attention_time(setting, device, work, split, load)
     unit = _block(setting, kernels, work, split, load, attention, crowding, kind == EMBEDDING_KIND)
+    if work.skips_backward:
+        return Unit(unit.forward, Pass(), Pass())
     # The pass with the other sign stands in for the backward one.
     return Unit(unit.forward, unit.forward, unit.forward) if setting.job.forward_only else unit
 
@@ -93,8 +94,11 @@ def useful_flops(work: Work, load: Load, tokens: int) -> float:
         for a in work.attentions
         for length, count in load.documents
     )
+    mixing = attention + tokens * work.scan_flops
+    if work.skips_backward:
+        return matmuls + mixing
     passes = 2 if work.frozen_bytes else 3  # A frozen weight has no gradient to compute.
-    return passes * matmuls + 3 * (attention + tokens * work.scan_flops)
+    return passes * matmuls + 3 * mixing
 
 
 def _total(linears: list[Linear]) -> Linear:
@@ -119,7 +123,7 @@ def _block(
     }
     forward_s, inputs_s, weights_s = together = _total([linears[m] for m in launched])
     if rank := setting.job.lora:
-        rows = [(m, tokens * (crowding if m.routed else 1)) for m in adapted(work)]
+        rows = [(m, tokens * (crowding if m.routed else 1)) for m in work.adapted]
         thin = [_linear_s(kernels, m._replace(outputs=rank), n) for m, n in rows]
         again_s = sum(each.forward for each in thin)  # The backward pass makes A x anew.
         thin += [_linear_s(kernels, m._replace(inputs=rank), n) for m, n in rows]
@@ -181,7 +185,7 @@ def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Un
     )
     linear = kernels.linear_s(labelled / chunks, matmul.inputs, matmul.outputs)
     forward_s, inputs_s, weights_s = (chunks * each_s for each_s in linear)
-    if not setting.job.trains_all:  # Forward alone, the second pass is as long as the inputs' one.
+    if not setting.trains_head:  # Forward alone, the second pass is as long as the inputs' one.
         weights_s = 0.0
     logit_bytes = setting.constants.logit_passes * FP32_BYTES
     if setting.compiles_blocks or "fused-loss" in setting.options:
@@ -190,7 +194,7 @@ def _head(setting: Setting, kernels: Kernels, work: Work, labelled: float) -> Un
     traffic_s, operators = kernels.memory_s(labelled * moved_bytes), 3 * work.operators
     operators += chunks * _LOSS_OPERATORS
     # In fp32, a chunk's matmul adds its own result in place.
-    adds = chunks * (not chunked or size != FP32_BYTES) * setting.job.trains_all
+    adds = chunks * (not chunked or size != FP32_BYTES) * setting.trains_head
     adding_s = adds * _adding_s(setting, kernels, matmul.inputs * matmul.outputs)
     issued = partial(_with_host, kernels, operators)
     if chunked:  # The loss and its gradients are computed together, in the backward operation.

@@ -60,9 +60,9 @@ def routed_bytes(
 
 
 def stays_gathered(setting: Setting, content: Content) -> tuple[int, ...]:
-    """The kinds of unit whose weights ZeRO 3 does not gather again for the backward pass."""
+    """The kinds of unit that have a backward pass, for which ZeRO 3 does not gather again."""
     last = content[-1][0]
-    if last == TIED_HEAD_KIND and setting.engine.own_runtime:
+    if last == TIED_HEAD_KIND and setting.engine.own_runtime and not setting.job.freeze_layers:
         return EMBEDDING_KIND, last
     return (last,) if last < 0 else ()
 

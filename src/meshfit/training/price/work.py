@@ -19,6 +19,7 @@ from meshfit.model.architecture import (
 )
 from meshfit.training.layout import Split
 from meshfit.training.price.heads import key_heads
+from meshfit.training.price.module_names import EXPERTS_IN, matmul_names
 from meshfit.units import ceil_div
 
 FP32_BYTES = 4
@@ -48,8 +49,10 @@ class Style(NamedTuple):
     own_runtime: bool = False
     merges: bool = False  # meshfit's runtime on a GPU merges projections while it runs.
     lora: int = 0  # The adapters' rank.
+    lora_targets: tuple[str, ...] = ()
     packed: bool = False  # Their base's matrices are in 4 bits.
     forward_only: bool = False
+    freezes_layers: bool = False
 
 
 class Matmul(NamedTuple):
@@ -62,6 +65,7 @@ class Matmul(NamedTuple):
     # It reads an earlier one's input, is summed over the tensor ranks, or picks the experts.
     role: Literal["", "beside", "summed", "router"] = ""
     merges: bool = False  # meshfit's runtime can run it as part of the one before.
+    name: str = ""  # As `module_names` knows it.
 
 
 class Routed(NamedTuple):
@@ -111,6 +115,8 @@ class Work(NamedTuple):
     frozen_bytes: float = 0.0
     frozen_expert_bytes: float = 0.0
     expanded: int = 0
+    adapted: tuple[Matmul, ...] = ()  # Those that have adapters.
+    skips_backward: bool = False  # It lies below the first trained layer.
 
 
 def _sum(*works: Work) -> Work:
@@ -120,14 +126,31 @@ def _sum(*works: Work) -> Work:
 
 
 def unit_works(model: Architecture, split: Split, style: Style) -> list[Work]:
-    """The work of each kind of unit."""
+    """Returns the work of each kind of unit.
+
+    With frozen layers, every kind of block comes a second time, frozen, before the embedding.
+    """
     rank = _Rank(model, split, style)
-    blocks = (rank.block(block.sublayers) for block in model.kinds)
-    ends = [rank.embedding(), rank.head(tied=False), rank.head(tied=True)]
-    if not (style.lora or style.forward_only):
-        return [*blocks, *ends]
-    frozen = [_frozen(work, style, adapted(work) * bool(style.lora)) for work in blocks]
-    return [*frozen, *(_frozen(work, style, []) for work in ends)]
+    blocks = [rank.block(block.sublayers) for block in model.kinds]
+    embedding, *heads = rank.embedding(), rank.head(tied=False), rank.head(tied=True)
+    trained = blocks
+    if style.lora or style.forward_only:
+        # Where a name is not known, all the matrices bound the cost.
+        targets = () if unknown_targets(blocks, style.lora_targets) else style.lora_targets
+        trained = [_frozen(w, style, _matrices(w), _adapted(w, style, targets)) for w in blocks]
+        heads = [_frozen(work, style) for work in heads]
+    elif style.freezes_layers and model.tied_head:
+        heads[0] = _with_frozen_table(heads[0], heads[1], style)
+    if style.freezes_layers:
+        below = [*(_frozen(w, style, _matrices(w)) for w in blocks), _frozen(embedding, style)]
+        return [*trained, *(work._replace(skips_backward=True) for work in below), *heads]
+    return [*trained, embedding if trained is blocks else _frozen(embedding, style), *heads]
+
+
+def unknown_targets(blocks: Sequence[Work], targets: Sequence[str]) -> list[str]:
+    """Returns the names in `--lora-targets` that stand for none of the blocks' matmuls."""
+    names = {matmul.name for work in blocks for matmul in work.matmuls}
+    return [target for target in targets if not matmul_names(target) & names]
 
 
 def merged_matmuls(matmuls: Sequence[Matmul]) -> list[Matmul]:
@@ -141,17 +164,32 @@ def merged_matmuls(matmuls: Sequence[Matmul]) -> list[Matmul]:
     return merged
 
 
-def adapted(block: Work) -> list[Matmul]:
+def _matrices(block: Work) -> list[Matmul]:
+    """Returns those that may have adapters, and be kept in 4 bits."""
     return [matmul for matmul in block.matmuls if matmul.role != "router"]
 
 
-def _frozen(work: Work, style: Style, targets: list[Matmul]) -> Work:
+def _adapted(block: Work, style: Style, targets: Sequence[str]) -> list[Matmul]:
+    names = {name for target in targets for name in matmul_names(target)}
+    return [m for m in _matrices(block) if style.lora and (not targets or m.name in names)]
+
+
+def _with_frozen_table(head: Work, without_table: Work, style: Style) -> Work:
+    """Returns the head of a last stage that has its own copy of the frozen, tied embedding."""
+    table = head.parameters - without_table.parameters
+    return without_table._replace(frozen_bytes=table * style.value_bytes)
+
+
+def _frozen(
+    work: Work, style: Style, packable: Sequence[Matmul] = (), targets: Sequence[Matmul] = ()
+) -> Work:
     """With no gradients but those of its targets' adapters."""
     size = FP32_BYTES if style.forward_only else style.value_bytes
     saved = style.packed * (size - _PACKED_BYTES - size / _VALUES_A_SCALE)
     values, adapters = [0, 0], [0, 0]  # Dense, and of experts.
-    for matmul in targets:
+    for matmul in packable:
         values[matmul.routed] += matmul.copies * matmul.inputs * matmul.outputs
+    for matmul in targets:
         adapters[matmul.routed] += matmul.copies * style.lora * (matmul.inputs + matmul.outputs)
     whole_sides = (m.outputs if m.role == "summed" else m.inputs for m in targets if not m.routed)
     everything = work.parameters + work.expert_parameters
@@ -164,6 +202,7 @@ def _frozen(work: Work, style: Style, targets: list[Matmul]) -> Work:
         frozen_bytes=work.parameters * size - values[0] * saved,
         frozen_expert_bytes=work.expert_parameters * size - values[1] * saved,
         expanded=everything if style.forward_only else style.packed * sum(values),
+        adapted=tuple(targets),
     )
 
 
@@ -289,12 +328,12 @@ class _Rank:
         passes, operators = (2, 2) if self.style.fused else (10, 14)
         return Work(moved_bytes=passes * values * self.style.value_bytes, operators=operators)
 
-    def _there_and_back(self, outputs: list[int], inner: int) -> tuple[Matmul, ...]:
-        """Projections from the hidden state, and the one that returns to it."""
+    def _there_and_back(self, outputs: dict[str, int], inner: int, back: str) -> tuple[Matmul, ...]:
+        """Projections from the hidden state, by name, and the one that returns to it."""
         hidden = self.model.hidden
-        merges = self.style.merges
-        beside = (Matmul(hidden, width, role="beside", merges=merges) for width in outputs[1:])
-        return Matmul(hidden, outputs[0]), *beside, Matmul(inner, hidden, role="summed")
+        first, *others = (Matmul(hidden, width, name=name) for name, width in outputs.items())
+        beside = (each._replace(role="beside", merges=self.style.merges) for each in others)
+        return first, *beside, Matmul(inner, hidden, role="summed", name=back)
 
     def _attention(self, whole: Attention) -> Work:
         heads, kv_heads = self._share(whole.heads), self._share(whole.kv_heads)
@@ -303,7 +342,8 @@ class _Rank:
         sub = whole.model_copy(update={"heads": heads, "kv_heads": kv_heads})
         hidden, q, kv = self.model.hidden, heads * sub.head_dim, kv_heads * sub.head_dim
         merged = sub.fused_qkv or self.style.merged
-        outputs = [sub.qkv_width] if merged else [sub.qkv_width - 2 * kv, kv, kv]
+        apart = {"q_proj": sub.qkv_width - 2 * kv, "k_proj": kv, "v_proj": kv}
+        outputs = {"qkv_proj": sub.qkv_width} if merged else apart
         rotated = self.model.rotary * (q + kv)
         # Values that are a view of a merged projection keep all of it alive.
         is_view = merged and (self.style.own_runtime or not self.style.fused)
@@ -315,7 +355,7 @@ class _Rank:
         common = whole.model_copy(update={"heads": 0, "kv_heads": int(one_key)})
         work = Work(
             parameters=sub.parameters(hidden),
-            matmuls=self._there_and_back(outputs, q),
+            matmuls=self._there_and_back(outputs, q, "o_proj"),
             attentions=(
                 Heads(heads, kv_heads, sub.head_dim, sub.head_dim, sub.window, sub.soft_cap),
             ),
@@ -336,12 +376,15 @@ class _Rank:
         # The narrow projections are not split. Other engines give each rank a share of the tokens.
         own = self.style.own_runtime
         share = 1 / self.split.tp if self.split.sequence_parallel and not own else 1
-        queries = [Matmul(hidden, q)]
+        queries = [Matmul(hidden, q, name="q_proj")]
         if whole.q_rank:
-            queries = [Matmul(hidden, whole.q_rank, uses=share), Matmul(whole.q_rank, q)]
+            queries = [
+                Matmul(hidden, whole.q_rank, uses=share, name="q_a_proj"),
+                Matmul(whole.q_rank, q, name="q_b_proj"),
+            ]
         expanded = q - heads * whole.rope_dim + out
-        narrow = Matmul(hidden, latent, uses=share, role="beside")
-        matmuls = [*queries, narrow, Matmul(whole.kv_rank, expanded)]
+        narrow = Matmul(hidden, latent, uses=share, role="beside", name="kv_a_proj_with_mqa")
+        matmuls = [*queries, narrow, Matmul(whole.kv_rank, expanded, name="kv_b_proj")]
         # Values that are a view of the expansion keep the keys' part of it alive too.
         values = expanded if own else out
         attentions = [Heads(heads, heads, whole.qk_dim, whole.v_dim, whole.attended)]
@@ -351,7 +394,7 @@ class _Rank:
             attentions.append(Heads(index_heads, 1, whole.index_dim, 0))
         work = Work(
             parameters=whole.model_copy(update={"heads": heads}).parameters(hidden),
-            matmuls=(*matmuls, Matmul(out, hidden, role="summed")),
+            matmuls=(*matmuls, Matmul(out, hidden, role="summed", name="o_proj")),
             attentions=tuple(attentions),
             moved_bytes=(4 * q + 3 * out) * size,  # Keys and queries are joined from two parts.
             saved_bytes=(2 * q + values + out + latent + (whole.q_rank or 0)) * size,
@@ -366,8 +409,11 @@ class _Rank:
         hidden, size = self.model.hidden, self.style.value_bytes
         wide, inner, mixed = map(self._share, (sub.in_width, sub.inner, sub.conv_width))
         states = inner * sub.state / _SCAN_TOKENS
-        steps = (Matmul(inner, sub.step_rank + 2 * sub.state), Matmul(sub.step_rank, inner))
-        first, last = self._there_and_back([wide], inner)
+        steps = (
+            Matmul(inner, sub.step_rank + 2 * sub.state, name="x_proj"),
+            Matmul(sub.step_rank, inner, name="dt_proj"),
+        )
+        first, last = self._there_and_back({"in_proj": wide}, inner, "out_proj")
         return Work(
             parameters=self._share(sub.parameters(hidden)),
             matmuls=(first, *steps * bool(sub.step_rank), last),
@@ -397,10 +443,13 @@ class _Rank:
         subs = self.model.sublayers
         fused_qkv = any(isinstance(each, Attention) and each.fused_qkv for each in subs)
         merged = self.style.merged or (self.style.own_runtime and fused_qkv)
-        widths = [ups * sub.width] if merged else [sub.width] * ups
+        names = ["gate_up_proj"] if merged else ["gate_proj", "up_proj"]
+        widths = dict.fromkeys(
+            names if sub.gated else ["up_proj"], sub.width * (ups if merged else 1)
+        )
         work = Work(
             parameters=sub.parameters(hidden),
-            matmuls=self._there_and_back(widths, sub.width),
+            matmuls=self._there_and_back(widths, sub.width, "down_proj"),
             common_parameters=sub.bias * hidden,
         )
         return _sum(work, self._activation(sub.gated, sub.width, self.style.fused))
@@ -428,8 +477,10 @@ class _Rank:
             matmuls=(
                 Matmul(hidden, sub.count, uses=1 / scored, role="router"),
                 *down_and_up * bool(sub.latent),
-                Matmul(sent, (1 + sub.gated) * sub.width, copies, uses, routed=True),
-                Matmul(sub.width, sent, copies, uses, routed=True),
+                Matmul(
+                    sent, (1 + sub.gated) * sub.width, copies, uses, routed=True, name=EXPERTS_IN
+                ),
+                Matmul(sub.width, sent, copies, uses, routed=True, name="down_proj"),
             ),
             moved_bytes=passes * sent * uses * size,
             saved_bytes=kept * sent * uses + at_home + sub.count * FP32_BYTES / scored,

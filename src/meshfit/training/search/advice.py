@@ -72,7 +72,7 @@ def _explain_offloaded(spaces: Sequence[Space]) -> NoFitError:
     fixes = ["use a shorter --seq-len", *["raise --memory-limit"] * bool(setting.job.memory_limit)]
     fixes += ["use --offload host"] * (space.pins.offload == "optimizer")
     fixes += ["use --offload disk"] * (space.pins.offload != "disk")
-    fixes += ["use --lora"] * setting.job.trains_all
+    fixes += ["use --lora"] * setting.job.full_tuning
     needs = f"The leanest layout needs {lean.tightest.shortfall}."
     return NoFitError(f"{start} {needs} To fit, {'; or '.join(fixes)}.")
 

@@ -9,6 +9,7 @@ from meshfit.training.layout import Layout
 from meshfit.training.price.setting import Setting
 from meshfit.training.price.stage_time import replica_of, state_of
 from meshfit.training.price.step_time import straggling
+from meshfit.training.search.frozen_splits import has_frozen_stages
 from meshfit.training.search.leanest import leanest_room
 from meshfit.training.search.lines import places
 from meshfit.training.search.sketch import waiting
@@ -83,12 +84,15 @@ class Bounds:
         self, setting: Setting, layout: Layout, ranks: Sequence[int], rows: int
     ) -> float:
         """The least that recomputation adds to the layers' time, with the leanest sharding."""
+        if has_frozen_stages(self._space, layout):
+            return 0.0
         layout = Layout(layout.dp, layout.pp, layout.split, layout.micro_batch)
         key = (setting, layout, ranks)
         if key not in self._redo_shares:
             replica, load = replica_of(setting, layout, ranks), setting.job.typical_load.times(rows)
             plain = replica.turns(self._blocks, load, False)
-            full = plain.forward / sum(plain)
+            trained = replica.turns(setting.with_backward(self._blocks), load, False)
+            full = trained.forward / sum(plain)
             share = self._least_redone(layout, 0.0, full)
             if share and self._space.allows(lighter := layout._replace(selective=True)):
                 base = sum(replica.turns(self._blocks, load, True)) / sum(plain) - 1
@@ -135,11 +139,17 @@ class Bounds:
 
     @cached_property
     def _expert_flops(self) -> float:
-        model = self._setting.model
-        subs, passes = model.sublayer_counts.items(), 6 if self._setting.job.trains_all else 4
+        model, job = self._setting.model, self._setting.job
+        passes = 3 if job.full_tuning else 2
         return sum(
-            passes * n * s.active * (2 + s.gated) * s.width * (s.latent or model.hidden)
-            for s, n in subs
+            (1 if layer < job.freeze_layers else passes)
+            * 2
+            * s.active
+            * (2 + s.gated)
+            * s.width
+            * (s.latent or model.hidden)
+            for layer, kind in enumerate(model.pattern)
+            for s in model.kinds[kind].sublayers
             if isinstance(s, Experts)
         )
 
@@ -183,7 +193,7 @@ class Bounds:
         model, stages = self._setting.model, layout.pp
         layer_s, most = min(blocks_s) / model.layers, ceil_div(model.layers, stages)
         shared_s = self._shared_s(layout, [each_s + head_s for each_s in blocks_s])
-        if len(model.kinds) > 1:
+        if len(self._blocks) > 1:
             return shared_s
         # Either the last stage takes what the others leave, or one of those takes a layer more.
         last_s = max(1, model.layers - (stages - 1) * most) * layer_s + head_s

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from meshfit.training.layout import Layout
 from meshfit.training.price.footprint import Footprint
 from meshfit.training.price.memory import Room
+from meshfit.training.search.dealer import Counts
+from meshfit.training.search.frozen_splits import frozen_splits, has_frozen_stages
 from meshfit.training.search.placement import Candidate, place_to_fit
 from meshfit.training.search.sketch import Sketch
 from meshfit.training.search.space import Space
@@ -43,11 +45,17 @@ def leanest(
     for layout in sorted(bounds, key=bounds.__getitem__):
         if bounds[layout] >= worst_gib or worst_gib <= enough_gib:
             break
-        for counts in Sketch(space, _unscheduled(layout)).dealer.splits(layout):
+        for counts in _splits(space, layout):
             candidate = place_to_fit(space, layout, counts)
             if candidate.tightest.excess_gib < worst_gib:
                 best, worst_gib = candidate, candidate.tightest.excess_gib
     return best
+
+
+def _splits(space: Space, layout: Layout) -> list[Counts]:
+    if has_frozen_stages(space, layout):
+        return frozen_splits(space, layout)
+    return Sketch(space, _unscheduled(layout)).dealer.splits(layout)
 
 
 def fits(space: Space) -> bool:

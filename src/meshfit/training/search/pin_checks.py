@@ -108,7 +108,8 @@ def check_method(method: Method, pins: Pins, model: Architecture, for_runtime: b
         _check_frozen_layers(method, model)
     if method.trains_all:
         return
-    flag = f"--lora {method.lora}" if method.lora else "--optimizer zeroth-order"
+    flag = f"--lora {method.lora}" if method.lora else f"--freeze-layers {method.freeze_layers}"
+    flag = "--optimizer zeroth-order" if method.forward_only else flag
     if not for_runtime:
         raise MeshfitError(f"{flag} is planned for meshfit's own runtime only. Drop --engine.")
     _check_has_units(flag, model)
@@ -127,7 +128,6 @@ def check_method(method: Method, pins: Pins, model: Architecture, for_runtime: b
 
 def _check_frozen_layers(method: Method, model: Architecture) -> None:
     flag = f"--freeze-layers {method.freeze_layers}"
-    _check_has_units(flag, model)
     if method.freeze_layers >= model.layers:
         raise MeshfitError(
             f"{flag} leaves no layer to train, since {model.name} has {model.layers}. Use at most "

@@ -10,6 +10,7 @@ from meshfit.training.price.step_time import Step, even_lanes
 from meshfit.training.search import unusual
 from meshfit.training.search.bounds import Bounds
 from meshfit.training.search.dealer import Counts
+from meshfit.training.search.frozen_splits import frozen_splits, has_frozen_stages
 from meshfit.training.search.leanest import could_fit
 from meshfit.training.search.placement import Candidate, nearby, place, place_to_fit
 from meshfit.training.search.sketch import Sketch
@@ -101,9 +102,12 @@ class Tree:
         )
 
     def _sketched(self, layout: Layout, leaner: list[Layout]) -> Iterator[Node]:
-        sketch = Sketch(self._space, layout)
-        yield Node(sketch.bottleneck_s, layout, partial(self._schedules, sketch, layout))
-        for other in leaner if self._every_zero or sketch.dealer.crowded else ():
+        sketch = None if has_frozen_stages(self._space, layout) else Sketch(self._space, layout)
+        if sketch:
+            yield Node(sketch.bottleneck_s, layout, partial(self._schedules, sketch, layout))
+        else:
+            yield from self._frozen_schedules(layout)
+        for other in leaner if self._every_zero or not sketch or sketch.dealer.crowded else ():
             odd = other.pp > 1 and other.zero > max(layout.zero, 1)
             yield from self._put_off(odd, other, partial(self._sharding, other, []))
 
@@ -112,6 +116,16 @@ class Tree:
             below = partial(self._splits, sketch, layout)
             odd = unusual.schedule(self._space, layout)
             yield Node(sketch.scheduled_s(layout), layout, below, "detail" if odd else None)
+
+    def _frozen_schedules(self, parent: Layout) -> Iterator[Node]:
+        """A sketch's bounds do not hold with frozen stages, so each split is priced in full."""
+        for layout in self._space.with_schedule(parent):
+            odd = unusual.schedule(self._space, layout)
+            yield from self._put_off(odd, layout, partial(self._frozen_splits, layout))
+
+    def _frozen_splits(self, layout: Layout) -> Iterator[Node]:
+        for counts in frozen_splits(self._space, layout):
+            yield from self._placed(layout, counts, movable=True)
 
     def _splits(self, sketch: Sketch, layout: Layout) -> Iterator[Node]:
         balanced = sketch.dealer.splits(layout)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from meshfit.training.assignment import typical_rows
 from meshfit.training.layout import Layout
+from meshfit.training.price.outlook import trained_parameters
 from meshfit.training.price.setting import Setting
 from meshfit.training.price.stage_time import replica_of
 from meshfit.training.search.sketch import waiting
@@ -50,7 +51,7 @@ def by_devices_s(setting: Setting, crews: Crews) -> float:
         return 1 / rate
     ((ranks, stages),) = crews.items()
     nodes = {setting.cluster.slots[rank].node for rank in ranks}
-    size = setting.model.parameters * setting.gradient_bytes / stages
+    size = trained_parameters(setting) * setting.gradient_bytes / stages
     # Tensor ranks would send less, but hardly across more than two nodes.
     ring_s = setting.axis(ranks, 1, len(ranks)).gather_s(size) / 2 if len(nodes) > 2 else 0.0
     return max(1 / rate, ring_s)

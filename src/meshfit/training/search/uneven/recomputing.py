@@ -43,8 +43,9 @@ def _picks(plan: Plan, setting: Setting, stage: Stage) -> list[_Pick]:
     """A knapsack over the kinds of layer: the sets that no other beats in both time and bytes."""
     layout, by_kind = plan.layout(stage), defaultdict(list)
     for layer in (layer for chunk in stage.chunks for layer in range(*chunk)):
-        by_kind[plan.model.pattern[layer]].append(layer)
-    if len(by_kind) == 1:
+        if layer >= plan.job.freeze_layers:
+            by_kind[plan.model.pattern[layer]].append(layer)
+    if len(by_kind) <= 1:
         return []
     replica, load = replica_of(setting, layout, stage.ranks), setting.job.typical_load
     tokens = setting.job.longest / stage.cp
