@@ -95,6 +95,8 @@ class Inputs(NamedTuple):
     eval_corpus: Path | None
     adapter: Path | None = None  # The folder of the adapter that the run starts from.
     trained_tokens: tuple[int, ...] = ()  # Those whose embeddings LoRA trains as well.
+    base: str = ""  # The model without any adapter: a folder, or a hub id at its commit.
+    generation_config: bytes | None = None  # The result's, with the data's stop tokens.
 
 
 class Run(NamedTuple):

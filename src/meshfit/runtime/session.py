@@ -179,7 +179,7 @@ def _read(request: Request, emit: Emit) -> tuple[Layout, Inputs]:
     RunFolder(request.out).check_is_ours()
     config = config_path(request.model_source)
     check_request(request, config)
-    model = admit(config, request.model, request.recipe.aux_loss, emit)
+    model = admit(config, request.model_source, request.recipe.aux_loss, emit)
     layout = Layout(request, model)
     check_method(request, layout.method)
     return layout, run_inputs.tokenise(request, config, model, layout.seq_len, emit)
