@@ -9,14 +9,21 @@ from meshfit.model.config import Config
 _BITS_IN_NAME = {"fp8": 8, "int8": 8, "fp4": 4, "int4": 4}
 
 
-def read_quantisation(config: Config) -> Quantisation | None:
+def quantisation_settings(config: Config) -> dict[str, Any]:
+    """Returns `quantization_config`, which is empty for an unquantised model."""
     # Multimodal checkpoints keep the settings at either level.
     text = _table(config.values.get("text_config"))
     settings = config.values.get("quantization_config") or text.get("quantization_config")
     if not settings:
-        return None
+        return {}
     if not isinstance(settings, dict):
         raise config.error("quantization_config", f"must be a table of keys, not {settings!r}.")
+    return settings
+
+
+def read_quantisation(config: Config) -> Quantisation | None:
+    if not (settings := quantisation_settings(config)):
+        return None
     method = str(settings.get("quant_method") or settings.get("quant_algo") or "unnamed").lower()
     widths = {bits for bits in _widths(settings) if type(bits) is int and bits > 0}
     return Quantisation(method=method, bits=widths.pop() if len(widths) == 1 else None)

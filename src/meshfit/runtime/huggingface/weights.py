@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from meshfit.errors import MeshfitError
+from meshfit.runtime.huggingface.dequantise import BoxReader, DequantisedTensors
 from meshfit.runtime.huggingface.disk_names import DiskTensor, published_tensors, spellings
 from meshfit.runtime.models.build import build_model
 from meshfit.runtime.states.cut import Box
@@ -19,7 +19,6 @@ from meshfit.runtime.states.store import StateStore
 from meshfit.training.recipe import derived_seed
 from meshfit.units import MIB
 
-_PLAIN_TYPES = ("F64", "F32", "F16", "BF16", "I64")  # The last is for tables of indices.
 # A file is mapped anew for each block of this many values, since mapped pages count as memory.
 _READ_VALUES = 4 * MIB
 
@@ -65,28 +64,21 @@ def box_of(tensors: Mapping[str, Tensor], name: str, box: Box) -> Tensor:
 
 
 class WeightReader:
+    """Reads parameters from a Hugging Face checkpoint, dequantised if it is quantised."""
+
     def __init__(self, family: str, files: Sequence[Path]) -> None:
         self._family, self._folder = family, files[0].parent
         self._find = cache(self._search)
-        self._tensors: dict[str, tuple[Path, tuple[int, ...], str]] = {}
-        for path in files:
-            try:
-                with safe_open(path, framework="pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a mapping)
-                        stored = file.get_slice(name)
-                        self._tensors[name] = (path, tuple(stored.get_shape()), stored.get_dtype())
-            except SafetensorError as error:
-                raise MeshfitError(f"{path} is damaged ({error}). Fetch it again.") from error
+        self._tensors = DequantisedTensors(files)
 
-    def _search(self, name: str, shape: Sequence[int]) -> list[DiskTensor]:
-        """The tensors on disk that make up a parameter, checked against its shape."""
+    def _search(self, name: str, shape: Sequence[int]) -> list[tuple[DiskTensor, BoxReader]]:
+        """Returns the tensors on disk that make up a parameter, each with what reads it."""
         published = published_tensors(self._family, name, shape)
         for form in filter(None, (published, [DiskTensor.whole(name, shape)])):
             for names in zip(*(spellings(tensor.name) for tensor in form), strict=True):
                 if all(spelt in self._tensors for spelt in names):
-                    return [
-                        self._checked(t._replace(name=n)) for n, t in zip(names, form, strict=True)
-                    ]
+                    pairs = zip(names, form, strict=True)
+                    return [(each, self._tensors.reader(n, each.shape)) for n, each in pairs]
         if published is None:
             raise MeshfitError(
                 f"The weights in {self._folder} hold {name} in an order that meshfit does not "
@@ -97,28 +89,17 @@ class WeightReader:
             f"The weights in {self._folder} lack {missing}. Check that config.json belongs to them."
         )
 
-    def _checked(self, tensor: DiskTensor) -> DiskTensor:
-        name, shape, _ = tensor
-        path, found, dtype = self._tensors[name]
-        if dtype not in _PLAIN_TYPES:
-            raise MeshfitError(f"{path}, {name}: it is quantised ({dtype}). Use the full model.")
-        if found != shape:
-            raise MeshfitError(
-                f"{path}, {name}: its shape is {list(found)}, but config.json makes it "
-                f"{list(shape)}. Check that the two belong together."
-            )
-        return tensor
-
     def read(
         self, name: str, shape: Sequence[int], box: Box, dtype: torch.dtype = torch.float32
     ) -> Tensor:
         """That box of a parameter. Only the rows that hold it are read."""
         values = torch.empty(box.sizes, dtype=dtype)
-        for source in self._find(name, tuple(shape)):
+        for source, read_stored in self._find(name, tuple(shape)):
             wanted = box.overlap(source.box)
             rows = _READ_VALUES // math.prod(source.box.sizes[1:])
             for part in wanted.slabs(rows) if wanted else ():
-                index = part.within(source.box)[len(box.sizes) - len(source.shape) :]
-                with safe_open(self._tensors[source.name][0], framework="pt") as file:
-                    values[part.within(box)] = file.get_slice(source.name)[index]
+                # One expert's matrix on disk lacks the parameter's first dimension.
+                skipped = len(box.sizes) - len(source.shape)
+                offsets = tuple(each.start for each in part.within(source.box)[skipped:])
+                values[part.within(box)] = read_stored(Box(offsets, part.sizes[skipped:]))
         return values
