@@ -11,10 +11,10 @@ from support import tiny
 
 from meshfit.errors import MeshfitError
 from meshfit.runtime.data import encode
-from meshfit.runtime.data.chat import render_chat
 from meshfit.runtime.data.corpus import Corpus, read_summary
-from meshfit.runtime.data.prepare import Encoding, prepare_corpus
-from meshfit.runtime.data.sources import find_source
+from meshfit.runtime.data.encode import Encoding
+from meshfit.runtime.data.prepare import Selection, prepare_corpus
+from meshfit.runtime.data.sources import find_sources
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -40,7 +40,7 @@ def tokenizer(tokenizer_folder):
 def prepare(tokenizer_folder):
     def prepared(path, seq_len=512, tokenizer=tokenizer_folder, **options):
         encoding = Encoding(tokenizer, tiny.VOCAB, seq_len, **options)
-        return prepare_corpus(find_source(str(path), "train"), encoding)
+        return prepare_corpus(Selection(find_sources([str(path)])[0]), encoding)
 
     return prepared
 
@@ -56,10 +56,10 @@ def learnt(tokenizer, sample):
 
 def test_each_kind_of_row(prepare, tokenizer, tmp_path):
     text, chat, completion, given = samples(prepare(tiny.write_jsonl(tmp_path / "a.jsonl", MIXED)))
-    ids = tokenizer(MIXED[0]["text"]).input_ids
+    ids = [*tokenizer(MIXED[0]["text"]).input_ids, tokenizer.eos_token_id]
     assert text == (ids, [*ids[1:], -100])
-    assert chat[0] == tokenizer.apply_chat_template(CHAT, return_dict=False)
-    assert learnt(tokenizer, chat) == "yes<end>\nOui, très bien.<end>\n"
+    assert chat[0] == tokenizer.apply_chat_template(CHAT, return_dict=False)[:-1]
+    assert learnt(tokenizer, chat) == "yes<end>Oui, très bien.<end>"
     assert tokenizer.decode(completion[0]) == "<start>2 + 2 = four<end>"
     assert learnt(tokenizer, completion) == " four<end>"
     assert given == ([5, 6, 7], [9, -100, -100])
@@ -67,28 +67,14 @@ def test_each_kind_of_row(prepare, tokenizer, tmp_path):
 
 def test_a_conversation_as_prompt_learns_only_its_completion(prepare, tokenizer, tmp_path):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": CHAT[:4], "completion": CHAT[4:]}])
-    assert learnt(tokenizer, *samples(prepare(path))) == "Oui, très bien.<end>\n"
-
-
-def test_a_template_that_rewrites_earlier_turns(tokenizer_folder):
-    reasoning = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
-    reasoning.chat_template = tiny.CHAT_TEMPLATE.replace(
-        "{{ m.content }}", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
-    )
-    chat = [
-        m | {"content": f"<think>hm</think>{m['content']}"} if i in (2, 4) else m
-        for i, m in enumerate(CHAT)
-    ]
-    text, spans = render_chat(reasoning, chat, None)
-    turns = [text[start:stop] for start, stop in spans]
-    assert turns == ["yes<end>\n", "<think>hm</think>Oui, très bien.<end>\n"]
+    assert learnt(tokenizer, *samples(prepare(path))) == "Oui, très bien.<end>"
 
 
 def test_ids_need_no_tokenizer_and_lose_their_padding(prepare, tmp_path):
     rows = [{"input_ids": [3, 4, 5, 0], "attention_mask": [1, 1, 1, 0]}, {"input_ids": [7] * 9}]
     folder = prepare(tiny.write_jsonl(tmp_path / "a.jsonl", rows), seq_len=4, tokenizer=None)
     assert samples(folder) == [([3, 4, 5], [4, 5, -100]), ([7] * 4, [7, 7, 7, -100])]
-    assert read_summary(folder).cut_rows == 1
+    assert read_summary(folder).reading.cut_rows == 1
 
 
 @pytest.mark.parametrize("prefix_space", [False, True])
@@ -100,15 +86,15 @@ def test_a_text_file_is_one_document_in_pieces(
     monkeypatch.setattr(encode, "MARGIN_CHARS", 100)
     folder = tiny.save_tokenizer(tmp_path / "tokenizer", prefix_space)
     (tmp_path / "a.txt").write_bytes(tiny.TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
-    pieces = [ids for ids, _ in samples(prepare(tmp_path / "a.txt", 101, folder))]
+    pieces = [ids for ids, _ in samples(prepare(tmp_path / "a.txt", 101, folder, add_eos=False))]
     whole = transformers.AutoTokenizer.from_pretrained(folder)(tiny.TEXT).input_ids
     assert pieces == [whole[start : start + 101] for start in range(0, len(whole), 101)]
 
 
-def test_add_eos(prepare, tokenizer, tmp_path):
+def test_each_text_ends_in_one_end_of_text_token(prepare, tokenizer, tmp_path):
     tiny.write_jsonl(tmp_path / "a.jsonl", [{"text": "one"}, {"text": ""}, {"text": "two<end>"}])
     (tmp_path / "b.txt").write_text("three")
-    found = [learnt(tokenizer, sample) for sample in samples(prepare(tmp_path, add_eos=True))]
+    found = [learnt(tokenizer, sample) for sample in samples(prepare(tmp_path))]
     assert found == ["one<end>", "two<end>", "three<end>"]
 
 
@@ -171,6 +157,7 @@ def test_packing_keeps_every_row_whole(prepare, tmp_path):
         for length in corpus.shape(index).documents:
             found.append((ids[:length], targets[:length]))
             ids, targets = ids[length:], targets[length:]
+    rows = [row for row in rows if max(row["labels"][1:]) >= 0]
     assert sorted(found) == sorted((r["input_ids"], [*r["labels"][1:], -100]) for r in rows)
     assert sum(len(row["input_ids"]) for row in rows) > 0.97 * 64 * len(corpus)
 
@@ -225,7 +212,7 @@ def test_a_bad_row_is_named_by_its_line(prepare, tmp_path, line, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b"\n", "is empty"),
+        ("a.jsonl", b"\n", "It is empty"),
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1, -100]}', "no labelled token"),
         ("a.jsonl", json.dumps({"messages": CHAT}).encode(), "raise --seq-len"),
         ("a.txt", "café au lait".encode("latin-1"), "not UTF-8"),

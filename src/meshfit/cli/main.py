@@ -15,6 +15,7 @@ import typer
 from meshfit.cli.arguments import ExpandingGroup
 from meshfit.cli.calibrate import calibrate
 from meshfit.cli.check import check
+from meshfit.cli.data import data
 from meshfit.cli.diagnose import diagnose
 from meshfit.cli.export import export
 from meshfit.cli.hardware import hardware
@@ -49,6 +50,7 @@ app.command()(simulate)
 app.command()(export)
 app.command()(serve)
 app.command()(replay)
+app.command()(data)
 app.command()(train)
 app.command()(check)
 app.command()(diagnose)

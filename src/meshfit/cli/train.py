@@ -143,7 +143,7 @@ def train(
             show_dry_run(console, found)
         return
     flags["recipe"] = Recipe.from_flags(**{name: flags[name] for name in Recipe.model_fields})
-    request = Request.from_flags(**{name: flags[name] for name in Request.model_fields})
+    request = Request.from_flags(**{name: flags.get(name) for name in Request.model_fields})
     with RunDisplay(console) as display:
         outcome = runtime.train(request, display)
     if outcome and as_json:

@@ -4,6 +4,7 @@ import importlib.util
 import os
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from meshfit.errors import MeshfitError
 from meshfit.hardware.local import Prober
@@ -11,6 +12,7 @@ from meshfit.hardware.surveyed import Probed
 from meshfit.model.architecture import Architecture
 from meshfit.model.config import Config
 from meshfit.model.families import Reader
+from meshfit.model.source import load_model
 from meshfit.runtime.data.options import DataOptions
 from meshfit.runtime.run import (
     CheckRequest,
@@ -21,8 +23,12 @@ from meshfit.runtime.run import (
     Outcome,
     Parity,
     Request,
+    usual_seq_len,
 )
 from meshfit.training.job import Lengths
+
+if TYPE_CHECKING:
+    from meshfit.runtime.data.overview import DataOverview
 
 _TRAIN_PACKAGES = ("torch", "transformers")
 _INSTALL = 'Install meshfit with its train extra: in its folder, pip install ".[train]".'
@@ -119,6 +125,17 @@ def _tell_of_an_unused_accelerator(emit: Emit) -> None:
     if speaks and (kind := unusable_accelerator()):
         name = "this Mac's GPU (MPS)" if kind == "mps" else f"this machine's {kind} device"
         emit(Note(f"Running on the CPU, because meshfit cannot use {name}."))
+
+
+def inspect_data(
+    source: str, options: DataOptions, seq_len: int | None, shown: int, emit: Emit
+) -> "DataOverview":
+    """Tokenises the data as `train` would, into the same cache, and describes it."""
+    _prepare(starts_ranks=False)
+    from meshfit.runtime.data import inputs
+
+    model = load_model(source, find_reader())
+    return inputs.inspect(source, model, options, seq_len or usual_seq_len(model), shown, emit)
 
 
 def read_lengths(model: str, vocab: int, options: DataOptions, seq_len: int) -> Lengths:

@@ -24,7 +24,7 @@ from meshfit.hardware.survey import Seat
 from meshfit.model.architecture import Architecture
 from meshfit.runtime.ranks.fork_server import started_by_torchrun
 from meshfit.runtime.ranks.process import device_type
-from meshfit.runtime.run import LayoutRequest
+from meshfit.runtime.run import LayoutRequest, usual_seq_len
 from meshfit.training import features
 from meshfit.training.engine import MESHFIT, Option
 from meshfit.training.job import Job, Lengths, Method, Pins, default_precision
@@ -38,7 +38,7 @@ from meshfit.training.search.pin_checks import check_hot_share, check_method, ch
 from meshfit.training.search.space import Space
 from meshfit.values import Precision, as_flag
 
-_SEQ_LEN, _GLOBAL_BATCH = 1024, 8
+_GLOBAL_BATCH = 8
 
 
 class Layout:
@@ -128,7 +128,7 @@ class Layout:
     def seq_len(self) -> int:
         if self.given:
             return self.given.job.seq_len
-        return self._request.seq_len or min(_SEQ_LEN, self._model.context)
+        return self._request.seq_len or usual_seq_len(self._model)
 
     @property
     def ranks(self) -> int | None:

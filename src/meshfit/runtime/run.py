@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from meshfit.model.architecture import Architecture
 from meshfit.model.source import at_revision
 from meshfit.runtime.data.options import DataOptions
 from meshfit.runtime.fast_paths import NO_FAST_PATHS, FastPaths
@@ -38,6 +39,11 @@ class LayoutRequest(Method):
     def model_source(self) -> str:
         """The model with its revision, as the functions of `model.source` take it."""
         return at_revision(self.model, self.revision)
+
+
+def usual_seq_len(model: Architecture) -> int:
+    """Returns the sequence length that applies when `--seq-len` is not given."""
+    return min(1024, model.context)
 
 
 class CheckRequest(LayoutRequest):

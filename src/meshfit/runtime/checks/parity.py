@@ -89,7 +89,7 @@ def compare(plan: Plan, config: Any, samples: Samples, plain: Reference, world: 
     worker = Worker(plan, config, Mesh(plan, world))
     _load(worker.store, plain.weights)
     with tempfile.TemporaryDirectory(prefix="meshfit-") as scratch:
-        write_corpus(Path(scratch), samples, lambda: 0)
+        write_corpus(Path(scratch), samples)
         shapes, batches = worker.batches(Corpus(Path(scratch)), range(len(samples)))
     loss, _, grad_norm = worker.gradients(batches, sum(shape.labelled for shape in shapes))
     held = world.collect(_squared_errors(worker.store, plain.gradients, once=False))

@@ -1,95 +1,174 @@
-"""Renders a conversation with the model's chat template, and finds the assistant's turns in it."""
+"""Renders each assistant turn of a chat as a prompt and the completion that follows it.
 
-from collections.abc import Sequence
-from typing import Any
+The prompt is always the template's own rendering of the earlier messages with its generation
+prompt, which is what a server sends to the model. The completion is what the model must then
+generate, up to and including the stop token.
+"""
 
-from jinja2 import TemplateError
+import itertools
+from typing import NamedTuple
 
-from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.errors import MeshfitError
+from meshfit.runtime.data.messages import Chat, Message, with_reasoning
+from meshfit.runtime.data.template import (
+    ANSWER,
+    OTHER_TEMPLATE,
+    QUESTION,
+    ChatTemplate,
+    ReasoningTags,
+    marker,
+)
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-
-Message = dict[str, Any]
-Span = tuple[int, int]
-
-
-def check_messages(messages: object, field: str) -> list[Message]:
-    if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
-        raise MeshfitError(f"{field} must be a list of objects, each with a role and a content.")
-    checked = []
-    for index, message in enumerate(messages):
-        # Parquet gives every message the keys of all the others, as nulls.
-        message = {key: value for key, value in message.items() if value is not None}
-        role, content = message.get("role"), message.get("content")
-        if role not in _ROLES:
-            hint = did_you_mean(nearest(str(role), _ROLES)) or f" Use {', '.join(_ROLES)}."
-            raise MeshfitError(f"{field}[{index}].role is {role!r}.{hint}")
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str) and not (content is None and "tool_calls" in message):
-            raise MeshfitError(f"{field}[{index}].content must be text, not {content!r:.40}.")
-        checked.append(message | {"content": content or ""})
-    return checked
+Tools = list[object] | None
 
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+class Turn(NamedTuple):
+    prompt: str
+    completion: str
 
 
-def render_chat(
-    tokenizer: Any, messages: Sequence[Message], tools: object, first_labelled: int = 0
-) -> tuple[str, list[Span]]:
-    """The text, and the characters of each assistant turn from `first_labelled` on.
+def render_chat(template: ChatTemplate, chat: Chat) -> list[list[Turn]]:
+    """Returns the chat's samples, in which each prompt continues the text before it.
 
-    A turn runs from the end of the generation prompt through its end-of-turn token: what the
-    model has to produce.
+    A turn starts a new sample if the template has dropped or rewritten any of that text.
     """
-    if not tokenizer.chat_template:
+    samples: list[list[Turn]] = []
+    history: list[Message] = []
+    text = ""
+    end = max((index + 1 for index, labelled in enumerate(chat.labelled) if labelled), default=0)
+    for message, labelled in zip(chat.messages[:end], chat.labelled, strict=False):
+        if labelled:
+            (prompt, completion), message = _render_turn(template, history, message, chat.tools)
+            if samples and prompt.startswith(text):
+                samples[-1].append(Turn(prompt[len(text) :], completion))
+            else:
+                samples.append([Turn(prompt, completion)])
+            text = prompt + completion
+        elif message["role"] == "assistant":
+            _check_written(template, [*history, _split_reasoning(template, message)[1]], chat.tools)
+        history.append(message)
+    return samples
+
+
+def _render_turn(
+    template: ChatTemplate, history: list[Message], message: Message, tools: Tools
+) -> tuple[Turn, Message]:
+    """Also returns the message in the form that the template wrote, for the later prompts."""
+    if not history:
+        (_, completion), message = _render_turn(template, [QUESTION], message, tools)
+        return Turn(_opening_prompt(template, tools), completion), message
+
+    reasoning, answer = _split_reasoning(template, message)
+    if answer != message:
+        in_field = with_reasoning(answer, reasoning)
+        for mode in dict.fromkeys((template, template.thinking if reasoning else template)):
+            for form in (message,) if message == in_field else (message, in_field):
+                turn, follows_prompt = _after_generation_prompt(mode, history, form, tools)
+                omissions = mode.omissions([*history, form], bool(tools))
+                if follows_prompt and not omissions.lost and not omissions.repeats_reasoning_tags:
+                    return _completed(mode, turn, form), form
+
+    mode = template.thinking if reasoning else template
+    turn, _ = _after_generation_prompt(mode, history, answer, tools)
+    _check_written(mode, [*history, answer], tools)
+    if reasoning:
+        turn = _with_reasoning_restored(turn, reasoning, mode.reasoning_tags, len(history))
+    return _completed(mode, turn, answer), message
+
+
+def _split_reasoning(template: ChatTemplate, message: Message) -> tuple[str, Message]:
+    """Returns a turn's reasoning, from its field or its content, and the turn without it."""
+    if reasoning := message.get("reasoning_content"):
+        return reasoning, with_reasoning(message, "")
+    if tags := template.reasoning_tags:
+        before, found, after = message["content"].partition(tags.closing.strip())
+        if found:
+            reasoning = before.lstrip().removeprefix(tags.opening.strip())
+            return reasoning.strip(), message | {"content": after.lstrip("\n")}
+    return "", message
+
+
+def _after_generation_prompt(
+    template: ChatTemplate, history: list[Message], message: Message, tools: Tools
+) -> tuple[Turn, bool]:
+    """Returns the turn, and whether the template writes it after the whole generation prompt.
+
+    It does not if that prompt ends in text which a finished turn lacks, as a rule a reasoning
+    tag. The completion is then what the finished turn has after the header that the two share.
+    """
+    prompt = template.render(history, tools, prompt=True)
+    whole = template.render([*history, message], tools)
+    if whole.startswith(prompt):
+        return Turn(prompt, whole[len(prompt) :]), True
+    # The two may differ in the earlier messages as well, so only their ends are compared.
+    end = marker("EndOfHistory")
+    marked = [*history[:-1], history[-1] | {"content": end}]
+    _, is_in_prompt, prompt_tail = template.render(marked, tools, prompt=True).rpartition(end)
+    _, is_in_whole, turn_tail = template.render([*marked, message], tools).rpartition(end)
+    if not (is_in_prompt and is_in_whole):
         raise MeshfitError(
-            "this row is a chat, but the tokenizer has no chat template. Name one that has with "
-            "--tokenizer, such as the model's instruct version, or use prompt and completion."
+            f"the chat template leaves out messages[{len(history) - 1}]. Change the row, or "
+            f"{OTHER_TEMPLATE}."
         )
+    pairs = zip(template.units(prompt_tail), template.units(turn_tail), strict=False)
+    header = "".join(unit for unit, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
+    return Turn(prompt, turn_tail[len(header) :]), header == prompt_tail
 
-    def render(count: int, prompt: bool = False) -> str:
-        try:
-            text: str = tokenizer.apply_chat_template(
-                list(messages[:count]), tools=tools, tokenize=False, add_generation_prompt=prompt
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise MeshfitError(f"the chat template refuses this row: {error}") from error
-        return text
 
-    whole = render(len(messages))
-    spans: list[Span] = []
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant" or index < first_labelled:
-            continue
-        before, through = render(index, prompt=True) if index else "", render(index + 1)
-        if index and whole.startswith(before) and whole.startswith(through):
-            spans.append((len(before), len(through)))
+def _opening_prompt(template: ChatTemplate, tools: Tools) -> str:
+    """Returns the generation prompt of an empty chat, which templates cannot render themselves."""
+    _check_written(template, [ANSWER], tools)
+    opening = template.render([ANSWER], tools).partition(ANSWER["content"])[0]
+    question, prompt = (template.render([QUESTION], tools, prompt) for prompt in (False, True))
+    if prompt == question or not prompt.startswith(question):
+        return opening
+    generation_prompt = prompt[len(question) :]
+    return opening.rsplit(template.units(generation_prompt)[0], 1)[0] + generation_prompt
+
+
+def _with_reasoning_restored(
+    turn: Turn, reasoning: str, tags: ReasoningTags | None, index: int
+) -> Turn:
+    """Puts back the reasoning that a template removes, even from the last turn."""
+    if tags is None:
+        raise MeshfitError(
+            f"messages[{index}] has reasoning, and the chat template has no place for it. Put it "
+            "in the content, leave it out with --columns ignore=reasoning_content, or "
+            f"{OTHER_TEMPLATE}."
+        )
+    opening, closing = (tag.strip() for tag in tags)
+    if turn.prompt.rstrip().endswith(closing):
+        raise MeshfitError(
+            f"messages[{index}] has reasoning, but the generation prompt turns reasoning off. "
+            f"Turn it on in chat_template_kwargs, remove the reasoning, or {OTHER_TEMPLATE}."
+        )
+    answer = turn.completion.lstrip().removeprefix(opening).lstrip()
+    rest = answer if answer.startswith(closing) else tags.closing + turn.completion
+    start = "" if turn.prompt.rstrip().endswith(opening) else tags.opening
+    return Turn(turn.prompt, start + reasoning.strip() + rest)
+
+
+def _completed(template: ChatTemplate, turn: Turn, message: Message) -> Turn:
+    """Closes any reasoning that the prompt has opened, and ends the turn at its stop token."""
+    (prompt, completion), tags = turn, template.reasoning_tags
+    is_open = tags and prompt.rstrip().endswith(tags.opening.strip())
+    if tags and is_open and tags.closing.strip() not in completion:
+        completion = tags.closing + completion
+    return Turn(prompt, template.ending_in_stop_token(completion, "tool_calls" in message))
+
+
+def _check_written(template: ChatTemplate, messages: list[Message], tools: Tools) -> None:
+    """Refuses a turn if the template would silently leave out part of it or of its prompt."""
+    for index, field in template.omissions(messages, bool(tools)).lost:
+        role = messages[index]["role"]
+        if field == "tool_calls":
+            what, fix = "cannot write the tool calls of", "Remove the rows that call tools"
+        elif role == "assistant" and "tool_calls" in messages[index]:
+            what, fix = "cannot write text beside the tool calls of", "Remove that text"
+        elif role in ("system", "developer"):
+            what, fix = f"leaves out the {role} prompt in", "Move its text into a user's message"
         else:
-            spans.append(_by_content(whole, before, through, message["content"], index))
-    return whole, spans
-
-
-def _by_content(whole: str, before: str, through: str, content: str, index: int) -> Span:
-    """For templates that write a turn differently once another follows, as reasoning models' do.
-
-    They drop the turn's thoughts, so its longest ending that `whole` still has is looked for.
-    """
-    start = _shared_start(whole, before)
-    content = content.strip()
-    for kept in (content, content.rpartition("</think>")[2].strip()):
-        found, closing = whole.find(kept, start), through.rpartition(kept or "\0")[2]
-        if kept and found >= 0:
-            stop = found + len(kept)
-            return found, stop + _shared_start(whole[stop:], closing)
-    raise MeshfitError(
-        f"the chat template rewrites messages[{index}], so its tokens cannot be found. Give this "
-        "row as prompt and completion."
-    )
-
-
-def _shared_start(first: str, second: str) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+            what, fix = f"leaves out the {role}'s {field} in", "Change the row"
+        raise MeshfitError(
+            f"the chat template {what} messages[{index}]. {fix}, or {OTHER_TEMPLATE}."
+        )

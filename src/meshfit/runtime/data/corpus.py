@@ -4,13 +4,14 @@ ids.bin        int32, every token
 targets.bin    int32, the label that each token predicts, or -100
 documents.bin  int64 pairs: the tokens, and the labelled ones, before each document
 samples.bin    int64: the documents before each sample
+order.bin      int64: the stored sample that each of an epoch's is, if some are repeated
 """
 
 import contextlib
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +19,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshfit.files import read_json
+from meshfit.runtime.data.reading import Reading
 from meshfit.training.job import Lengths, Sample
 from meshfit.values import Index, Value
 
 IGNORED = -100
 _FILES = ("ids", "targets", "documents", "samples")
+_ORDER = "order.bin"
 _SUMMARY = "summary.json"
 _QUANTILES = 256
 
@@ -33,18 +36,23 @@ class Document(NamedTuple):
 
 
 class Summary(Value):
+    """A corpus's totals over one epoch, in which a repeated sample counts each time."""
+
     samples: Index
     documents: Index
     tokens: Index
     labelled: Index
     longest: Index
     longest_document: Index
-    cut_rows: Index
     quantiles: tuple[Index, ...]
     # Of the tokens, labels and boundaries, so it does not depend on the files' names or form.
     digest: str
     stop_tokens: tuple[Index, ...] = ()  # Those that end an assistant's turn, commonest first.
     template_tokens: tuple[Index, ...] = ()  # The tokenizer's added tokens that occur in chats.
+    # For each data set, its stored samples and its samples in an epoch.
+    source_samples: tuple[tuple[Index, Index], ...] = ()
+    reading: Reading = Reading()
+    file_bytes: tuple[tuple[str, Index], ...] = ()
 
     @property
     def lengths(self) -> Lengths:
@@ -57,10 +65,8 @@ class Summary(Value):
         )
 
 
-def write_corpus(
-    folder: Path, samples: Iterable[Sequence[Document]], cut_rows: Callable[[], int]
-) -> Summary:
-    """`cut_rows` is asked once the samples are used up."""
+def write_corpus(folder: Path, samples: Iterable[Sequence[Document]]) -> Summary:
+    """Writes the samples' files, and returns their summary."""
     digest = hashlib.sha256()
     documents = tokens = labelled = longest_document = 0
     lengths: Counter[int] = Counter()
@@ -86,19 +92,54 @@ def write_corpus(
             documents += len(sample)
             lengths[tokens - before] += 1
             write("samples", documents, "<i8")
-    summary = Summary(
+    return Summary(
         samples=lengths.total(),
         documents=documents,
         tokens=tokens,
         labelled=labelled,
         longest=max(lengths, default=0),
         longest_document=longest_document,
-        cut_rows=cut_rows(),
         quantiles=_quantiles(lengths),
         digest=digest.hexdigest()[:16],
     )
-    (folder / _SUMMARY).write_text(summary.model_dump_json())
-    return summary
+
+
+def write_order(folder: Path, stored: Summary, order: Iterable[NDArray[np.int64]]) -> Summary:
+    """Makes an epoch consist of these stored samples, and returns its summary."""
+    marks, samples = (
+        _mapped(folder, "documents", "<i8").reshape(-1, 2),
+        _mapped(folder, "samples", "<i8"),
+    )
+    digest = hashlib.sha256(stored.digest.encode())
+    documents = tokens = labelled = 0
+    lengths: Counter[int] = Counter()
+    with (folder / _ORDER).open("wb") as file:
+        for chunk in order:
+            content = chunk.astype("<i8").tobytes()
+            digest.update(content)
+            file.write(content)
+            first, stop = samples[chunk], samples[chunk + 1]
+            sample_tokens, sample_labels = (marks[stop] - marks[first]).T
+            documents += int((stop - first).sum())
+            tokens, labelled = (
+                tokens + int(sample_tokens.sum()),
+                labelled + int(sample_labels.sum()),
+            )
+            lengths.update(sample_tokens.tolist())
+    return stored.replace(
+        samples=lengths.total(),
+        documents=documents,
+        tokens=tokens,
+        labelled=labelled,
+        quantiles=_quantiles(lengths),
+        digest=digest.hexdigest()[:16],
+    )
+
+
+def write_summary(folder: Path, summary: Summary) -> None:
+    """Completes a corpus, by recording its summary and the sizes of its files."""
+    sizes = [(path.name, path.stat().st_size) for path in folder.glob("*.bin")]
+    (folder / _SUMMARY).write_text(summary.replace(file_bytes=sizes).model_dump_json(), "utf-8")
 
 
 def _quantiles(lengths: Counter[int]) -> tuple[int, ...]:
@@ -113,28 +154,30 @@ def read_summary(folder: Path) -> Summary:
 
 
 def is_whole(folder: Path) -> bool:
-    """Whether the folder has every file, at the size that its summary implies."""
+    """Whether the folder has every file, at the size that its summary records."""
     try:
-        summary = Summary.model_validate_json((folder / _SUMMARY).read_bytes())
-        sizes = [(folder / f"{name}.bin").stat().st_size for name in _FILES]
+        sizes = Summary.model_validate_json((folder / _SUMMARY).read_bytes()).file_bytes
+        return all((folder / name).stat().st_size == size for name, size in sizes)
     except (OSError, ValueError):
         return False
-    tokens = 4 * summary.tokens
-    return sizes == [tokens, tokens, 16 * (summary.documents + 1), 8 * (summary.samples + 1)]
+
+
+def _mapped(folder: Path, name: str, dtype: str) -> NDArray[Any]:
+    # Slicing a plain array takes a fraction of the time that slicing a memmap does.
+    return np.asarray(np.memmap(folder / f"{name}.bin", dtype, mode="r"))
 
 
 class Corpus:
-    def __init__(self, folder: Path) -> None:
-        def mapped(name: str, dtype: str) -> NDArray[Any]:
-            # Slicing a plain array takes a fraction of the time that slicing a memmap does.
-            return np.asarray(np.memmap(folder / f"{name}.bin", dtype, mode="r"))
+    """Reads the samples of an epoch by their number."""
 
-        self._ids, self._targets = mapped("ids", "<i4"), mapped("targets", "<i4")
-        self._documents = mapped("documents", "<i8").reshape(-1, 2)
-        self._samples = mapped("samples", "<i8")
+    def __init__(self, folder: Path) -> None:
+        self._ids, self._targets = _mapped(folder, "ids", "<i4"), _mapped(folder, "targets", "<i4")
+        self._documents = _mapped(folder, "documents", "<i8").reshape(-1, 2)
+        self._samples = _mapped(folder, "samples", "<i8")
+        self._order = _mapped(folder, "order", "<i8") if (folder / _ORDER).exists() else None
 
     def __len__(self) -> int:
-        return len(self._samples) - 1
+        return len(self._samples) - 1 if self._order is None else len(self._order)
 
     def shape(self, sample: int) -> Sample:
         starts, labelled = self._marks(sample).T.tolist()
@@ -148,7 +191,8 @@ class Corpus:
         return self._targets[self._span(sample)]
 
     def _marks(self, sample: int) -> NDArray[np.int64]:
-        return self._documents[self._samples[sample] : self._samples[sample + 1] + 1]
+        stored = sample if self._order is None else int(self._order[sample])
+        return self._documents[self._samples[stored] : self._samples[stored + 1] + 1]
 
     def _span(self, sample: int) -> slice:
         marks = self._marks(sample)

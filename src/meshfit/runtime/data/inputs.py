@@ -1,62 +1,162 @@
-"""Fetches and checks what a run reads: the model's files and the tokenised data."""
+"""Prepares the data of a run from its data flags, and tells the user what was found."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from meshfit.errors import MeshfitError
 from meshfit.model.architecture import Architecture
-from meshfit.runtime.data.corpus import read_summary
+from meshfit.runtime.data.chat_template_file import with_chat_template
+from meshfit.runtime.data.corpus import Summary, read_summary
+from meshfit.runtime.data.encode import Encoding
 from meshfit.runtime.data.options import DataOptions
-from meshfit.runtime.data.prepare import Encoding, prepare_corpus
-from meshfit.runtime.data.sources import find_source
+from meshfit.runtime.data.overview import DataOverview, first_samples
+from meshfit.runtime.data.prepare import Selection, count_shared_rows, prepare_corpus
+from meshfit.runtime.data.sources import find_sources
 from meshfit.runtime.huggingface.model_files import tokenizer_folder
 from meshfit.runtime.run import Emit, Inputs, Note, Request, Status
 from meshfit.training.job import Lengths
+from meshfit.units import plural, some
+
+
+class _Selections(NamedTuple):
+    training: Selection
+    evaluation: Selection | None
 
 
 def tokenise(
     request: Request, config: Path, model: Architecture, seq_len: int, emit: Emit
 ) -> Inputs:
-    """Everything but the weights, which are worth fetching only for a job that fits."""
-    tokenizer = tokenizer_folder(request.model_source, request.tokenizer)
-    encoding = Encoding(tokenizer, model.vocab, seq_len, request.pack, request.add_eos)
+    """Returns everything but the weights, which are worth fetching only for a job that fits."""
+    selections = _select(request, request.out)
+    encoding = _encoding(request, _tokenizer(request.model_source, request), model.vocab, seq_len)
+    corpus, eval_corpus = _prepare(selections, encoding, model, emit)
+    emit(first_samples(corpus, encoding.tokenizer, 1)[0].preview)
+    return Inputs(config, (), encoding.tokenizer, corpus, eval_corpus)
 
-    def corpus(name: str, split: str) -> Path:
-        emit(Status(f"Reading {name}"))
-        found = prepare_corpus(
-            find_source(name, split),
-            encoding,
-            lambda count: emit(Status(f"Reading {name}: {count:,} rows")),
-        )
-        summary = read_summary(found)
-        cut = f"; {summary.cut_rows:,} rows were cut at {seq_len:,}" if summary.cut_rows else ""
-        emit(
-            Note(
-                f"{name}: {summary.samples:,} samples, {summary.tokens:,} tokens, "
-                f"{summary.labelled:,} labelled{cut}."
-            )
-        )
-        # Rotary models merely extrapolate; learned positions have no further rows.
+
+def inspect(
+    source: str, model: Architecture, options: DataOptions, seq_len: int, shown: int, emit: Emit
+) -> DataOverview:
+    """Prepares the data as a run would, and returns its counts and its first samples."""
+    selections = _select(options)
+    encoding = _encoding(options, _optional_tokenizer(source, options, emit), model.vocab, seq_len)
+    corpus, eval_corpus = _prepare(selections, encoding, model, emit)
+    training, evaluation = selections
+    return DataOverview(
+        seq_len=seq_len,
+        files=training.files,
+        summary=read_summary(corpus),
+        eval_files=evaluation.files if evaluation else (),
+        eval_summary=read_summary(eval_corpus) if eval_corpus else None,
+        shared_rows=count_shared_rows(corpus, eval_corpus)[0] if eval_corpus else 0,
+        shown=first_samples(corpus, encoding.tokenizer, shown),
+    )
+
+
+def lengths_of(source: str, options: DataOptions, vocab: int, seq_len: int) -> Lengths:
+    """Returns the samples' lengths for the planner."""
+    selection, notes = _select(options).training, list[object]()
+    encoding = _encoding(
+        options, _optional_tokenizer(source, options, notes.append), vocab, seq_len
+    )
+    try:
+        return read_summary(prepare_corpus(selection, encoding)).lengths
+    except MeshfitError as error:
+        causes = [note.text for note in notes if isinstance(note, Note)]
+        raise MeshfitError(" ".join([str(error), *causes])) from error
+
+
+def _select(options: DataOptions, out: Path | None = None) -> _Selections:
+    not_data = [path for path in (out, options.chat_template) if path]
+    data, eval_data = find_sources(options.data, options.eval_data, not_data)
+    training = Selection(data, True, options.data_weights, options.eval_split)
+    if options.eval_split:
+        return _Selections(training, training._replace(for_training=False, weights=None))
+    return _Selections(training, Selection(eval_data, False) if eval_data else None)
+
+
+def _tokenizer(source: str, options: DataOptions) -> Path | None:
+    folder = tokenizer_folder(source, options.tokenizer)
+    return with_chat_template(folder, options.chat_template) if options.chat_template else folder
+
+
+def _optional_tokenizer(source: str, options: DataOptions, emit: Emit) -> Path | None:
+    """Rows of `input_ids` need none of the model's files, so those may be out of reach."""
+    try:
+        return _tokenizer(source, options)
+    except MeshfitError as error:
+        if options.tokenizer or options.chat_template:
+            raise
+        emit(Note(str(error)))
+        return None
+
+
+def _encoding(options: DataOptions, tokenizer: Path | None, vocab: int, seq_len: int) -> Encoding:
+    flags = options.model_dump(include=set(Encoding._fields) - {"tokenizer", "seq_len"})
+    return Encoding(tokenizer, vocab, seq_len, **flags)
+
+
+def _prepare(
+    selections: _Selections, encoding: Encoding, model: Architecture, emit: Emit
+) -> tuple[Path, Path | None]:
+    """Returns the training corpus and the evaluation corpus."""
+    unused_columns: dict[str, None] = {}
+
+    def progress(name: str, rows: int, tokens: int) -> None:
+        emit(Status(f"Tokenising {name}: {rows:,} rows, {tokens:,} tokens"))
+
+    def prepare(selection: Selection) -> Path:
+        emit(Status(f"Reading {selection.name}"))
+        corpus = prepare_corpus(selection, encoding, progress)
+        summary = read_summary(corpus)
+        # Rotary embeddings extrapolate, but learned positions have no further rows.
         if model.learned_positions and summary.longest_document > model.context:
             raise MeshfitError(
-                f"{name} has rows longer than the {model.context} positions of {model.name}. Use "
-                f"--seq-len {model.context}."
+                f"{selection.name} has rows longer than the {model.context} positions of "
+                f"{model.name}. Use --seq-len {model.context}."
             )
-        return found
+        for sentence in _describe(selection, summary, encoding.seq_len, model.context):
+            emit(Note(sentence))
+        unused_columns.update(dict.fromkeys(summary.reading.unused_columns))
+        return corpus
 
-    train = corpus(request.data[0], "train")
-    held_out = corpus(request.eval_data[0], "validation") if request.eval_data else None
-    return Inputs(config, (), tokenizer, train, held_out)
+    for source in selections.training.sources:
+        if source.left_out:
+            emit(
+                Note(
+                    f"By their names, these files of {source.name} are not training data: "
+                    f"{some(source.left_out)}. To use one, name it "
+                    "with --eval-data or a further --data."
+                )
+            )
+    corpus = prepare(selections.training)
+    eval_corpus = prepare(selections.evaluation) if selections.evaluation else None
+    if unused_columns:
+        emit(Note(f"These columns are not used: {', '.join(unused_columns)}."))
+    shared, rows = count_shared_rows(corpus, eval_corpus) if eval_corpus else (0, 0)
+    if shared:
+        emit(
+            Note(
+                f"The training data also has {shared:,} of {plural(rows, 'evaluation row')}, so "
+                "the held-out loss will look better than it is. Remove them from one of the two."
+            )
+        )
+    return corpus, eval_corpus
 
 
-def lengths_of(model: str, request: DataOptions, vocab: int, seq_len: int) -> Lengths:
-    """For the planner. Rows of `input_ids` need none of the model's files."""
-    source, unfetched = find_source(request.data[0], "train"), None
-    try:
-        tokenizer = tokenizer_folder(model, request.tokenizer)
-    except MeshfitError as error:
-        tokenizer, unfetched = None, error
-    encoding = Encoding(tokenizer, vocab, seq_len, request.pack, request.add_eos)
-    try:
-        return read_summary(prepare_corpus(source, encoding, lambda _: None)).lengths
-    except MeshfitError as error:
-        raise MeshfitError(f"{error} {unfetched or ''}".strip()) from error
+def _describe(selection: Selection, summary: Summary, seq_len: int, context: int) -> list[str]:
+    sentences = [
+        f"{selection.name}: {plural(summary.samples, 'sample')}, {summary.tokens:,} tokens, "
+        f"{summary.labelled:,} labelled."
+    ]
+    if len(selection.sources) > 1:
+        sentences += [
+            f"{source.name} gives {count / summary.samples:.1%} of the samples"
+            + (
+                f", so an epoch has each of its {size:,} about {count / size:.3g} times."
+                if count > size
+                else "."
+            )
+            for source, (size, count) in zip(selection.sources, summary.source_samples, strict=True)
+        ]
+    return sentences + summary.reading.sentences(seq_len, context)

@@ -1,6 +1,7 @@
 """The flags that say which data to read, and how its rows become samples."""
 
 import re
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -37,6 +38,9 @@ class DataOptions(Value):
     pack: bool = False
     add_eos: bool = True
     split_text: bool = True  # False cuts a long `text` row at the sequence length.
+    keep_unlabelled: bool = False  # Runs of format 1 keep the rows that have no label.
+    # Some chat templates write today's date. A run keeps the date on which it began.
+    template_date: date = Field(default_factory=date.today)
 
     @model_validator(mode="after")
     def _data_flags_agree(self) -> Self:

@@ -1,99 +1,165 @@
-"""Finds the data, and reads its rows one at a time, each with the place that it came from."""
+"""Finds the files of the training data and of the evaluation data, and keeps the two apart."""
 
-import contextlib
-import importlib
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from meshfit.errors import MeshfitError, did_you_mean, nearest
-from meshfit.files import open_text
+from meshfit.files import cache_dir
 from meshfit.model.source import looks_like_path
+from meshfit.runtime.data.readers import (
+    SUFFIXES,
+    Row,
+    TextFile,
+    data_suffix,
+    import_for,
+    read_rows,
+    without_padding,
+)
+from meshfit.runtime.data.splits import files_by_split
 
-_TEXT = ("", ".txt", ".text", ".md", ".rst")
-_JSON = (".jsonl", ".ndjson", ".json")
-_PARQUET = (".parquet",)
-# What comes with a data set, without being data.
-_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
-_BATCH_ROWS = 256
-
-
-class Row(NamedTuple):
-    where: str
-    fields: Any
-
-
-class TextFile(NamedTuple):
-    """One document, which may be larger than memory."""
-
-    path: Path
+# These come with a data set, without being data.
+_DESCRIPTIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")
+_SETTINGS = ("config.json", "state.json")
+# A folder that has one of these holds a run, a model or an adapter.
+_RESULT_FILES = (
+    "job.json",
+    "adapter_config.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+)
+_FORMATS = f"meshfit reads {', '.join(SUFFIXES)}"
 
 
 @dataclass(frozen=True)
 class Source:
+    """One `--data` or `--eval-data`."""
+
     name: str
     files: tuple[Path, ...]
-    dataset: Any = None  # From the Hub; `files` are then its cached copies.
+    left_out: tuple[Path, ...] = ()  # The folder's other data files.
+    dataset: Any = None  # A data set from the Hub, of which `files` are the cached copies.
 
     def __iter__(self) -> Iterator[Row | TextFile]:
-        if self.dataset is not None:
-            for number, fields in enumerate(self.dataset, start=1):
-                yield Row(f"{self.name}, row {number}", fields)
+        if self.dataset is None:
+            for path in self.files:
+                yield from read_rows(path)
             return
-        for path in self.files:
-            if _suffix(path) in _PARQUET:
-                yield from _parquet_rows(path)
-            elif _suffix(path) in _JSON:
-                yield from _json_rows(path)
-            else:
-                yield TextFile(path)
+        for number, fields in enumerate(self.dataset, start=1):
+            yield Row(f"{self.name}, row {number}", without_padding(fields))
 
 
-def find_source(name: str, split: str) -> Source:
-    """A file, a folder of files, or `owner/name[:config][:split]` on the Hugging Face Hub."""
+def find_sources(
+    data: Sequence[str], eval_data: Sequence[str] = (), not_data: Sequence[Path] = ()
+) -> tuple[tuple[Source, ...], tuple[Source, ...]]:
+    """Returns the training and the evaluation data. No file is in both, or twice in either.
+
+    A name is a file, a folder, or `owner/name[:config][:split]` on the Hugging Face Hub.
+    `not_data` are files and folders that the search of a folder passes over.
+    """
+    held_out = [_find(name, False, not_data) for name in eval_data]
+    training = [_without(_find(name, True, not_data), held_out) for name in data]
+    for sources, flag in ((training, "--data"), (held_out, "--eval-data")):
+        _check_distinct(sources, flag)
+    used = {_identity(file) for source in (*training, *held_out) for file in source.files}
+    return tuple(
+        replace(source, left_out=tuple(f for f in source.left_out if _identity(f) not in used))
+        for source in training
+    ), tuple(held_out)
+
+
+def _find(name: str, for_training: bool, not_data: Sequence[Path]) -> Source:
     path = Path(name).expanduser()
-    known = (*_TEXT[1:], *_JSON, *_PARQUET)
-    kinds = f"meshfit reads {', '.join(known)}"
     if name.strip() and path.is_dir():
-        files = tuple(file for file in sorted(path.rglob("*")) if _is_data(file, path, known))
-        if not files:
-            raise MeshfitError(f"{name} holds no data files. {kinds}.")
-        return Source(name, files)
+        return _folder_source(name, path, for_training, not_data)
     if path.is_file():
-        if _suffix(path) not in ("", *known):
-            raise MeshfitError(f"{name}: unknown kind of file. {kinds}; convert or rename it.")
+        if data_suffix(path) not in ("", *SUFFIXES):
+            raise MeshfitError(f"{name}: unknown kind of file. {_FORMATS}; convert or rename it.")
         return Source(name, (path,))
-    if "/" not in name or looks_like_path(name) or _suffix(path) in known or path.parent.is_dir():
+    is_path = looks_like_path(name) or data_suffix(path) in SUFFIXES or path.parent.is_dir()
+    if "/" not in name or is_path:
         beside = [str(file) for file in path.parent.glob("*")]
         raise MeshfitError(
             f"Cannot find the data {name!r}.{did_you_mean(nearest(str(path), beside, 0.8)[:1])} "
             "Give a file, a folder, or a Hub data set as owner/name."
         )
-    return _hub_source(name, split)
+    return _hub_source(name, "train" if for_training else "validation")
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _folder_source(name: str, root: Path, for_training: bool, not_data: Sequence[Path]) -> Source:
+    files = sorted(_data_files(root, {path.resolve() for path in (*not_data, cache_dir())}))
+    if not files:
+        raise MeshfitError(f"{name} holds no data files. {_FORMATS}.")
+    splits = files_by_split(root, files)
+    wanted = ("train", None) if for_training else ("validation", "test", None)
+    chosen = next((splits[split] for split in wanted if split in splits), None)
+    if chosen is None:
+        raise MeshfitError(
+            f"{name} holds no {'training' if for_training else 'evaluation'} files, to judge by "
+            f"their names, such as {files[0].relative_to(root)}. Name the file itself to use it."
+        )
+    return Source(name, tuple(chosen), tuple(sorted({*files} - {*chosen})))
 
 
-def _is_data(file: Path, root: Path, suffixes: tuple[str, ...]) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(root).parts)
-    described = file.stem.lower() in _NOT_DATA
-    return file.is_file() and _suffix(file) in suffixes and not hidden and not described
+def _data_files(folder: Path, passed_over: set[Path]) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__", "~$")) or path.resolve() in passed_over:
+            continue
+        if path.is_dir():
+            if not any((path / name).exists() for name in _RESULT_FILES):
+                yield from _data_files(path, passed_over | {folder.resolve()})
+        elif data_suffix(path) in SUFFIXES and not _describes_data(path):
+            yield path
 
 
-def _optional(module: str, data: object) -> Any:
-    """Imported only for the data that needs it, since it is large."""
+def _describes_data(path: Path) -> bool:
+    is_cache = path.name.startswith("cache-") and path.suffix == ".arrow"  # From `datasets.map`.
+    return path.stem.lower() in _DESCRIPTIONS or path.name in _SETTINGS or is_cache
+
+
+def _identity(file: Path) -> tuple[int, int]:
+    """Is the same for every path and link that leads to one file."""
     try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise MeshfitError(f"Reading {data} needs {module}. Run: pip install {module}") from error
+        status = file.stat()
+    except OSError as error:
+        raise MeshfitError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+    return status.st_dev, status.st_ino
+
+
+def _without(source: Source, held_out: Sequence[Source]) -> Source:
+    if source.dataset is None:
+        excluded = {_identity(file) for other in held_out for file in other.files}
+        files = tuple(file for file in source.files if _identity(file) not in excluded)
+        if files:
+            return replace(source, files=files)
+    elif not any(_is_same_split(source, other) for other in held_out):
+        return source
+    raise MeshfitError(
+        f"All of --data {source.name} is also --eval-data, which is never trained on. Name other "
+        "data for the evaluation, or hold out a share of the rows with --eval-split 0.05."
+    )
+
+
+def _is_same_split(first: Source, second: Source) -> bool:
+    """Two slices of one split of a Hub data set have the same files, and differ in their name."""
+    both = first.dataset is not None and second.dataset is not None and first.files == second.files
+    return both and str(first.dataset.split) == str(second.dataset.split)
+
+
+def _check_distinct(sources: Sequence[Source], flag: str) -> None:
+    seen: dict[tuple[int, int], int] = {}
+    for index, source in enumerate(sources):
+        for file in source.files if source.dataset is None else ():
+            if seen.setdefault(_identity(file), index) != index:
+                raise MeshfitError(
+                    f"{file} is in two of the {flag} flags. Give it once; --data-weights repeats "
+                    "a data set."
+                )
 
 
 def _hub_source(name: str, split: str) -> Source:
-    datasets = _optional("datasets", name)
+    datasets = import_for("datasets", name)
     repository, config, chosen = [*name.split(":", 2), "", ""][:3]
     try:
         dataset = datasets.load_dataset(repository, config or None, split=chosen or split)
@@ -103,42 +169,5 @@ def _hub_source(name: str, split: str) -> Source:
             f"Cannot load the data {name!r}: it is not a path, and the Hub says: {cause}. Name a "
             "data set as owner/name:config:split; for a gated one, run `hf auth login`."
         ) from error
-    return Source(name, tuple(Path(file["filename"]) for file in dataset.cache_files), dataset)
-
-
-def _json_rows(path: Path) -> Iterator[Row]:
-    """JSON Lines, or one array of rows, which unlike those must fit in memory."""
-    with open_text(path) as file:
-        first = True
-        for number, line in enumerate(file, start=1):
-            # Files that were joined keep their byte-order marks at the start of lines.
-            if not (line := line.strip().removeprefix("\ufeff")):
-                continue
-            if first and line.startswith("[") and _suffix(path) == ".json":
-                rows = _parse(f"{line}\n{file.read()}", path, number)
-                yield from (Row(f"{path}, row {i}", row) for i, row in enumerate(rows, start=1))
-                return
-            first = False
-            yield Row(f"{path}, line {number}", _parse(line, path, number))
-
-
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise MeshfitError(
-            f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column "
-            f"{error.colno}). Mend or remove that row; in JSONL, each is one object on one line."
-        ) from error
-
-
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    pyarrow, parquet = _optional("pyarrow", path), _optional("pyarrow.parquet", path)
-    try:
-        with contextlib.closing(parquet.ParquetFile(path)) as file:
-            rows = (row for batch in file.iter_batches(_BATCH_ROWS) for row in batch.to_pylist())
-            yield from (Row(f"{path}, row {i}", row) for i, row in enumerate(rows, start=1))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise MeshfitError(
-            f"{path} is not a whole Parquet file ({error}). Copy it again."
-        ) from error
+    files = tuple(Path(file["filename"]) for file in dataset.cache_files)
+    return Source(name, files, dataset=dataset)

@@ -48,3 +48,14 @@ def load_tokenizer(folder: Path) -> Any:
 def copy_tokenizer(folder: Path, target: Path) -> None:
     with _opened(folder) as tokenizer:
         tokenizer.save_pretrained(target)
+
+
+def tokenize(tokenizer: Any, text: str, **options: bool) -> Any:
+    """Calls the tokenizer, which would fail obscurely on text that is not valid Unicode."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise MeshfitError(
+            f"the text holds half of a surrogate pair, {text[error.start]!r}. Remove it."
+        ) from error
+    return tokenizer(text, return_attention_mask=False, **options)

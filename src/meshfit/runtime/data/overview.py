@@ -1,0 +1,60 @@
+"""What `meshfit data` finds: the counts of the data, and its first samples as text."""
+
+import itertools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from meshfit.runtime.data.corpus import IGNORED, Corpus, Summary
+from meshfit.runtime.data.tokenizer import load_tokenizer
+from meshfit.runtime.run import SamplePreview
+
+# A run of tokens is decoded after a few of those before it, or it might lose its first space.
+_CONTEXT_TOKENS = 4
+
+
+class ShownSample(NamedTuple):
+    input_ids: list[int]
+    labels: list[int]  # Unshifted. A document's first token is never predicted, so it has none.
+    preview: SamplePreview
+
+
+class DataOverview(NamedTuple):
+    seq_len: int
+    files: tuple[Path, ...]
+    summary: Summary
+    eval_files: tuple[Path, ...]
+    eval_summary: Summary | None
+    shared_rows: int  # The evaluation rows that also occur in the training data.
+    shown: list[ShownSample]
+
+
+def first_samples(folder: Path, tokenizer_folder: Path | None, count: int) -> list[ShownSample]:
+    """Reads samples back from the corpus that a run trains on."""
+    corpus = Corpus(folder)
+    tokenizer = load_tokenizer(tokenizer_folder) if tokenizer_folder and count else None
+    samples = []
+    for index in range(min(count, len(corpus))):
+        ids, labels = corpus.ids(index).tolist(), [IGNORED, *corpus.targets(index)[:-1].tolist()]
+        samples.append(ShownSample(ids, labels, _preview(tokenizer, ids, labels)))
+    return samples
+
+
+def _preview(tokenizer: Any, ids: list[int], labels: list[int]) -> SamplePreview:
+    runs, start = [], 0
+    for labelled, run in itertools.groupby(labels, lambda label: label != IGNORED):
+        stop = start + len(list(run))
+        runs.append(
+            (
+                _decode(tokenizer, ids[max(0, start - _CONTEXT_TOKENS) : start], ids[start:stop]),
+                labelled,
+            )
+        )
+        start = stop
+    return SamplePreview(tuple(runs))
+
+
+def _decode(tokenizer: Any, before: list[int], ids: list[int]) -> str:
+    if tokenizer is None:
+        return " " * bool(before) + " ".join(map(str, ids))
+    known, text = (tokenizer.decode(each) for each in (before, before + ids))
+    return str(text[len(known) :] if text.startswith(known) else tokenizer.decode(ids))

@@ -1,0 +1,223 @@
+"""Reads the rows of JSON, CSV, Parquet and Arrow files one at a time."""
+
+import contextlib
+import csv
+import importlib
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from meshfit.errors import MeshfitError
+from meshfit.files import open_text
+
+_TEXT = (".txt", ".text", ".md", ".rst")
+_JSON_LINES = (".jsonl", ".ndjson")
+_CSV = (".csv", ".tsv")
+_ARROW = (".parquet", ".arrow")
+SUFFIXES = (*_TEXT, *_JSON_LINES, ".json", *_CSV, *_ARROW)
+
+_BATCH_ROWS = 256
+_CHUNK_CHARS = 2**16
+_LONGEST_CELL_CHARS = 2**31 - 1
+_BETWEEN_JSON_VALUES = re.compile(r"[\s,\ufeff]*")
+_STARTS_AS_JSON_ROWS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_STARTS_AS_CSV_ROWS = re.compile(r'"?(prompt|instruction|messages|question)"?([,;\t]"?\w+"?)+\n')
+
+
+class Row(NamedTuple):
+    where: str  # The file and the line, for messages.
+    fields: Any
+
+
+class TextFile(NamedTuple):
+    """One document, which may be larger than memory."""
+
+    path: Path
+
+
+def data_suffix(path: Path) -> str:
+    """Returns the suffix that gives a file's format, whether or not it is gzipped."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_rows(path: Path) -> Iterator[Row | TextFile]:
+    suffix = data_suffix(path)
+    if suffix in _JSON_LINES:
+        yield from _json_lines(path)
+    elif suffix == ".json":
+        yield from _json_values(path)
+    elif suffix in _CSV:
+        yield from _csv_rows(path)
+    elif suffix in _ARROW:
+        yield from _arrow_rows(path)
+    else:
+        _check_is_prose(path)
+        yield TextFile(path)
+
+
+def without_padding(value: Any) -> Any:
+    """Removes the nulls with which Arrow gives each object the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: without_padding(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and not all(isinstance(item, int) for item in value[:1]):
+        return [without_padding(item) for item in value]
+    return value
+
+
+def import_for(module: str, data: object) -> Any:
+    """Imports a large package only for the data that needs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MeshfitError(f"Reading {data} needs {module}. Run: pip install {module}") from error
+
+
+def _check_is_prose(path: Path) -> None:
+    with open_text(path) as file:
+        start = file.read(_CHUNK_CHARS)
+    if _STARTS_AS_JSON_ROWS.match(start):
+        is_lines = start.lstrip().startswith('{"')
+        kind, suffix = ("JSON Lines", ".jsonl") if is_lines else ("JSON", ".json")
+    elif _STARTS_AS_CSV_ROWS.match(start):
+        kind, suffix = "CSV", ".csv"
+    else:
+        return
+    raise MeshfitError(
+        f"{path} looks like {kind}, but its name would have it trained as plain text, with all "
+        f'its syntax. Rename it to end in {suffix}, or give it as a row {{"text": ...}}.'
+    )
+
+
+def _json_lines(path: Path) -> Iterator[Row]:
+    with open_text(path) as file:
+        for number, line in enumerate(file, start=1):
+            # Files that were joined keep their byte-order marks at the start of lines.
+            if line := line.strip().removeprefix("\ufeff"):
+                try:
+                    yield Row(f"{path}, line {number}", json.loads(line))
+                except json.JSONDecodeError as error:
+                    advice = "in JSON Lines, each row is one object on one line"
+                    raise _invalid_json(path, number, error, advice) from error
+
+
+def _json_values(path: Path) -> Iterator[Row]:
+    """Reads an array of rows, or rows that follow one another, without holding the whole file."""
+    with open_text(path) as file:
+        scanner = _JsonScanner(file)
+        in_array = scanner.take("[")
+        for number in itertools.count(1):
+            if in_array and scanner.take("]"):
+                in_array = scanner.take("[")
+            if not in_array and scanner.is_at_end():
+                return
+            try:
+                yield Row(f"{path}, row {number}", scanner.value())
+            except json.JSONDecodeError as error:
+                line = scanner.lines_passed + error.lineno
+                raise _invalid_json(path, line, error, "check that the file is whole") from error
+
+
+class _JsonScanner:
+    """Decodes the JSON values of a file in turn, from a buffer that grows to hold the next."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._decoder = file, json.JSONDecoder()
+        self._buffer, self._position = "", 0
+        self.lines_passed = 0  # Those that have left the buffer.
+
+    def is_at_end(self) -> bool:
+        while True:
+            if between := _BETWEEN_JSON_VALUES.match(self._buffer, self._position):
+                self._position = between.end()
+            if self._position < len(self._buffer) or not self._read_more():
+                return self._position == len(self._buffer)
+
+    def take(self, bracket: str) -> bool:
+        """Passes over the bracket if it comes next."""
+        found = not self.is_at_end() and self._buffer[self._position] == bracket
+        self._position += found
+        return found
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, self._position = self._decoder.raw_decode(self._buffer, self._position)
+            except json.JSONDecodeError as error:
+                # A value that the buffer cuts short fails in a string or near the buffer's end.
+                is_cut = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
+                if not is_cut or not self._read_more():
+                    raise
+            else:
+                return value
+
+    def _read_more(self) -> bool:
+        if more := self._file.read(max(_CHUNK_CHARS, len(self._buffer) - self._position)):
+            self.lines_passed += self._buffer.count("\n", 0, self._position)
+            self._buffer, self._position = self._buffer[self._position :] + more, 0
+        return bool(more)
+
+
+def _invalid_json(path: Path, line: int, error: json.JSONDecodeError, advice: str) -> MeshfitError:
+    return MeshfitError(
+        f"{path}, line {line}: not valid JSON ({error.msg}). Mend or remove that row; {advice}."
+    )
+
+
+def _csv_rows(path: Path) -> Iterator[Row]:
+    csv.field_size_limit(_LONGEST_CELL_CHARS)
+    with open_text(path) as file:
+        # Excel may write a first line that names the delimiter.
+        lines = itertools.dropwhile(lambda line: _is_before_header(line[1]), enumerate(file))
+        skipped, header = next(lines, (0, ""))
+        delimiter = max("\t,;" if data_suffix(path) == ".tsv" else ",;\t", key=header.count)
+        rest = (line for _, line in lines)
+        reader = csv.reader(itertools.chain([header], rest), delimiter=delimiter, strict=True)
+        try:
+            names = _column_names(next(reader, []), path)
+            for cells in reader:
+                where = f"{path}, line {skipped + reader.line_num}"
+                if not any(cell.strip() for cell in cells):
+                    continue
+                if len(cells) != len(names):
+                    raise MeshfitError(
+                        f"{where}: the row has {len(cells)} cells and the header has "
+                        f"{len(names)}. Put quotes around each cell that holds {delimiter!r} or a "
+                        "line break, and let the first line name the columns."
+                    )
+                yield Row(where, dict(zip(names, cells, strict=True)))
+        except csv.Error as error:
+            raise MeshfitError(
+                f"{path}, line {skipped + reader.line_num}: not valid CSV ({error}). A cell with "
+                "a quotation mark must be in quotes, with that mark doubled."
+            ) from error
+
+
+def _is_before_header(line: str) -> bool:
+    return not line.strip(",;\t \n") or line.startswith("sep=")
+
+
+def _column_names(cells: list[str], path: Path) -> list[str]:
+    names = [cell.strip() or f"column {number}" for number, cell in enumerate(cells, start=1)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise MeshfitError(f"{path} has two columns named {repeated[0]}. Rename or remove one.")
+    return names
+
+
+def _arrow_rows(path: Path) -> Iterator[Row]:
+    pyarrow, parquet = import_for("pyarrow", path), import_for("pyarrow.parquet", path)
+    is_parquet = data_suffix(path) == ".parquet"
+    try:
+        file = parquet.ParquetFile(path) if is_parquet else pyarrow.ipc.open_stream(str(path))
+        with contextlib.closing(file):
+            batches = file.iter_batches(_BATCH_ROWS) if is_parquet else file
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            for number, row in enumerate(rows, start=1):
+                yield Row(f"{path}, row {number}", without_padding(row))
+    except (pyarrow.ArrowException, OSError) as error:
+        kind = "Parquet" if is_parquet else "Arrow"
+        raise MeshfitError(
+            f"{path} is not a whole {kind} file ({error}). Copy it again."
+        ) from error
