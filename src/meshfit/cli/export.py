@@ -19,7 +19,7 @@ def export(
         typer.Argument(
             metavar="PLAN",
             help="A file from `meshfit plan train -o` or `plan serve -o`. "
-            "For --to hf, a checkpoint or a run's folder.",
+            "For --to hf, a checkpoint, a run's folder or an adapter.",
         ),
     ],
     to: Annotated[
@@ -34,6 +34,7 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write to this file; for hf, this folder.")
     ] = None,
+    force: options.Force = False,
     data: Annotated[
         str | None, typer.Option(help="For a script that runs `meshfit train`: its data.")
     ] = None,
@@ -49,6 +50,9 @@ def export(
     save_dtype: Annotated[
         str | None, typer.Option(metavar="fp32|bf16|fp16", help="For hf: the model's precision.")
     ] = None,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="For hf: add the LoRA adapters into their base model.")
+    ] = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
@@ -57,15 +61,17 @@ def export(
     from meshfit.export.targets import export_file, is_model
 
     if is_model(to):
+        if force:
+            raise MeshfitError("--to hf never replaces a folder. Drop --force, and give a new one.")
         if (data, out, host, port) != (None,) * 4:
             raise MeshfitError(
-                "--to hf takes only -o and --save-dtype. -o names the model's folder."
+                "--to hf takes only -o, --save-dtype and --merge. -o names the model's folder."
             )
-        _export_model(plan, output, save_dtype, as_json)
+        _export_model(plan, output, save_dtype, merge, as_json)
         return
-    if save_dtype:
-        raise MeshfitError("--save-dtype is for --to hf. Drop it.")
-    exported = export_file(plan, to, output, data, out, host, port)
+    if save_dtype or merge:
+        raise MeshfitError(f"{'--merge' if merge else '--save-dtype'} is for --to hf. Drop it.")
+    exported = export_file(plan, to, output, data, out, host, port, force)
     if as_json:
         options.print_json(exported.as_json())
         return
@@ -75,10 +81,12 @@ def export(
         print(note, file=sys.stderr)
 
 
-def _export_model(path: Path, output: Path | None, dtype: str | None, as_json: bool) -> None:
+def _export_model(
+    path: Path, output: Path | None, dtype: str | None, merge: bool, as_json: bool
+) -> None:
     from meshfit import runtime
 
-    checkpoint, notes = runtime.export_checkpoint(path, output, dtype)
+    checkpoint, notes = runtime.export_checkpoint(path, output, dtype, merge)
     if as_json:
         options.print_json({"checkpoint": str(checkpoint), "model": str(output), "notes": notes})
     for note in (*notes, f"Wrote {checkpoint} as the model {output}."):

@@ -90,12 +90,14 @@ def check(request: CheckRequest, emit: Emit) -> list[Parity] | None:
     return gradients.check(request, emit)
 
 
-def export_checkpoint(path: Path, output: Path | None, dtype: str | None) -> tuple[Path, list[str]]:
-    """Gives the checkpoint that was written as a Hugging Face model, and notes."""
+def export_checkpoint(
+    path: Path, output: Path | None, dtype: str | None, merge: bool = False
+) -> tuple[Path, list[str]]:
+    """Gives the checkpoint or adapter that was written as a Hugging Face model, and notes."""
     _prepare(starts_ranks=False)
     from meshfit.runtime.huggingface.conversion import convert
 
-    return convert(path, output, dtype)
+    return convert(path, output, dtype, merge)
 
 
 def dry_run(request: LayoutRequest, emit: Emit) -> DryRun:

@@ -221,7 +221,8 @@ class Executor:
                 for each in (head.weight, head.bias)
             )
             of_inputs, fast_paths = torch.empty_like(inputs), self._model.fast_paths
-            gradients = Gradients(scale, of_inputs, of_weight, of_bias, fast_paths)
+            of_rows = self._store.gradient_of(head.rows.parameter) if head.rows else None
+            gradients = Gradients(scale, of_inputs, of_weight, of_bias, fast_paths, of_rows)
         loss = cross_entropy_sum(
             inputs, head, flow.batch.targets, self._chunk_tokens, gradients, self._compiles
         )

@@ -57,7 +57,9 @@ class Worker:
         memory = memory or TierMemory(mesh.device, Path(tempfile.gettempdir()))
         whole = build_model(config, mesh.device, plan.model)
         dtype = DTYPES[plan.job.precision]
-        adapters = Adapters(whole, plan.job.lora, recipe.lora_alpha) if plan.job.lora else None
+        adapters = None
+        if plan.job.lora:
+            adapters = Adapters(whole, plan.job, recipe.lora_alpha, trained_tokens)
         fp8 = fp8_products(plan.compiled) if plan.job.precision == "fp8" else None
         lending = terms_of(plan, mesh)
         fast_paths = usual_fast_paths(plan) - turned_off

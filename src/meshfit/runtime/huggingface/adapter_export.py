@@ -1,78 +1,79 @@
-"""Writes a checkpoint's adapters as peft saves them, or merges them into their base."""
+"""Puts an adapter into the form in which peft saves it: a config, and named tensors."""
 
 import json
-import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from meshfit.files import exists
-from meshfit.runtime.checkpoints.loading import StoredWeights
-from meshfit.runtime.huggingface.weights import WeightReader
+from meshfit.model.source import split_revision
+from meshfit.runtime.huggingface.peft_reader import PREFIX, TOKEN_ROWS, WRAPPED
+from meshfit.runtime.huggingface.saved_adapter import SavedAdapter
 from meshfit.runtime.models.adapters import Adapters
+from meshfit.runtime.models.lora_targets import short_names
 from meshfit.runtime.models.matmuls import SIDES
-from meshfit.runtime.states.cut import Box
-
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+from meshfit.runtime.models.token_rows import ROWS
 
 
 def adapter_config(adapters: Adapters, base: str) -> bytes:
-    """Targets are named from their layer's number on, so that each names one kind of module."""
-    ends = sorted({re.split(r"\.\d+\.", name)[-1] for name in adapters.targets})
-    dense = [target for name, target in adapters.targets.items() if name.endswith(".weight")]
+    """Returns the `adapter_config.json` of a run's adapters. `base` may have a revision."""
+    name, revision = split_revision(base)
+    tokens = dict.fromkeys(adapters.tables, adapters.tokens)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": _findable(base),
+        "base_model_name_or_path": name,
+        "revision": revision,
         "r": adapters.rank,
         "lora_alpha": adapters.alpha,
-        "target_modules": [end.removesuffix(".weight") for end in ends if end.endswith(".weight")],
-        "target_parameters": [end for end in ends if not end.endswith(".weight")] or None,
-        "fan_in_fan_out": any(target.transposed for target in dense),
+        **_what_is_adapted(adapters, adapters.targets, tokens),
         "inference_mode": True,
     }
+    return _encoded(config)
+
+
+def stacked_config(config: Mapping[str, Any], adapters: Adapters, stack: SavedAdapter) -> bytes:
+    """Returns the config of a run's adapters, changed to that of their stack with the first."""
+    rank, scale, _ = next(iter(stack.targets.values()))
+    adapted = _what_is_adapted(adapters, stack.targets, stack.tokens)
+    return _encoded({**config, "r": rank, "lora_alpha": scale * rank, **adapted})
+
+
+def _encoded(config: Mapping[str, Any]) -> bytes:
     return json.dumps(config, indent=2).encode() + b"\n"
 
 
-def _findable(model: str) -> str:
-    """A hub id, or a folder from anywhere."""
-    if not exists(path := Path(model).expanduser()):
-        return model
-    return str((path if path.is_dir() else path.parent).resolve())
+def _what_is_adapted(
+    adapters: Adapters, targets: Collection[str], tokens: Mapping[str, Sequence[int]]
+) -> dict[str, Any]:
+    ends = short_names(targets, adapters.matrices)
+    dense = [adapters.matrices[name] for name in targets if name.endswith(".weight")]
+    config: dict[str, Any] = {
+        "target_modules": [end.removesuffix(".weight") for end in ends if end.endswith(".weight")],
+        "target_parameters": [end for end in ends if not end.endswith(".weight")] or None,
+        "fan_in_fan_out": any(target.transposed for target in dense),
+    }
+    if tokens and adapters.model.tied_head:  # peft ties the head's rows to the embedding's.
+        config["trainable_token_indices"] = tokens[adapters.model.embedding_name]
+    elif tokens:
+        config["trainable_token_indices"] = {t.removesuffix(".weight"): tokens[t] for t in tokens}
+    return config
 
 
-def peft_tensors(adapters: Adapters, stored: StoredWeights) -> Iterator[tuple[str, Tensor]]:
-    """peft wraps a module of experts once for each matrix, and flattens the experts' adapters."""
-    for name in adapters.targets:
+def peft_tensors(adapter: SavedAdapter, order: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    """peft wraps a module of experts once for each matrix, and flattens the experts' adapters.
+
+    `order` has the model's matrices in the model's order.
+    """
+    targets = [name for name in order if name in adapter.targets]
+    for name in targets:
         owner = name.rpartition(".")[0]
-        siblings = [other for other in adapters.targets if other.rpartition(".")[0] == owner]
-        wrappers = ".base_layer" * (len(siblings) - 1 - siblings.index(name))
-        down, up = (_whole(adapters, stored, name + side) for side in SIDES)
+        siblings = [other for other in targets if other.rpartition(".")[0] == owner]
+        wrappers = WRAPPED * (len(siblings) - 1 - siblings.index(name))
+        down, up = (adapter.read(name + side) for side in SIDES)
         if down.ndim == 3:
             down, up = down.flatten(0, 1), up.permute(1, 2, 0).flatten(1)
         for side, values in (("A", down), ("B", up)):
-            yield f"base_model.model.{owner}{wrappers}.lora_{side}.weight", values.contiguous()
-
-
-class MergedWeights:
-    """The first weights as they were published, plus what the adapters have learnt."""
-
-    def __init__(self, adapters: Adapters, stored: StoredWeights, base: WeightReader) -> None:
-        self._adapters, self._stored, self._base = adapters, stored, base
-
-    def read(self, name: str, shape: Sequence[int], box: Box, dtype: torch.dtype) -> Tensor:
-        """`box` is whole but for its first dimension."""
-        if (target := self._adapters.targets.get(name)) is None:
-            return self._base.read(name, shape, box, dtype)
-        down, up = (_whole(self._adapters, self._stored, name + side) for side in SIDES)
-        left, right = (down.mT, up.mT) if target.transposed else (up, down)
-        rows = slice(box.offsets[0], box.offsets[0] + box.sizes[0])
-        change = left[rows] @ (right[rows] if len(shape) == 3 else right)
-        return self._base.read(name, shape, box).add_(change, alpha=self._adapters.scale).to(dtype)
-
-
-def _whole(adapters: Adapters, stored: StoredWeights, name: str) -> Tensor:
-    shape = adapters.shapes[name]
-    return stored.read(name, shape, Box.whole(shape), torch.float32)
+            yield f"{PREFIX}{owner}{wrappers}.lora_{side}.weight", values.contiguous()
+    for table in adapter.tokens:
+        yield f"{PREFIX}{table.removesuffix('weight')}{TOKEN_ROWS}", adapter.read(table + ROWS)

@@ -1,10 +1,14 @@
-"""`meshfit export --to hf`: any checkpoint as a Hugging Face model, in one small process."""
+"""`meshfit export --to hf`: a checkpoint or an adapter as a Hugging Face model, in one process."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
 from meshfit.errors import MeshfitError
+from meshfit.files import clean_copies
+from meshfit.model.adapter import ADAPTER_CONFIG
+from meshfit.model.source import adapter_folder, config_path
 from meshfit.runtime.checkpoints.manifest import (
     MANIFEST,
     DamagedError,
@@ -12,14 +16,27 @@ from meshfit.runtime.checkpoints.manifest import (
     checkpoint_path,
     saved_steps,
 )
+from meshfit.runtime.data.tokenizer import TOKENIZER_FILES
 from meshfit.runtime.folder.run_folder import RunFolder
+from meshfit.runtime.huggingface.base_check import check_base_of_adapter, check_base_of_checkpoint
 from meshfit.runtime.huggingface.export import (
     CONFIG,
     PLAN,
     export_adapters,
     export_model,
+    write_model,
 )
+from meshfit.runtime.huggingface.generation_config import (
+    GENERATION_CONFIG,
+    generation_config,
+    tokenizer_stop_tokens,
+)
+from meshfit.runtime.huggingface.model_files import fetch_weights, tokenizer_folder
+from meshfit.runtime.huggingface.peft_reader import read_peft_adapter, read_settings
+from meshfit.runtime.huggingface.saved_adapter import MergedWeights
+from meshfit.runtime.huggingface.weights import WeightReader
 from meshfit.runtime.models.adapters import Adapters
+from meshfit.runtime.models.admission import admit
 from meshfit.runtime.models.build import build_model
 from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.ranks.world import World
@@ -27,13 +44,18 @@ from meshfit.runtime.run import result_precision
 from meshfit.training.plan_file import load_plan
 from meshfit.values import Dtype, Value
 
+_ALONE = World(0, 1, 0, 0, torch.device("cpu"))
+_PRECISIONS: dict[torch.dtype, Dtype] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
 
 class _Flags(Value):
     save_dtype: Dtype | None = None
 
 
-def convert(path: Path, output: Path | None, dtype: str | None) -> tuple[Path, list[str]]:
-    """Of a run's folder, the newest checkpoint that is whole."""
+def convert(
+    path: Path, output: Path | None, dtype: str | None, merge: bool = False
+) -> tuple[Path, list[str]]:
+    """Returns what was converted, and notes. Of a run, that is its newest whole checkpoint."""
     flags, damaged = _Flags.from_flags(save_dtype=dtype), list[str]()
     if output is None:
         raise MeshfitError("--to hf writes a folder. Name it with -o.")
@@ -42,17 +64,25 @@ def convert(path: Path, output: Path | None, dtype: str | None) -> tuple[Path, l
     if output.resolve() == Path.cwd():
         raise MeshfitError(f"-o {output} is the working directory. Give a new folder.")
     candidates = _candidates(path)
+    if not candidates and (adapter := _adapter_at(path, merge)):
+        _merge_adapter(str(path), adapter, output.resolve(), flags.save_dtype)
+        return path, []
     while candidates:
         checkpoint = candidates.pop(0)
         try:
-            _convert(checkpoint, output.resolve(), flags.save_dtype)
+            _convert(checkpoint, output.resolve(), flags.save_dtype, merge)
             return checkpoint, damaged
         except DamagedError as error:
             if checkpoint.exists():
                 damaged.append(f"{checkpoint} is damaged: {error}.")
             else:  # The run has gone on, and removed it.
                 candidates = _candidates(path)
-    raise MeshfitError(f"{' '.join(damaged)} Export another checkpoint.")
+    if damaged:
+        raise MeshfitError(f"{' '.join(damaged)} Export another checkpoint.")
+    raise MeshfitError(
+        f"{path} holds no checkpoint. Give the --out of `meshfit train`, a folder in its "
+        "checkpoints, or with --merge an adapter."
+    )
 
 
 def _candidates(path: Path) -> list[Path]:
@@ -61,18 +91,49 @@ def _candidates(path: Path) -> list[Path]:
     for root in (RunFolder(path).checkpoints, path):
         if steps := saved_steps(root):
             return [checkpoint_path(root, step) for step in reversed(steps)]
-    raise MeshfitError(
-        f"{path} holds no checkpoint. Give the --out of `meshfit train`, or a folder in its "
-        "checkpoints."
-    )
+    return []
 
 
-def _convert(checkpoint: Path, output: Path, dtype: Dtype | None) -> None:
-    checked_manifest(checkpoint)
-    plan, alone = load_plan(checkpoint / PLAN), World(0, 1, 0, 0, torch.device("cpu"))
-    model = build_model(read_config(checkpoint / CONFIG), alone.device, plan.model)
+def _adapter_at(path: Path, merge: bool) -> Path | None:
+    """Only with `merge` may the path be a hub id."""
+    if merge:
+        return adapter_folder(str(path))
+    if (path / ADAPTER_CONFIG).is_file():
+        raise MeshfitError(f"{path} is an adapter already. For a whole model, add --merge.")
+    return None
+
+
+def _convert(checkpoint: Path, output: Path, dtype: Dtype | None, merge: bool) -> None:
+    manifest, plan = checked_manifest(checkpoint), load_plan(checkpoint / PLAN)
+    model = build_model(read_config(checkpoint / CONFIG), _ALONE.device, plan.model)
     precision = result_precision(dtype, plan.job.precision)
-    if rank := plan.job.lora:
-        export_adapters(checkpoint, Adapters(model, rank, None), output, precision, alone)
+    if not plan.job.lora:
+        if merge:
+            raise MeshfitError(f"--merge is for adapters, and {checkpoint} has none. Drop it.")
+        export_model(checkpoint, model, output, precision, _ALONE)
+        return
+    settings = read_settings(checkpoint)
+    adapters = Adapters(model, plan.job, settings.lora_alpha, settings.all_tokens)
+    if merge:
+        weights = fetch_weights(str(checkpoint))
+        check_base_of_checkpoint(checkpoint, manifest.job["weights"], weights)
+        export_model(checkpoint, model, output, precision, _ALONE, (adapters, weights))
     else:
-        export_model(checkpoint, model, output, precision, alone)
+        export_adapters(checkpoint, adapters, output, precision, _ALONE)
+
+
+def _merge_adapter(name: str, folder: Path, output: Path, dtype: Dtype | None) -> None:
+    """The result has the base's precision, and the adapter's tokenizer and stop tokens."""
+    path = config_path(name)
+    config = read_config(path)
+    model = build_model(config, _ALONE.device, admit(path, name))
+    adapter, weights = read_peft_adapter(folder, model), fetch_weights(name)
+    check_base_of_adapter(folder, weights)
+    merged = MergedWeights(adapter, WeightReader(config.model_type, weights))
+    tokenizer = tokenizer_folder(name, None)
+    files = {file: tokenizer / file for file in TOKENIZER_FILES} if tokenizer else {}
+    precision = dtype or _PRECISIONS.get(config.dtype, "fp32")
+    with clean_copies(files | {CONFIG: path}) as settings:
+        generation = generation_config(path, folder, tokenizer_stop_tokens(tokenizer))
+        (settings / GENERATION_CONFIG).write_bytes(generation)
+        write_model(lambda: nullcontext(merged), settings, model, output, precision, _ALONE)

@@ -3,11 +3,13 @@
 So the layout plays no part, and no rank holds more than those rows. The ranks share the files out.
 """
 
+import contextlib
 import copy
 import json
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,19 +17,24 @@ import safetensors.torch
 import torch
 
 from meshfit.errors import MeshfitError, RunError
-from meshfit.files import open_text, partial_folder, publish_folder, start_folder
+from meshfit.files import open_text, partial_folder, publish_folder, read_json, start_folder
+from meshfit.model.adapter import ADAPTER_CONFIG
 from meshfit.runtime.checkpoints.loading import StoredWeights
 from meshfit.runtime.checkpoints.manifest import checked_manifest
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, copy_tokenizer, has_tokenizer
 from meshfit.runtime.folder.run_folder import RunFolder
-from meshfit.runtime.huggingface.adapter_export import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    MergedWeights,
-    adapter_config,
-    peft_tensors,
-)
+from meshfit.runtime.huggingface.adapter_export import adapter_config, peft_tensors, stacked_config
+from meshfit.runtime.huggingface.base_check import BASE_WEIGHTS, base_record
 from meshfit.runtime.huggingface.disk_names import DiskTensor, published_tensors
+from meshfit.runtime.huggingface.first_adapter import merged_adapter, merged_adapter_record
+from meshfit.runtime.huggingface.generation_config import GENERATION_CONFIG
+from meshfit.runtime.huggingface.peft_reader import ADAPTER_WEIGHTS
+from meshfit.runtime.huggingface.saved_adapter import (
+    MergedWeights,
+    Weights,
+    checkpoint_adapter,
+    stacked,
+)
 from meshfit.runtime.huggingface.weights import WeightReader
 from meshfit.runtime.models.adapters import Adapters
 from meshfit.runtime.models.unit_model import DTYPES, UnitModel
@@ -39,7 +46,7 @@ from meshfit.values import Precision
 
 SHARD_BYTES = int(5 * GB)
 SLAB_VALUES = 4 * MIB
-CONFIG, PLAN, _GENERATION = "config.json", "plan.json", "generation_config.json"
+CONFIG, PLAN = "config.json", "plan.json"
 _TYPE_NAMES = {
     torch.float32: "F32",
     torch.bfloat16: "BF16",
@@ -61,13 +68,15 @@ class _Entry(NamedTuple):
 
 def model_files(run: Run, adapters: Adapters | None) -> dict[str, bytes]:
     """What a checkpoint needs beside its tensors, to become a model anywhere."""
-    config, tokenizer = run.inputs.config, run.inputs.tokenizer
+    inputs, tokenizer = run.inputs, run.inputs.tokenizer
     paths = {name: tokenizer / name for name in TOKENIZER_FILES} if tokenizer else {}
-    paths |= {CONFIG: config, _GENERATION: config.parent / _GENERATION}
-    paths[PLAN] = RunFolder(run.request.out).plan
+    paths |= {CONFIG: inputs.config, PLAN: RunFolder(run.request.out).plan}
     files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    if inputs.generation_config:
+        files[GENERATION_CONFIG] = inputs.generation_config
     if adapters:
-        files[ADAPTER_CONFIG] = adapter_config(adapters, run.request.model)
+        files[ADAPTER_CONFIG] = adapter_config(adapters, inputs.base)
+        files |= merged_adapter_record(inputs.adapter, adapters)
     return files
 
 
@@ -80,68 +89,97 @@ def export_model(
     merged: tuple[Adapters, Sequence[Path]] | None = None,
 ) -> None:
     """Every rank must call this. `merged` are the checkpoint's adapters, and their base's files."""
+
+    @contextlib.contextmanager
+    def opened() -> Iterator[Weights]:
+        with (stored := StoredWeights(checkpoint)).held_open():
+            if not merged:
+                yield stored
+                return
+            base: Weights = WeightReader(model.config.model_type, merged[1])
+            if first := merged_adapter(checkpoint, model):
+                base = MergedWeights(first, base)
+            yield MergedWeights(checkpoint_adapter(merged[0], stored), base)
+
+    world.on_first(lambda: checked_manifest(checkpoint))
+    write_model(opened, checkpoint, model, folder, precision, world)
+
+
+def write_model(
+    opened: Callable[[], AbstractContextManager[Weights]],
+    settings: Path,
+    model: UnitModel,
+    folder: Path,
+    precision: Precision,
+    world: World,
+) -> None:
+    """Every rank must call this. `settings` holds the tokenizer and the generation config."""
     dtype = DTYPES[precision]
-    left_out = merged[0].names if merged else ()
-    shards = _shards([entry for entry in _entries(model, dtype) if entry.name not in left_out])
+    shards = _shards(_entries(model, dtype))
     names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
 
     def describe(partial: Path) -> None:
-        _write_settings(model, partial, dtype, checkpoint)
+        _write_config(model, partial, dtype)
         if len(files) > 1:
             places = {t.name: name for name in files for e in files[name] for t in e.on_disk}
             size = sum(entry.size_bytes for shard in shards for entry in shard)
             index = {"metadata": {"total_size": size}, "weight_map": places}
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    def write(partial: Path, stored: StoredWeights) -> None:
-        source: StoredWeights | MergedWeights = stored
-        if merged:
-            adapters, base = merged
-            source = MergedWeights(adapters, stored, WeightReader(model.config.model_type, base))
-        for name in list(files)[world.rank :: world.size]:
-            _write_shard(partial / name, files[name], source)
+    def write(partial: Path) -> None:
+        with opened() as weights:
+            for name in list(files)[world.rank :: world.size]:
+                _write_shard(partial / name, files[name], weights)
 
-    _publish(checkpoint, folder, world, describe, write if world.rank < len(files) else None)
+    _publish(settings, folder, world, describe, write if world.rank < len(files) else None)
 
 
 def export_adapters(
     checkpoint: Path, adapters: Adapters, folder: Path, precision: Precision, world: World
 ) -> None:
     """Every rank must call this."""
+    manifest = world.on_first(lambda: checked_manifest(checkpoint))
 
     def describe(partial: Path) -> None:
         shutil.copyfile(checkpoint / ADAPTER_CONFIG, partial / ADAPTER_CONFIG)
+        (partial / BASE_WEIGHTS).write_bytes(base_record(manifest.job["weights"]))
 
-    def write(partial: Path, stored: StoredWeights) -> None:
-        tensors = {
-            name: each.to(DTYPES[precision]) for name, each in peft_tensors(adapters, stored)
-        }
+    def write(partial: Path) -> None:
+        with (stored := StoredWeights(checkpoint)).held_open():
+            adapter = checkpoint_adapter(adapters, stored)
+            if first := merged_adapter(checkpoint, adapters.model):
+                adapter = stacked(first, adapter, adapters.scale)
+                config = stacked_config(read_json(partial / ADAPTER_CONFIG), adapters, adapter)
+                (partial / ADAPTER_CONFIG).write_bytes(config)
+            named = peft_tensors(adapter, adapters.matrices)
+            tensors = {name: each.to(DTYPES[precision]) for name, each in named}
         (partial / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
 
     _publish(checkpoint, folder, world, describe, None if world.rank else write)
 
 
 def _publish(
-    checkpoint: Path,
+    settings: Path,
     folder: Path,
     world: World,
     describe: Callable[[Path], None],
-    write: Callable[[Path, StoredWeights], None] | None,
+    write: Callable[[Path], None] | None,
 ) -> None:
     """The first rank describes it, and then any may write tensors."""
     partial = partial_folder(folder)
 
     def start() -> None:
-        checked_manifest(checkpoint)
         describe(start_folder(folder))
-        if has_tokenizer(checkpoint):
-            copy_tokenizer(checkpoint, partial)
+        if has_tokenizer(settings):
+            copy_tokenizer(settings, partial)
+        if (generation := settings / GENERATION_CONFIG).is_file():
+            with open_text(generation) as file:
+                (partial / generation.name).write_text(file.read(), encoding="utf-8")
 
     def write_own() -> None:
         if write:
-            with (stored := StoredWeights(checkpoint)).held_open():
-                write(partial, stored)
+            write(partial)
 
     def finish() -> None:
         _keep_additions(folder, partial)
@@ -152,8 +190,8 @@ def _publish(
             action()
         except OSError as error:
             raise RunError(
-                f"Could not write {folder}: {error.strerror}. {checkpoint} is whole, so the same "
-                "command can try again."
+                f"Could not write {folder}: {error.strerror}. What it is made from is whole, so "
+                "the same command can try again."
             ) from error
 
     try:
@@ -168,7 +206,11 @@ def _publish(
 def _keep_additions(old: Path, new: Path) -> None:
     """What the user has put beside an earlier result, such as a model card."""
     for path in old.iterdir() if old.is_dir() else ():
-        ours = path.match("*model*.safetensors*") or path.name in (CONFIG, ADAPTER_CONFIG)
+        ours = path.match("*model*.safetensors*") or path.name in (
+            CONFIG,
+            ADAPTER_CONFIG,
+            BASE_WEIGHTS,
+        )
         if not (ours or (new / path.name).exists()):
             (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
 
@@ -177,7 +219,7 @@ def _entries(model: UnitModel, dtype: torch.dtype) -> list[_Entry]:
     """Constants keep their precision, since rounding a router's bias would change its choices."""
     constants = model.constants(range(len(model.units)))
     found = [(name, tuple(constant.shape), constant.dtype) for name, constant in constants.items()]
-    found += [(name, shape, dtype) for name, shape in model.shapes.items()]
+    found += [(name, shape, dtype) for name, shape in model.base_shapes.items()]
 
     def on_disk(name: str, shape: tuple[int, ...]) -> list[DiskTensor]:
         published = published_tensors(model.config.model_type, name, shape)
@@ -198,9 +240,7 @@ def _shards(entries: Sequence[_Entry]) -> list[list[_Entry]]:
     return shards
 
 
-def _write_shard(
-    path: Path, entries: Sequence[_Entry], stored: StoredWeights | MergedWeights
-) -> None:
+def _write_shard(path: Path, entries: Sequence[_Entry], stored: Weights) -> None:
     """Streams the file, since the safetensors library needs all of it in memory at once."""
     with path.open("wb") as file:
         file.write(_header(entries))
@@ -228,13 +268,10 @@ def _header(entries: Sequence[_Entry]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _write_settings(model: UnitModel, folder: Path, dtype: torch.dtype, checkpoint: Path) -> None:
+def _write_config(model: UnitModel, folder: Path, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = dtype, [type(model.module).__name__]
     # Both would describe files that this folder does not have.
     for key in ("auto_map", "quantization_config"):
         vars(config).pop(key, None)
     config.save_pretrained(folder)
-    if (generation := checkpoint / _GENERATION).is_file():
-        with open_text(generation) as file:
-            (folder / generation.name).write_text(file.read(), encoding="utf-8")

@@ -3,28 +3,82 @@
 from pathlib import Path
 
 from meshfit.errors import MeshfitError
-from meshfit.model.source import model_folder
+from meshfit.files import exists
+from meshfit.model.source import adapter_folder, base_model, model_folder, split_revision
+from meshfit.runtime.data.corpus import read_summary
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, has_tokenizer
+from meshfit.runtime.huggingface.base_check import check_base_of_adapter
+from meshfit.runtime.huggingface.generation_config import (
+    GENERATION_CONFIG,
+    eos_tokens,
+    generation_config,
+    generation_settings,
+    tokenizer_stop_tokens,
+)
+from meshfit.runtime.huggingface.trained_tokens import trained_tokens
 from meshfit.runtime.huggingface.weight_files import weight_files
-from meshfit.runtime.run import Emit, Inputs, Request, Status
+from meshfit.runtime.run import Emit, Inputs, Note, Request, Status
 from meshfit.training.job import Method
 
-_SETTINGS_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
+_SETTINGS_FILES = ["config.json", GENERATION_CONFIG, *TOKENIZER_FILES]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_MERGED_FOR_FULL_TUNING = (
+    "The adapter is merged into its base, and the result is a whole model. To go on training the "
+    "adapter instead, add --lora with its rank."
+)
+_PEFT_IGNORES_THE_STOP_TOKEN = (
+    "The base model does not stop at the data's stop token, and peft does not read an adapter's "
+    "generation_config.json. Pass generate() that config, or add --merge."
+)
 
 
 def tokenizer_folder(model: str, tokenizer: str | None) -> Path | None:
-    """Returns the folder of `--tokenizer`, or else of the model's own tokenizer if it has one."""
-    folder = model_folder(tokenizer or model, _SETTINGS_FILES)
+    """Returns the folder of `--tokenizer`, or else of the model's own tokenizer if it has one.
+
+    An adapter's own tokenizer comes before its base's.
+    """
+    folder = adapter_folder(tokenizer or model, _SETTINGS_FILES)
+    if not (folder and has_tokenizer(folder)):
+        folder = model_folder(tokenizer or model, _SETTINGS_FILES)
     if tokenizer and not has_tokenizer(folder):
         raise MeshfitError(f"--tokenizer {tokenizer} has no tokenizer files. Name another.")
     return folder if has_tokenizer(folder) else None
 
 
+def fetch_weights(model: str) -> list[Path]:
+    """Returns the files of the model's weights, or of an adapter's base."""
+    return weight_files(model_folder(model, [*_SETTINGS_FILES, *_WEIGHT_FILES], quiet=False))
+
+
 def with_weights(request: Request, method: Method, inputs: Inputs, emit: Emit) -> Inputs:
-    """Adds the first weights, which are worth fetching only for a job that fits."""
-    if request.from_scratch:
-        return inputs
-    emit(Status(None))  # The download draws its own progress.
-    folder = model_folder(request.model_source, [*_SETTINGS_FILES, *_WEIGHT_FILES], quiet=False)
-    return inputs._replace(weights=tuple(weight_files(folder)))
+    """Adds the first weights, which are worth fetching only for a job that fits.
+
+    It also adds what follows from them and from the data: the tokens that are trained, and those at
+    which the result stops.
+    """
+    source = request.model_source
+    if not request.from_scratch:
+        emit(Status(None))  # The download draws its own progress.
+        weights = tuple(fetch_weights(source))
+        base = _lasting_name(base_model(source), weights[0].parent)
+        inputs = inputs._replace(weights=weights, base=base, adapter=adapter_folder(source))
+    if inputs.adapter:
+        check_base_of_adapter(inputs.adapter, inputs.weights)
+    if method.lora:
+        inputs = inputs._replace(trained_tokens=trained_tokens(request, method, inputs, emit))
+    elif inputs.adapter:
+        emit(Note(_MERGED_FOR_FULL_TUNING))
+    stop_tokens = read_summary(inputs.corpus).stop_tokens
+    base_stops = set(stop_tokens) <= set(eos_tokens(generation_settings(inputs.config)))
+    if method.lora and not (request.merge or base_stops):
+        emit(Note(_PEFT_IGNORES_THE_STOP_TOKEN))
+    stop_tokens += tuple(tokenizer_stop_tokens(tokenizer_folder(source, request.tokenizer)))
+    joined = generation_config(inputs.config, inputs.adapter, stop_tokens)
+    return inputs._replace(generation_config=joined)
+
+
+def _lasting_name(model: str, folder: Path) -> str:
+    """Returns a name that finds the weights in `folder` from anywhere, and after a new commit."""
+    if exists(Path(model).expanduser()):
+        return str(folder.resolve())
+    return f"{split_revision(model)[0]}@{folder.name}"  # The Hub's cache names it by its commit.

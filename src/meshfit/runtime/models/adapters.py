@@ -1,40 +1,42 @@
 """LoRA (Hu et al., 2021): beside each of the blocks' matrices W, two thin ones, for W + s B A.
 
 A is [rank, inputs] and B is [outputs, rank]; for experts each has a first dimension of those.
-Each is cut as the side of W that it meets, and is whole on its other side.
+Each is cut as the side of W that it meets, and is whole on its other side. Some tokens' rows of the
+embedding and the head may be trained with them.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from meshfit.runtime.models.matmuls import SIDES, output_dim
+from meshfit.runtime.models.lora_targets import adaptable_matrices, select_targets
+from meshfit.runtime.models.matmuls import SIDES
+from meshfit.runtime.models.token_rows import ROWS
 from meshfit.runtime.models.unit_model import UnitModel
-from meshfit.runtime.parallel.expert import holds_experts
 from meshfit.runtime.states.cut import Box, Cut, Shared, among
+from meshfit.training.job import Method
 from meshfit.training.recipe import derived_seed
-
-_ROUTERS = {"gate", "router", "shared_expert_gate"}
-# peft refuses these families' `out_proj`, whose fused kernels would ignore its adapter.
-_FUSED_OUTPUT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
-
-
-class Target(NamedTuple):
-    module: nn.Module
-    transposed: bool  # Its inputs come before its outputs.
 
 
 class Adapters:
-    def __init__(self, model: UnitModel, rank: int, alpha: float | None) -> None:
-        self.rank, self.alpha = rank, alpha or 2 * rank
-        self.scale = self.alpha / rank
-        self.targets = _targets(model)  # By the weight's name.
-        self.names = {name + side for name in self.targets for side in SIDES}
+    """The parameters that LoRA adds to a model: their names, shapes and cuts."""
+
+    def __init__(
+        self, model: UnitModel, method: Method, alpha: float | None, tokens: Sequence[int] = ()
+    ) -> None:
+        assert method.lora
+        self.model, self.rank, self.alpha = model, method.lora, alpha or 2 * method.lora
+        self.scale = self.alpha / self.rank
+        self.matrices = adaptable_matrices(model)  # By the weight's name.
+        self.targets = select_targets(self.matrices, method)
+        self.tables = trainable_tables(model, method) if tokens else ()
+        self.tokens = tuple(sorted(tokens)) if self.tables else ()
+        self._rows = {t + ROWS: Cut.of((len(tokens), model.shapes[t][1])) for t in self.tables}
         whole = {name: Cut.of(model.shapes[name]) for name in self.targets}
-        self.shapes = {name: cut.whole for name, cut in self._cuts(whole).items()}
+        self.shapes = {name: cut.whole for name, cut in (self._cuts(whole) | self._rows).items()}
+        self.names = set(self.shapes)
 
     def attach(self, model: UnitModel) -> None:
         """As parameters of the same modules, without memory."""
@@ -42,11 +44,13 @@ class Adapters:
             owner, _, attribute = name.rpartition(".")
             parameter = nn.Parameter(torch.empty(shape, device="meta"))
             model.module.get_submodule(owner).register_parameter(attribute, parameter)
+            if name == model.head_name + ROWS:  # A tied head has the embedding's name.
+                model.output.register_parameter(attribute, parameter)
         model.name_parameters()
 
     def dense_cuts(self, by_rank: Sequence[Mapping[str, Cut]], index: int) -> dict[str, Cut]:
         """From each tensor rank's cuts of the weights."""
-        each = [self._cuts(cuts) for cuts in by_rank]
+        each = [self._cuts(cuts) | self._rows for cuts in by_rank]
         return {name: among([cuts[name] for cuts in each], index) for name in each[0]}
 
     def expert_cuts(self, cuts: Mapping[str, Cut], sharers: int) -> dict[str, Cut]:
@@ -78,16 +82,8 @@ class Adapters:
         return dict(sorted(found.items()))
 
 
-def _targets(model: UnitModel) -> dict[str, Target]:
-    inside, found = set(model.blocks.modules()), {}
-    skipped = _ROUTERS | ({"out_proj"} if model.config.model_type in _FUSED_OUTPUT else set())
-    for name, module in model.module.named_modules():
-        each: Any = module
-        if module not in inside or skipped & set(name.split(".")):
-            continue
-        if (dim := output_dim(module)) is not None:
-            found[f"{name}.weight"] = Target(module, transposed=dim == 1)
-        elif holds_experts(module):
-            matrices = (child for child, weight in module.named_parameters() if weight.ndim == 3)
-            found |= {f"{name}.{child}": Target(module, each.is_transposed) for child in matrices}
-    return found
+def trainable_tables(model: UnitModel, method: Method) -> tuple[str, ...]:
+    """Returns the names of the embedding and the head, without what `--freeze-layers` freezes."""
+    frozen = model.embedding_name if method.freeze_layers else None
+    tables = dict.fromkeys((model.embedding_name, model.head_name))
+    return tuple(name for name in tables if name != frozen)

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from meshfit.model.architecture import Architecture, Lack
-from meshfit.model.source import catalogue, catalogue_id, config_path
+from meshfit.model.source import base_model, catalogue, catalogue_id, config_path
 from meshfit.runtime.models.admission import admit, read_any
 from meshfit.runtime.models.unit_model import read_config
 
 
 def described(model: str) -> tuple[Architecture, Any]:
     """As in planning, a model of the catalogue needs no network."""
-    if (known := catalogue_id(model)) is None:
+    if (known := catalogue_id(base_model(model))) is None:
         path = config_path(model)
         return admit(path, model), read_config(path)
     keys = {key: value for key, value in catalogue()[known].items() if key != "also"}

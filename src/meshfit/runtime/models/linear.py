@@ -188,7 +188,8 @@ def _can_merge(layers: Sequence[Any]) -> bool:
     if any(output_dim(layer) != 0 for layer in layers):
         return False
     downs = [adapters_of(layer, "weight")[0] for layer in layers]
-    alike = len({layer.bias is None for layer in layers}) == 1
+    kinds = {(layer.bias is None, down is None) for layer, down in zip(layers, downs, strict=True)}
+    alike = len(kinds) == 1
     weights = [layer.weight for layer in layers]
     return alike and _are_adjacent(weights) and (downs[0] is None or _are_adjacent(downs))
 

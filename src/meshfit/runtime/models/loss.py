@@ -19,12 +19,21 @@ from meshfit.runtime.parallel.group import Group
 from meshfit.units import ceil_div, even_runs
 
 
+class TrainedRows(NamedTuple):
+    """The rows of a frozen head that are trained."""
+
+    parameter: Tensor  # [N, H], for the whole vocabulary.
+    own: slice  # Those of its rows that are in this rank's part,
+    columns: Tensor  # and their places among the V.
+
+
 class Head(NamedTuple):
     weight: Tensor  # [V, H]
     bias: Tensor | None = None
     cap: float | None = None
     group: Group = Group()  # The ranks that share the vocabulary,
     first: int = 0  # and where this one's part starts.
+    rows: TrainedRows | None = None
 
 
 class Gradients(NamedTuple):
@@ -35,6 +44,7 @@ class Gradients(NamedTuple):
     weight: Tensor | None  # [V, H] in fp32, added to. None if it is frozen.
     bias: Tensor | None = None
     fast_paths: FastPaths = NO_FAST_PATHS
+    rows: Tensor | None = None  # [N, H] in fp32, added to, if the head has trained rows.
 
 
 @torch.no_grad()
@@ -61,6 +71,9 @@ def cross_entropy_sum(
             torch.mm(grad, head.weight, out=gradients.hidden[rows])
             if gradients.weight is not None:
                 add_product(gradients.weight, grad.T, hidden[rows], gradients.fast_paths)
+            if gradients.rows is not None and head.rows and len(head.rows.columns):
+                of_columns = grad.index_select(1, head.rows.columns).T.float()
+                gradients.rows[head.rows.own].addmm_(of_columns, hidden[rows].float())
             if gradients.bias is not None:
                 gradients.bias.add_(grad.sum(0, dtype=torch.float32))
         del grad  # Before the next chunk's logits are made.

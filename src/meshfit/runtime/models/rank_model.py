@@ -13,6 +13,7 @@ from meshfit.runtime.models.matmuls import Matmuls, Products
 from meshfit.runtime.models.norms import fuse_norms
 from meshfit.runtime.models.routing import record_routing
 from meshfit.runtime.models.tape import Tape
+from meshfit.runtime.models.token_rows import TokenRows
 from meshfit.runtime.models.unit_model import BlockCall, UnitModel
 from meshfit.runtime.parallel.context import ContextAxis
 from meshfit.runtime.parallel.expert import ExpertAxis
@@ -42,11 +43,15 @@ class RankModel:
         self.experts = ExpertAxis(whole, mesh, self.tensor, lending)
         self.routed = self.experts.cuts() if whole.blocks else {}  # An opaque model runs its own.
         self.cuts = self.tensor.cuts() | self.routed
+        self._token_rows: TokenRows | None = None
         if adapters:
             self.routed |= adapters.expert_cuts(self.routed, mesh.expert_tensor.size)
             dense = adapters.dense_cuts(self.tensor.cuts_by_rank(), mesh.tensor.index)
             self.cuts |= dense | self.routed
             adapters.attach(whole)
+        if adapters and adapters.tokens:
+            self._token_rows = TokenRows(adapters.tokens, self.tensor.vocabulary, mesh.device)
+            self._token_rows.install(whole.module.get_input_embeddings())
         self.balance = Balance(whole, mesh, self.tensor, aux_loss) if aux_loss else None
         take_over_linear_layers(whole.blocks, self.matmuls)
         self.tensor.install(self.matmuls)
@@ -84,6 +89,7 @@ class RankModel:
 
     @property
     def head(self) -> Head:
-        output, tensor = self.whole.output, self.tensor
-        cap = self.whole.logit_cap
-        return Head(output.weight, output.bias, cap, tensor.group, tensor.vocabulary.start)
+        """The head as it is now. Its weights must be on the device."""
+        output, tensor, cap = self.whole.output, self.tensor, self.whole.logit_cap
+        rows = self._token_rows.write_into(output) if self._token_rows else None
+        return Head(output.weight, output.bias, cap, tensor.group, tensor.vocabulary.start, rows)

@@ -117,6 +117,7 @@ class UnitModel:
         self._padding_id: int | None = None
         self.units = self._take_apart()
         self.name_parameters()
+        self.base_shapes = self.shapes  # Without any parameters that LoRA adds later.
         self._restore_buffers(device)
         for module in self.module.modules():
             if _depends_on_length(module):
@@ -150,14 +151,18 @@ class UnitModel:
             aliases[parameter].append(name)
         self._aliases = {names[0]: names for names in aliases.values()}
         self.shapes = {names[0]: tuple(parameter.shape) for parameter, names in aliases.items()}
-        table = self.module.get_input_embeddings().weight
+        embedding = self.module.get_input_embeddings()
+        table = embedding.weight
         self.vocab: int = len(table)
         self.tied_head = self.output.weight is table
-        self.tied_name = aliases[table][0] if self.tied_head else None
+        self.head_module = aliases[self.output.weight][-1].removesuffix(".weight")
+        tied = set(embedding.parameters()) & set(self.output.parameters())
+        self.tied_names = sorted(aliases[p][0] for p in tied)
+        self.embedding_name, self.head_name = aliases[table][0], aliases[self.output.weight][0]
         self.vocabulary_names = {aliases[p][0] for p in (table, *self.output.parameters())}
-        # Each unit's. A tied head's weight belongs to the embedding.
+        # Each unit's. What a tied head shares with the embedding belongs to the embedding.
         self.names = [
-            [aliases[p][0] for p in nn.ModuleList(unit).parameters() if not index or p is not table]
+            [aliases[p][0] for p in nn.ModuleList(unit).parameters() if not index or p not in tied]
             for index, unit in enumerate(self.units)
         ]
         if sorted(itertools.chain(*self.names)) != sorted(self.shapes):

@@ -1,6 +1,7 @@
 """Adds up the gradients of a tied weight, which the first stage and the last each have a copy of.
 
-A rank holds one run of the flattened table: its tensor rank's rows, and of those its slice.
+A rank holds one run of the flattened table: its tensor rank's rows, and of those its slice. The
+rows that LoRA trains are not split, so there each tensor rank is one more copy.
 """
 
 import math
@@ -43,8 +44,10 @@ def sum_tied(plan: Plan, mesh: Mesh, shape: tuple[int, ...], gradient: torch.Ten
 def _held(plan: Plan, stage: Stage, place: int, shape: tuple[int, ...]) -> tuple[range, int, int]:
     """That rank's run, the copy of the state that it belongs to, and how many copies there are."""
     layout, width = plan.layout(stage), math.prod(shape[1:])
-    rows = even_runs(shape[0], stage.tp)[place % stage.tp]
+    parts = 1 if plan.job.lora else stage.tp
+    same_rows, part = divmod(place % stage.tp, parts)
+    rows, sharers = even_runs(shape[0], parts)[part], stage.tp // parts
     copy, shard = divmod(place // stage.tp, layout.shards)
     edges = slice_edges(len(rows) * width, stage.shard_fractions(layout.shards))
     run = range(rows.start * width, rows.stop * width)[edges[shard] : edges[shard + 1]]
-    return run, copy, layout.copies // layout.shards
+    return run, copy * sharers + same_rows, layout.copies // layout.shards * sharers

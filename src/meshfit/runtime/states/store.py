@@ -49,19 +49,19 @@ class StateStore:
         self._homes: dict[Tensor, tuple[TrainedState, Place]] = {}
         self._gradient_views: dict[Tensor, Tensor] = {}
         self._tied: FlatState | None = None
-        tied = model.whole.tied_name if len(plan.stages) > 1 else None
+        tied = model.whole.tied_names if len(plan.stages) > 1 else []
         for unit in plan.units(mesh.stage):
             kinds: dict[tuple[str, Role], dict[str, Cut]] = defaultdict(dict)
-            names = model.whole.names[unit] + ([tied] if tied and unit == plan.head else [])
+            names = model.whole.names[unit] + (tied if unit == plan.head else [])
             for name in sorted(
                 names, key=lambda name: (name not in self.decayed, memory_order(name))
             ):
-                kind = "tied" if name == tied else "expert" if name in model.routed else "dense"
-                role = self._role(name, EMBEDDING if name == tied else unit)
+                kind = "tied" if name in tied else "expert" if name in model.routed else "dense"
+                role = self._role(name, EMBEDDING if name in tied else unit)
                 kinds[kind, role][name] = model.cuts[name]
             for (kind, role), cuts in kinds.items():
                 self._add(unit, state := self._state(unit, kind, role, cuts))
-                self._tied = state if kind == "tied" else self._tied
+                self._tied = state if (kind, role) == ("tied", "trained") else self._tied
         self._slots.clear()
         self.states = [state for states in self.units.values() for state in states]
         self.trained = [state for state in self.states if isinstance(state, TrainedState)]
@@ -120,7 +120,7 @@ class StateStore:
             return "perturbed" if job.forward_only else "trained"
         if name in adapters.names:
             return "trained"
-        packs = job.quantize and name in adapters.targets and can_pack(self._model.cuts[name])
+        packs = job.quantize and name in adapters.matrices and can_pack(self._model.cuts[name])
         return "packed" if packs else "frozen"
 
     def _state(self, unit: int, kind: str, role: Role, cuts: dict[str, Cut]) -> FlatState:
