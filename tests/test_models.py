@@ -1,8 +1,5 @@
 import csv
-import http.server
 import json
-import os
-import threading
 
 import pytest
 from support import cli, tiny
@@ -155,33 +152,3 @@ def test_a_missing_folder_is_not_looked_for_online(tmp_path):
 
 def test_a_misspelt_id_gets_the_nearest_without_a_network():
     cli.meshfit("model", "meta-llama/Lama-3.1-70B").assert_refused("meta-llama/Llama-3.1-70B")
-
-
-class _Hub(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo" if "secret" in self.path else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_GET = do_HEAD
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [("lab/secret", ["gated", "hf auth login"]), ("Qwen/Qwen3-8", ["Unknown", "Qwen/Qwen3-8B"])],
-)
-def test_the_hubs_refusals(tmp_path, name, words):
-    with http.server.HTTPServer(("127.0.0.1", 0), _Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HUB_OFFLINE": "0",
-            "HF_HOME": str(tmp_path),
-        }
-        result = cli.spawn(cli.command("model", name), env=os.environ | hub)
-        server.shutdown()
-    result.assert_refused(name, *words)

@@ -86,4 +86,8 @@ def _advice(error: BaseException, repository: str, revision: str | None, hint: s
             f"{start} the Hub refuses access (HTTP {status}). Run `hf auth login` or set "
             "HF_TOKEN, with a token that may read it."
         )
+    if status == HTTPStatus.NOT_FOUND:  # A mirror may not say which of the two it lacks.
+        return (
+            f"{start} the Hub does not have it (HTTP 404). Check the name and any revision.{hint}"
+        )
     return f"{start} the Hub answers with HTTP {status}. Try again later, or give a local folder."
