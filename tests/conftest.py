@@ -78,3 +78,10 @@ def check(tmp_path, record_property):
         return outcome
 
     return checked
+
+
+@pytest.fixture
+def data_command(tmp_path, tokenizer_folder):
+    from support.data import DataCommand
+
+    return DataCommand(tmp_path, tokenizer_folder)

@@ -69,6 +69,11 @@ class ChatEncoder:
             self._reading.remark("the chat template leaves out the tools, as it does in a server")
         if any(not answer["content"].strip() and "tool_calls" not in answer for answer in answers):
             self._reading.remark("an answer is empty, which teaches the model to stop at once")
+        if not template.has_stop_token:
+            self._reading.remark(
+                "the answers get the end-of-text token, since the chat template ends a turn with "
+                "none of this tokenizer's special tokens"
+            )
         has_other_tags = (
             template.reasoning_tags and "<think>" not in template.reasoning_tags.opening
         )

@@ -197,7 +197,10 @@ class Encoder:
         """Returns the ids, and each one's range of characters."""
         found = tokenize(self._tokenizer, text, return_offsets_mapping=True)
         offsets = np.array(found["offset_mapping"], np.int64).reshape(-1, 2)
-        return np.array(found["input_ids"], np.int64), offsets
+        ids = np.array(found["input_ids"], np.int64)
+        # Text that was rendered with a chat template already starts with the token that is added.
+        start = int(ids[:2].tolist() == [self._tokenizer.bos_token_id] * 2 and not offsets[0].any())
+        return ids[start:], offsets[start:]
 
     def _ending_in_eos(self, ids: Ids) -> Ids:
         if (eos := self._tokenizer.eos_token_id) is None:

@@ -27,16 +27,16 @@ class Reading(BaseModel):
         """Describes everything that was not trained as it stands in the data."""
         found = []
         if self.cut_rows:
-            answers = (
-                f", {plural(self.lost_answers, 'whole answer')} and the end of "
-                f"{plural(self.cut_answers, 'answer')}"
-            )
+            losses = [plural(self.lost_tokens, "token")]
+            if self.lost_answers:
+                losses.append(plural(self.lost_answers, "whole answer"))
+            if self.cut_answers:
+                losses.append(f"the end of {plural(self.cut_answers, 'answer')}")
             beyond = f", but the model's context is {context:,}" * (self.needed_seq_len > context)
             found.append(
                 f"Cutting {plural(self.cut_rows, 'row')} at {seq_len:,} tokens lost "
-                f"{plural(self.lost_tokens, 'token')}"
-                f"{answers if self.lost_answers or self.cut_answers else ''}. "
-                f"--seq-len {self.needed_seq_len} would keep everything{beyond}."
+                f"{' and '.join(losses)}. --seq-len {self.needed_seq_len} would keep "
+                f"everything{beyond}."
             )
         if self.dropped_rows:
             found.append(f"Dropped {plural(self.dropped_rows, 'row')} with no labelled token.")

@@ -60,8 +60,9 @@ class Omissions(NamedTuple):
 
 
 class _TurnEnding(NamedTuple):
-    trailer: str  # What the template writes after the stop token.
-    missing_stop: str  # The stop token, if the template does not write it with the turn.
+    stop_token: str
+    is_written: bool  # Whether the template writes the stop token as part of the turn.
+    trailer: str  # What it writes after the turn.
 
 
 class _MessageShape(NamedTuple):
@@ -124,15 +125,23 @@ class ChatTemplate:
         is_delimited = found and reasoned.endswith(plain) and opening.strip() and closing.strip()
         return ReasoningTags(opening, closing) if is_delimited else None
 
+    @property
+    def has_stop_token(self) -> bool:
+        """Whether a token of the tokenizer ends the template's turns, or else one must be added."""
+        stop, is_written, _ = self._turn_ending
+        return is_written or stop != self._tokenizer.eos_token
+
     def ending_in_stop_token(self, completion: str, has_calls: bool) -> str:
         """Returns a rendered turn up to the token at which generation stops."""
-        trailer, missing_stop = self._turn_ending
+        stop, is_written, trailer = self._turn_ending
         completion = completion.removesuffix(trailer)
-        if missing_stop:
-            return completion + (self._stop_after_calls if has_calls else missing_stop)
+        if not is_written:
+            return completion + (self._stop_after_calls if has_calls else stop)
         if has_calls and not completion.rstrip().endswith(self._added_tokens):
             return completion + self._end_of_text
-        return completion.rstrip()
+        completion = completion.rstrip()
+        # An answer may already end in the stop token, which is still trained only once.
+        return completion.removesuffix(stop) if completion.endswith(stop * 2) else completion
 
     def omissions(self, messages: Sequence[Message], has_tools: bool) -> Omissions:
         """Finds what the template leaves out of a conversation that ends in an assistant's turn."""
@@ -234,11 +243,12 @@ class ChatTemplate:
         inside = inside.partition(follow_up["content"])[0]
         tokens = list(self._added_token.finditer(at_end))
         if not tokens:
-            trailer = at_end[len(at_end.rstrip()) :]
-            return _TurnEnding(trailer, self._opening_token(inside.removeprefix(at_end.rstrip())))
+            closing = at_end.rstrip()
+            next_token = self._opening_token(inside.removeprefix(closing))
+            return _TurnEnding(next_token, False, at_end[len(closing) :])
         # What only the end of a chat has, such as a further prompt, comes after the stop token.
         stop = tokens[-1] if inside.startswith(at_end.rstrip()) else tokens[0]
-        return _TurnEnding(at_end[stop.end() :], "")
+        return _TurnEnding(stop[0], True, at_end[stop.end() :])
 
     @functools.cached_property
     def _stop_after_calls(self) -> str:
@@ -286,7 +296,8 @@ class ChatTemplate:
         repeats = False
         if tags := self.reasoning_tags:
             turn, closing = whole.rpartition(marker(f"{last - 1}Content0"))[2], tags.closing.strip()
-            repeats = turn.count(closing) > shapes[last].content.count(closing) > 0
+            inline = shapes[last].content.count(closing)
+            repeats = inline > 0 and turn.count(closing) > inline + shapes[last].has_reasoning
         return Omissions(lost, has_tools and marker("Tools") not in prompt, repeats)
 
 
