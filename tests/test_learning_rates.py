@@ -8,13 +8,13 @@ from transformers import optimization
 from meshfit.errors import MeshfitError
 from meshfit.runtime.run import Request
 from meshfit.training.job import Method
-from meshfit.training.recipe import FULL_RATE, LORA_RATE, Recipe
+from meshfit.training.recipe import Recipe, default_rate
 
 FULL, LORA = Method(), Method(lora=8)
 
 
 def rates(steps, method=FULL, **flags):
-    recipe = Recipe.from_flags(**flags).with_defaults(method, steps)
+    recipe = Recipe.from_flags(**flags).with_defaults(default_rate(method, 576), steps)
     return [recipe.lr_at(step, steps) for step in range(1, steps + 1)]
 
 
@@ -61,15 +61,20 @@ def test_a_rate_that_is_given_gets_no_schedule_that_was_not_asked_for(method):
     assert rates(500, method, lr=0.1, min_lr=0.01)[-1] == pytest.approx(0.01, rel=0.02)
 
 
-@pytest.mark.parametrize(("method", "default"), [(FULL, FULL_RATE), (LORA, LORA_RATE)])
-def test_the_default_schedule_is_the_methods_and_wastes_no_step_of_a_short_run(method, default):
+@pytest.mark.parametrize(("method", "lr"), [(FULL, 1e-4), (LORA, 1e-3)])
+def test_the_default_schedule_is_the_methods_and_wastes_no_step_of_a_short_run(method, lr):
     long = rates(1000, method)
-    assert (long[0], max(long)) == (0, default.lr)
-    assert long[-1] < default.lr / 5
+    assert (long[0], max(long)) == (0, lr)
+    assert long[-1] < lr / 5
     for steps in range(1, 11):
         short = rates(steps, method)
-        assert short[0] == default.lr
+        assert short[0] == lr
         assert min(short) > 0
+
+
+def test_a_wider_model_gets_a_lower_default_rate():
+    assert [default_rate(FULL, hidden).lr for hidden in (64, 1152, 4096)] == [1e-4, 5e-5, 1.4e-5]
+    assert default_rate(LORA, 4096).lr == default_rate(FULL, 4096, from_scratch=True).lr == 1.4e-4
 
 
 @pytest.mark.parametrize(

@@ -203,15 +203,15 @@ def test_another_jobs_folder_is_never_overwritten(tiny_model, data, tmp_path):
     other_weights = tmp_path / "other"
     tiny.randomise(reference.load(tiny_model())).save_pretrained(other_weights)
 
-    def train(*flags, model=None):
-        same = ("--data", data, "--out", out, "--steps", 2, "--nproc", 1)
+    def train(*flags, model=None, rows=data):
+        same = ("--data", rows, "--out", out, "--steps", 2, "--nproc", 1)
         return cli.meshfit("train", model or tiny_model(), *same, *flags)
 
     assert train("--json").json["steps"] == 2
     before = snapshot(out)
-    train("--data", other_data).assert_refused("another job", "the data was 11 samples")
+    train(rows=other_data).assert_refused("another job", "the data was 11 samples")
     train("--global-batch", 3).assert_refused("--global-batch was 8, not 3")
-    train("--lr", 0.1).assert_refused("--lr was 5e-05, not 0.1")
+    train("--lr", 0.1).assert_refused("--lr was", ", not 0.1")
     train("--steps", 1).assert_refused("already at step 2")
     train(model=other_weights).assert_refused("weights changed")
     train(model=tiny_model("qwen3")).assert_refused("model_type was 'llama', not 'qwen3'")

@@ -12,9 +12,9 @@ _DATA, _LAYOUT, _RECIPE, _OUTPUT = "Data", "Hardware", "Optimisation", "Output"
 _RECOVERY = "Checkpoints and recovery"
 
 
-def _flag(panel: str, text: str, *names: str, metavar: str | None = None, **more: Any) -> Any:
-    more.setdefault("show_default", False)
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, **more)
+def _flag(panel: str, text: str, metavar: str | None = None, default: str | bool = False) -> Any:
+    """Every flag's own default is None, so that a resumed run can tell which were given."""
+    return typer.Option(help=text, metavar=metavar, rich_help_panel=panel, show_default=default)
 
 
 @takes_pins
@@ -24,116 +24,185 @@ def train(
     model: options.Model,
     revision: options.Revision = None,
     out: Annotated[
-        Path | None, _flag(_OUTPUT, "The run's folder. The same command again resumes.")
+        Path | None,
+        _flag(_OUTPUT, "Write the run to this folder, or resume the run that it holds.", "DIR"),
     ] = None,
     dry_run: Annotated[
         bool,
-        _flag(
-            _LAYOUT, "Step one rank without values, for any cluster. Needs no data.", "--dry-run"
+        typer.Option(
+            "--dry-run",
+            help="Trace one rank's step for any cluster, with no data and no weights.",
+            rich_help_panel=_LAYOUT,
         ),
     ] = False,
     seq_len: Annotated[
-        int | None, _flag(_DATA, "Rows are cut at this many tokens.", show_default="1024")
+        int | None, _flag(_DATA, "Put at most this many tokens in a sample.", "N", "1024")
     ] = None,
-    global_batch: Annotated[int | None, _flag(_DATA, "Samples a step.", show_default="8")] = None,
-    eval_every: Annotated[int | None, _flag(_DATA, "Also score it every so many steps.")] = None,
-    plan: Annotated[Path | None, _flag(_LAYOUT, "A file from `meshfit plan train -o`.")] = None,
-    cluster: Annotated[str | None, _flag(_LAYOUT, "Must match.", show_default="local")] = None,
-    profile: Annotated[Path | None, _flag(_LAYOUT, "A file from `meshfit calibrate -o`.")] = None,
-    nproc: Annotated[int | None, _flag(_LAYOUT, "Exactly this many local ranks.")] = None,
+    global_batch: Annotated[
+        int | None, _flag(_DATA, "Train on this many samples in each step.", "N", "8")
+    ] = None,
+    eval_every: Annotated[
+        int | None, _flag(_DATA, "Evaluate every N steps, as well as at the start and end.", "N")
+    ] = None,
+    plan: Annotated[
+        Path | None, _flag(_LAYOUT, "Run a plan that `meshfit plan train -o` wrote.", "FILE")
+    ] = None,
+    cluster: Annotated[
+        str | None,
+        _flag(_LAYOUT, "Plan for this cluster, which must be the one here.", None, "local"),
+    ] = None,
+    profile: Annotated[
+        Path | None, _flag(_LAYOUT, "Plan with constants from `meshfit calibrate -o`.", "FILE")
+    ] = None,
+    nproc: Annotated[
+        int | None, _flag(_LAYOUT, "Start exactly this many local ranks.", "N")
+    ] = None,
     precision: Annotated[
         str | None,
-        _flag(
-            _LAYOUT,
-            "By default bf16, or fp16 on GPUs without it; fp32 on a CPU.",
+        typer.Option(
+            help="Compute in this precision. The default is bf16, fp16 on GPUs without bf16, and "
+            "fp32 on a CPU.",
             metavar="fp32|bf16|fp16|fp8",
             autocompletion=options.among("fp32 bf16 fp16 fp8"),
+            rich_help_panel=_LAYOUT,
+            show_default=False,
         ),
     ] = None,
     compile: Annotated[
-        bool | None, _flag(_LAYOUT, "Compile the blocks.", show_default="if the run repays it")
+        bool | None,
+        _flag(_LAYOUT, "Compile the blocks with torch.compile.", None, "if it saves time"),
     ] = None,
     hot_expert_share: options.HotExpertShare = None,
-    steps: Annotated[int | None, _flag(_RECIPE, "Steps in all.", show_default="one epoch")] = None,
+    steps: Annotated[
+        int | None, _flag(_RECIPE, "Train until this step, instead of counting epochs.", "N")
+    ] = None,
     epochs: Annotated[
-        float | None, _flag(_RECIPE, "Train for this many passes over the data, such as 2.5.")
+        float | None, _flag(_RECIPE, "Pass over the data this many times, such as 2.5.", "N", "1")
     ] = None,
-    lr: Annotated[float | None, _flag(_RECIPE, "Learning rate.", show_default="5e-5")] = None,
+    lr: Annotated[
+        float | None,
+        _flag(
+            _RECIPE,
+            "Set the peak learning rate. Given alone, it stays constant. Without it, the run takes "
+            "its method's default rate, warm-up and decay.",
+            "RATE",
+        ),
+    ] = None,
     lr_schedule: Annotated[
-        str | None, _flag(_RECIPE, "constant, linear, cosine or wsd.", show_default="constant")
+        str | None,
+        _flag(
+            _RECIPE,
+            "After the warm-up, the rate is constant, or follows linear, cosine or wsd "
+            "(warmup-stable-decay).",
+            "NAME",
+        ),
     ] = None,
-    warmup_steps: Annotated[int | None, _flag(_RECIPE, "Steps of rising rate.")] = None,
-    warmup_ratio: Annotated[float | None, _flag(_RECIPE, "The warm-up's share of steps.")] = None,
-    decay_ratio: Annotated[float | None, _flag(_RECIPE, "The share in which wsd decays.")] = None,
-    min_lr: Annotated[float | None, _flag(_RECIPE, "The rate at which the decay ends.")] = None,
-    weight_decay: Annotated[float | None, _flag(_RECIPE, "On every parameter.")] = None,
+    warmup_steps: Annotated[
+        int | None, _flag(_RECIPE, "Raise the rate linearly over this many steps.", "N")
+    ] = None,
+    warmup_ratio: Annotated[
+        float | None, _flag(_RECIPE, "Raise the rate over this share of the steps.", "SHARE")
+    ] = None,
+    decay_ratio: Annotated[
+        float | None,
+        _flag(_RECIPE, "With wsd, decay over this last share of steps.", "SHARE", "0.2"),
+    ] = None,
+    min_lr: Annotated[
+        float | None, _flag(_RECIPE, "End the decay at this rate.", "RATE", "0")
+    ] = None,
+    weight_decay: Annotated[
+        float | None,
+        _flag(_RECIPE, "Set AdamW's weight decay, which skips norms and biases.", "N", "0"),
+    ] = None,
     decay_all: Annotated[
-        bool | None, _flag(_RECIPE, "Decay the norms and biases too.", show_default="no")
+        bool | None, _flag(_RECIPE, "Apply the weight decay to norms and biases too.", None, "no")
     ] = None,
     clip: Annotated[
-        float | None, _flag(_RECIPE, "Largest gradient norm; 0 for none.", show_default="1")
+        float | None,
+        _flag(_RECIPE, "Clip the gradient to this norm. 0 turns that off.", "NORM", "1"),
     ] = None,
     aux_loss: Annotated[
-        float | None, _flag(_RECIPE, "Weight of the routers' balancing loss.", metavar="WEIGHT")
+        float | None,
+        _flag(_RECIPE, "Add the routers' balancing loss with this weight.", "WEIGHT", "0"),
     ] = None,
-    seed: Annotated[int | None, _flag(_RECIPE, "Sets the order.", show_default="0")] = None,
+    seed: Annotated[
+        int | None, _flag(_RECIPE, "Seed the order of the samples, and any new weights.", "N", "0")
+    ] = None,
     from_scratch: Annotated[
-        bool, _flag(_RECIPE, "Initialise the weights instead of loading them.", "--from-scratch")
-    ] = False,
+        bool | None, _flag(_RECIPE, "Initialise the weights instead of loading them.", None, "no")
+    ] = None,
     save_every: Annotated[
-        int | None, _flag(_RECOVERY, "Steps between checkpoints.", show_default="by their cost")
+        int | None, _flag(_RECOVERY, "Save a checkpoint every N steps.", "N", "by a save's cost")
     ] = None,
     keep_checkpoints: Annotated[
-        int | None, _flag(_RECOVERY, "The latest ones that are kept.", show_default="2")
+        int | None, _flag(_RECOVERY, "Keep this many of the latest checkpoints.", "N", "2")
+    ] = None,
+    keep_best: Annotated[
+        bool | None,
+        _flag(
+            _RECOVERY, "Also save and keep the step with the lowest evaluation loss.", None, "yes"
+        ),
     ] = None,
     restarts: Annotated[
         int | None,
-        _flag(_RECOVERY, "Of local ranks, with no checkpoint between.", show_default="3"),
+        _flag(_RECOVERY, "Restart failed local ranks up to N times between checkpoints.", "N", "3"),
     ] = None,
     hang_timeout: Annotated[
         float | None,
-        _flag(_RECOVERY, "Seconds until a rank counts as hung.", show_default="by the step time"),
+        _flag(_RECOVERY, "Count a rank as hung after this long.", "SECONDS", "by the step time"),
     ] = None,
     accept_changes: Annotated[
         bool,
-        _flag(_RECOVERY, "Resume with other data, batch or settings.", "--accept-changes"),
+        typer.Option(
+            "--accept-changes",
+            help="Resume although the data, the batch or the optimizer's settings have changed.",
+            rich_help_panel=_RECOVERY,
+        ),
     ] = False,
     save_dtype: Annotated[
-        str | None, _flag(_OUTPUT, "The result's precision.", metavar="fp32|bf16|fp16")
+        str | None, _flag(_OUTPUT, "Write the result in fp32, bf16 or fp16.", "NAME")
     ] = None,
     tensorboard: Annotated[
-        bool, _flag(_OUTPUT, "Log to OUT/tensorboard.", "--tensorboard")
-    ] = False,
-    lora_alpha: Annotated[float | None, options.method("By default twice the rank.", "N")] = None,
+        bool | None, _flag(_OUTPUT, "Also log the metrics to OUT/tensorboard.", None, "no")
+    ] = None,
+    lora_alpha: Annotated[
+        float | None, options.method("Set LoRA's alpha. The default is twice the rank.", "N")
+    ] = None,
     train_new_tokens: Annotated[
         bool | None,
-        options.method("With LoRA, also train the embeddings of unlearnt template tokens.", ""),
+        options.method(
+            "With LoRA, also train the embeddings of template tokens that the base model never "
+            "learnt. This is the default.",
+            "",
+        ),
     ] = None,
     merge: Annotated[
-        bool,
-        typer.Option("--merge", help="Add the adapters into the result.", rich_help_panel=_OUTPUT),
-    ] = False,
+        bool | None, _flag(_OUTPUT, "Merge the adapters into the result's weights.", None, "no")
+    ] = None,
     scratch: Annotated[
-        Path | None, options.method("Where state goes on disk. By default --out.", "DIR")
+        Path | None, options.method("Offload state to this folder, instead of --out.", "DIR")
     ] = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
     **shared_flags: Any,
 ) -> None:
-    """Train a model on this machine, or under torchrun, with the fastest layout that fits."""
+    """Train a model on this machine, or under torchrun, with the fastest layout that fits.
+
+    If --out holds a run, it is resumed, and takes from there every setting that is not given.
+    """
     flags = dict(locals()) | shared_flags
 
     from meshfit import runtime
     from meshfit.report.check import dry_run_json, show_dry_run
     from meshfit.report.run import RunDisplay, outcome_json, show_outcome
     from meshfit.report.text import make_console
-    from meshfit.runtime.run import LayoutRequest, Request
+    from meshfit.runtime.folder.settings import read_request
+    from meshfit.runtime.run import LayoutRequest
     from meshfit.training.job import Pins
-    from meshfit.training.recipe import Recipe
 
-    flags["pins"] = Pins.from_flags(**{name: flags[name] for name in Pins.model_fields})
     console = make_console(stderr=as_json)
     if dry_run:
+        flags["pins"] = Pins.from_flags(**{name: flags[name] for name in Pins.model_fields})
         layout = LayoutRequest.from_flags(**{n: flags[n] for n in LayoutRequest.model_fields})
         with RunDisplay(console) as display:
             found = runtime.dry_run(layout, display)
@@ -142,8 +211,7 @@ def train(
         else:
             show_dry_run(console, found)
         return
-    flags["recipe"] = Recipe.from_flags(**{name: flags[name] for name in Recipe.model_fields})
-    request = Request.from_flags(**{name: flags.get(name) for name in Request.model_fields})
+    request = read_request(flags)
     with RunDisplay(console) as display:
         outcome = runtime.train(request, display)
     if outcome and as_json:

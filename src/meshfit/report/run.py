@@ -1,6 +1,9 @@
 """What `meshfit train` shows: its progress, and predicted beside measured at the end."""
 
+import re
+import shlex
 import statistics
+from time import monotonic
 from types import TracebackType
 from typing import Any, Self
 
@@ -26,13 +29,14 @@ from meshfit.runtime.run import (
 # About this many steps get a line of their own, however long the run.
 _LINES = 40
 _LOG_BAR_WIDTH = 20
+_LOG_STATUS_S = 10.0  # In a log, the time between two lines on the progress of one phase.
 # The machine's timings are kept, and are suspect once a run is this much faster than they say.
 _STALE = 2
 _TIERS = {"host_gib": "On the host, GiB", "disk_gib": "On the disk, GiB"}
 
 
 class RunDisplay:
-    """A live bar on a terminal. In a log, each line carries its own."""
+    """Shows a live bar on a terminal. A log gets lines for the phases and steps instead."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -51,6 +55,7 @@ class RunDisplay:
         )
         self._task = self._progress.add_task("Starting", total=None, loss="")
         self._first = self._steps = 0
+        self._phase, self._phase_told_s = "", 0.0
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -62,6 +67,8 @@ class RunDisplay:
     def __call__(self, event: Event) -> None:
         if isinstance(event, Status) and event.text is None:
             self._progress.live.stop()
+        elif isinstance(event, Status) and self._progress.disable:
+            self._log_status(str(event.text))
         elif isinstance(event, Status):
             self._progress.update(self._task, description=event.text)
             self._progress.start()
@@ -75,6 +82,13 @@ class RunDisplay:
             self._resume(event.step)
         else:
             self._step(event)
+
+    def _log_status(self, text: str) -> None:
+        """A new phase is told at once. One whose numbers alone change is told now and then."""
+        phase, now_s = re.sub(r"\d[\d,.]*", "", text), monotonic()
+        if phase != self._phase or now_s - self._phase_told_s >= _LOG_STATUS_S:
+            self._phase, self._phase_told_s = phase, now_s
+            say(self._console, f"{text}...")
 
     def _start(self, started: Started) -> None:
         prediction, self._steps = started
@@ -107,7 +121,7 @@ class RunDisplay:
             return
         filled = "#" * (_LOG_BAR_WIDTH * step // steps)
         bar = f"[{filled:.<{_LOG_BAR_WIDTH}}] " if self._progress.disable else ""
-        held_out = "" if record.eval_loss is None else f"  held-out loss {record.eval_loss:.4f}"
+        held_out = "" if record.eval_loss is None else f"  eval loss {record.eval_loss:.4f}"
         say(
             self._console,
             f"{bar}step {step:>{len(str(steps))}}/{steps}  loss {record.loss:.4f}  "
@@ -124,12 +138,16 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
     result: dict[str, Any] = {"model": str(outcome.model), "resumed_from": outcome.resumed_from}
     if not records:
         return result
-    last = records[-1]
+    last, best = records[-1], outcome.best
     return result | {
         "steps": last.step,
         "first_loss": records[0].loss,
         "loss": last.loss,
+        "first_eval_loss": records[0].first_eval_loss,
         "eval_loss": last.eval_loss,
+        "best_checkpoint": str(best.path) if best else None,
+        "best_step": best.step if best else None,
+        "best_eval_loss": best.eval_loss if best else None,
         "step_s": statistics.median(record.step_s for record in timed),
         "predicted_step_s": statistics.median(record.predicted_step_s for record in timed),
         "tokens_per_s": statistics.median(record.tokens / record.step_s for record in timed),
@@ -155,10 +173,28 @@ def show_outcome(console: Console, outcome: Outcome) -> None:
         console.print(table(["", "predicted", "measured", "error"], rows, left=1))
         if result["predicted_step_s"] > _STALE * result["step_s"]:
             say(console, "Was this machine busy when it was timed? Run: meshfit hardware --refresh")
-        held_out = "" if result["eval_loss"] is None else f" (held out: {result['eval_loss']:.4f})"
         say(
             console,
-            f"The loss went from {result['first_loss']:.4f} to {result['loss']:.4f}{held_out}, at "
+            f"The loss went from {result['first_loss']:.4f} to {result['loss']:.4f}, at "
             f"{figure(result['tokens_per_s'])} tokens a second.",
         )
+        _show_evaluation(console, outcome)
     say(console, f"The model is in {outcome.model}", "bold")
+
+
+def _show_evaluation(console: Console, outcome: Outcome) -> None:
+    first, last, best = outcome.records[0].first_eval_loss, outcome.records[-1], outcome.best
+    if last.eval_loss is not None:
+        verb = "is" if first is None else f"went from {first:.4f} to"
+        say(console, f"The evaluation loss {verb} {last.eval_loss:.4f}.")
+    if best and best.step == last.step:
+        say(console, f"The best checkpoint is the last, {best.path}")
+    elif best:
+        say(
+            console,
+            f"The best checkpoint is that of step {best.step:,}, with {best.eval_loss:.4f}. To use "
+            "it instead of the last, run:",
+        )
+        paths = (best.path, outcome.model.with_name(f"model-step-{best.step}"))
+        source, output = (shlex.quote(str(path)) for path in paths)
+        console.print(f"meshfit export {source} --to hf -o {output}", markup=False, soft_wrap=True)

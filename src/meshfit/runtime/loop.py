@@ -12,11 +12,11 @@ from meshfit.diagnosis.events import Kind
 from meshfit.errors import ReplanError, RunError
 from meshfit.runtime.checkpoints.keeper import Keeper
 from meshfit.runtime.checkpoints.loading import load_newest
-from meshfit.runtime.checkpoints.manifest import Manifest, Position, checkpoint_path
+from meshfit.runtime.checkpoints.manifest import Evaluation, Manifest, Position, checkpoint_path
 from meshfit.runtime.checkpoints.saver import Saver, Shelf
-from meshfit.runtime.data.corpus import Corpus
+from meshfit.runtime.data.corpus import Corpus, read_summary
 from meshfit.runtime.fast_path_failures import recording_compile_failures
-from meshfit.runtime.folder.identity import identity, same_order
+from meshfit.runtime.folder.identity import identity, recipe_of, same_order
 from meshfit.runtime.folder.limits import Limit, record_limit
 from meshfit.runtime.folder.metrics_log import MetricsLog
 from meshfit.runtime.folder.monitor import Monitor
@@ -32,6 +32,7 @@ from meshfit.runtime.ranks.pulse import PATIENCE_S
 from meshfit.runtime.ranks.world import World
 from meshfit.runtime.run import Emit, Note, Resumed, Run, Status, StepRecord, result_precision
 from meshfit.runtime.trainer import Fp16OverflowError, NotFiniteError, QueuedStep, Trainer
+from meshfit.training.rewarmup import RateSchedule, rewarmup_after
 from meshfit.units import plural
 
 # Without --hang-timeout. The first step also connects the ranks, and loads kernels.
@@ -121,12 +122,17 @@ class _Loop:
         position = self._load()
         self._first_step, self._saved_step = position.step + 1, position.step
         self._unreported: QueuedStep | None = None
+        self._first_eval_loss: float | None = None
+        self._evaluations: dict[int, Evaluation] = {}  # The latest, by its step.
         self._log: Callable[[StepRecord], None] = lambda _: None
         self._metrics: MetricsLog | None = None
-        shelf = Shelf(folder.checkpoints, run.request.keep_checkpoints, {})
+        keep, kept_steps = run.request.keep_checkpoints, run.request.kept_steps
+        shelf = Shelf(folder.checkpoints, keep, {}, kept_steps=kept_steps)
         if world.rank == 0:
             self._metrics = MetricsLog(folder.metrics, position.step)
             files = model_files(run, trainer.model.adapters)
+            if folder.settings.is_file():  # So that a copy of the checkpoints alone can go on.
+                files[folder.settings.name] = folder.settings.read_bytes()
             shelf = shelf._replace(files=files, prepare=self._metrics.sync)
             ranks = plural(world.size, "rank")
             folder.log("start", f"Started after step {position.step:,}, on {ranks}.")
@@ -158,13 +164,24 @@ class _Loop:
             self.trainer.load_first_weights()
             return Position()
         taken = saved.samples * same_order(saved.job, self._job)
-        return Position(step=saved.step, samples=taken, loss_scale=saved.loss_scale)
+        old = RateSchedule(recipe_of(saved.job), saved.steps, saved.rewarmup)
+        new = RateSchedule(self._run.request.recipe, self._run.steps)
+        rewarmup = rewarmup_after(saved.step, old, new)
+        if rewarmup and rewarmup != saved.rewarmup:
+            self._teller("start")(
+                f"The learning rate would jump from {rewarmup.from_lr:.3g} to "
+                f"{new.lr_at(saved.step + 1):.3g}, so it warms up over {rewarmup.steps:,} steps."
+            )
+        return Position(
+            step=saved.step, samples=taken, loss_scale=saved.loss_scale, rewarmup=rewarmup
+        )
 
     def run(self, log: Callable[[StepRecord], None]) -> None:
         request, pulse, self._log = self._run.request, self._world.pulse, log
-        self._emit(Status("Training"))
-        pulse.saves_first, pulse.silence_s = True, request.hang_timeout or _SILENCE_S
         try:
+            self._evaluate_first_weights()
+            self._emit(Status("Training"))
+            pulse.saves_first, pulse.silence_s = True, request.hang_timeout or _SILENCE_S
             for step in range(self._first_step, self._run.steps + 1):
                 pulse.patience_s = self._patience_s
                 self._step(step)
@@ -178,6 +195,16 @@ class _Loop:
                 self._leave_fp16(error)
             raise
         pulse.saves_first = False
+
+    def _evaluate_first_weights(self) -> None:
+        if self._first_step > 1 or not (corpus := self._run.inputs.eval_corpus):
+            return
+        self._emit(Status("Evaluating"))
+        self._world.pulse.patience_s = self._patience_s
+        self._first_eval_loss = loss = self.trainer.evaluate(Corpus(corpus))
+        if self._world.rank == 0:
+            self._emit(Note(f"Before the first step, the evaluation loss is {loss:.4f}."))
+        self.trainer.start(self.trainer.position)  # The first step's time starts only now.
 
     def _step(self, step: int) -> None:
         """Runs a step. On an accelerator it is reported during the next, unless the run pauses."""
@@ -202,13 +229,20 @@ class _Loop:
             if word.tests_links:
                 self._monitor.test_links()
             self._monitor.review(ends, disk_is_busy=self._saver.busy)
-        if word.saves and not ends:
+        if not ends and (word.saves or self._is_best(step)):
             self._save(ends=False)
         if word.stop and step < last:
             raise RunError(
                 f"Interrupted by {signal.Signals(int(word.stop)).name}. Step {step:,} is "
                 "saved, and the same command resumes the run."
             )
+
+    def _is_best(self, step: int) -> bool:
+        """Returns whether that step was evaluated, and did better than every checkpoint."""
+        if not (evaluation := self._evaluations.get(step)):
+            return False
+        with self._patiently("reading its checkpoints"):
+            return self._world.on_first(lambda: self._keeper.is_best(evaluation))
 
     def _exchange(self, step: int) -> _Word:
         """Agrees with the other ranks on what follows `step`, and reports any unreported step."""
@@ -240,7 +274,13 @@ class _Loop:
         # A signal's grace period is for the save.
         scores = self._scores(record.step) and (not stops or record.step == self._run.steps)
         if scores and (held_out := self._run.inputs.eval_corpus):
-            record = record.replace(eval_loss=self.trainer.evaluate(Corpus(held_out)))
+            loss = self.trainer.evaluate(Corpus(held_out))
+            record = record.replace(eval_loss=loss)
+            if self._run.request.keep_best:
+                evaluation = Evaluation(loss=loss, data=read_summary(held_out).digest)
+                self._evaluations = {record.step: evaluation}
+        if record.step == 1:
+            record = record.replace(first_eval_loss=self._first_eval_loss)
         if self._run.plan.offloads:
             record = record.replace(host_gib=usage.host_gib, disk_gib=usage.disk_gib)
         record = record.replace(peak_memory_gib=usage.peak_memory_gib)
@@ -251,7 +291,7 @@ class _Loop:
                 self._emit(record)
 
     def _scores(self, step: int) -> bool:
-        """Returns whether the held-out data is scored after that step."""
+        """Returns whether the model is evaluated after that step."""
         every, last = self._run.request.eval_every or self._run.steps, self._run.steps
         return bool(self._run.inputs.eval_corpus) and (step % every == 0 or step == last)
 
@@ -267,7 +307,7 @@ class _Loop:
             ) from error
         limit = Limit(fp16_overflow_step=error.step)
         self._world.on_first(lambda: record_limit(self._folder.limits, limit))
-        # A step whose held-out loss overflowed has no metrics yet, and so runs again.
+        # A step whose evaluation overflowed has no metrics yet, and so runs again.
         if self._saved_step < done < error.step:
             self._save(ends=True)
         raise ReplanError(str(error)) from error
@@ -284,7 +324,11 @@ class _Loop:
             self._emit(Status("Saving a checkpoint"))
         if self._run.plan.offloads:
             heap.give_back()
-        manifest = Manifest(**dict(self.trainer.position), steps=self._run.steps, job=self._job)
+        position = self.trainer.position
+        evaluation = self._evaluations.get(position.step)
+        manifest = Manifest(
+            **dict(position), steps=self._run.steps, job=self._job, evaluation=evaluation
+        )
         with self._patiently("saving"), self.trainer.stopwatch.phase("saving", "saving"):
             self._keeper.save(manifest, ends)
         self._saved_step = manifest.step
@@ -308,10 +352,15 @@ def _tensorboard(run: Run, world: World, done: int) -> Iterator[Callable[[StepRe
         return
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(str(run.request.out / "tensorboard"), purge_step=done + 1) as writer:
+    with SummaryWriter(
+        str(run.request.out / "tensorboard"), purge_step=done + 1 if done else 0
+    ) as writer:
 
         def log(record: StepRecord) -> None:
-            for name, value in record.model_dump(exclude={"step"}, exclude_none=True).items():
+            values = record.model_dump(exclude={"step"}, exclude_none=True)
+            if "first_eval_loss" in values:
+                writer.add_scalar("eval_loss", values.pop("first_eval_loss"), 0)
+            for name, value in values.items():
                 writer.add_scalar(name, value, record.step)
 
         yield log

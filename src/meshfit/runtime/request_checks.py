@@ -4,9 +4,11 @@ import importlib.util
 from pathlib import Path
 
 from meshfit.errors import MeshfitError
+from meshfit.model.architecture import Architecture
 from meshfit.runtime.huggingface.dequantise import check_quantisation
 from meshfit.runtime.run import Request
 from meshfit.training.job import Method
+from meshfit.training.recipe import default_rate
 
 
 def check_request(request: Request, config: Path) -> None:
@@ -20,13 +22,14 @@ def check_request(request: Request, config: Path) -> None:
         check_quantisation(config, request.model)
 
 
-def check_method(request: Request, method: Method) -> None:
+def check_method(request: Request, method: Method, model: Architecture) -> None:
     """`method` is that of the flags, or else of the plan."""
     for flag, given in (("--merge", request.merge), ("--lora-alpha", request.recipe.lora_alpha)):
         if given and not method.lora:
             raise MeshfitError(f"{flag} is for adapters. Add --lora, or drop it.")
     if method.lora and request.from_scratch:
         raise MeshfitError("--lora adapts trained weights. Drop it, or drop --from-scratch.")
-    request.recipe.with_defaults(method, steps=1)  # It refuses a schedule that cannot be.
+    default = default_rate(method, model.hidden, request.from_scratch)
+    request.recipe.with_defaults(default, steps=1)  # It refuses a schedule that cannot be.
     if method.forward_only and request.recipe.aux_loss:
         raise MeshfitError("--aux-loss needs gradients, and zeroth-order has none. Drop it.")

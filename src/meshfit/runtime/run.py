@@ -65,9 +65,12 @@ class Request(LayoutRequest, DataOptions):
     scratch: Path | None = None
     tensorboard: bool = False
     keep_checkpoints: Count = 2
+    keep_best: bool = True  # Whether the step with the lowest evaluation loss is saved and kept.
+    kept_steps: tuple[Index, ...] = ()  # Checkpoints of the first release, which are never pruned.
     restarts: Index = 3
     hang_timeout: Annotated[float, Field(ge=2)] | None = None  # Seconds.
     accept_changes: bool = False
+    inherited: frozenset[str] = frozenset()  # The settings that came from the run's own folder.
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -78,8 +81,8 @@ class Request(LayoutRequest, DataOptions):
     def total_steps(self, samples: int, global_batch: int, done: int = 0, taken: int = 0) -> int:
         """Returns the run's length, if its first `done` steps have `taken` that many samples."""
         # As a decimal fraction, since 1.1 * 100 is above 110 in binary and would add a step.
-        wanted = Fraction(str(self.epochs or 1)) * samples
-        return self.steps or done + math.ceil(max(0, wanted - taken) / Fraction(global_batch))
+        left = Fraction(str(self.epochs or 1)) * samples - taken
+        return self.steps or done + max(0, math.ceil(left / global_batch))
 
 
 def result_precision(asked: Dtype | None, trained_in: Precision) -> Precision:
@@ -165,10 +168,19 @@ class StepRecord(Value):
     hot_expert_share: float | None = None
     lent_share: float | None = None
     eval_loss: float | None = None
+    first_eval_loss: float | None = None  # Only step 1 has it: that of the first weights.
 
 
 Event = Status | Note | SamplePreview | Started | Resumed | StepRecord
 Emit = Callable[[Event], None]
+
+
+class BestCheckpoint(NamedTuple):
+    """The checkpoint with the lowest evaluation loss."""
+
+    path: Path
+    step: int
+    eval_loss: float
 
 
 class Outcome(NamedTuple):
@@ -176,6 +188,7 @@ class Outcome(NamedTuple):
     records: list[StepRecord]  # Of the whole run, from its first step.
     resumed_from: int
     model: Path
+    best: BestCheckpoint | None = None
 
 
 class DryRun(NamedTuple):

@@ -10,8 +10,10 @@ from meshfit.hardware.cluster import Cluster
 from meshfit.hardware.local import Prober
 from meshfit.hardware.source import is_local
 from meshfit.hardware.survey import Seat
+from meshfit.model.architecture import Architecture
 from meshfit.model.source import config_path
 from meshfit.runtime.checkpoints.manifest import saved_steps
+from meshfit.runtime.checkpoints.retention import best_checkpoint
 from meshfit.runtime.data import inputs as run_inputs
 from meshfit.runtime.data.corpus import read_summary
 from meshfit.runtime.fast_path_failures import (
@@ -21,10 +23,11 @@ from meshfit.runtime.fast_path_failures import (
     plan_and_check,
     recorded_failures,
 )
-from meshfit.runtime.folder import restarts
+from meshfit.runtime.folder import restarts, settings
 from meshfit.runtime.folder.disk_room import check_room, is_in_memory, with_the_disk_at
 from meshfit.runtime.folder.identity import identity, same_order
 from meshfit.runtime.folder.run_folder import RunFolder
+from meshfit.runtime.huggingface.first_adapter import with_adapter_settings
 from meshfit.runtime.huggingface.model_files import with_weights
 from meshfit.runtime.layout import Layout, stated_hosts
 from meshfit.runtime.loop import train_rank
@@ -39,8 +42,10 @@ from meshfit.runtime.request_checks import check_method, check_request
 from meshfit.runtime.restart_in_place import restarts_in_place
 from meshfit.runtime.run import Emit, Inputs, Note, Outcome, Request, Run, Started, Status
 from meshfit.training.engine import Option
+from meshfit.training.plan import Plan
 from meshfit.training.plan_file import save_plan
 from meshfit.training.price.prediction import Prediction
+from meshfit.training.recipe import default_rate
 from meshfit.values import Precision
 
 _LOCK_WAIT_S = 120  # After a restart, for a rank 0 that was cut off to give up.
@@ -48,6 +53,7 @@ MOST_NEW_PLANS = 6  # In one command, after a lack of memory, an overflow or a c
 
 
 def train(request: Request, emit: Emit) -> Outcome | None:
+    request = settings.with_stored_settings(request)
     if not started_by_torchrun():
         return _train_locally(request, emit)
     with join(stated_hosts(request)) as world:
@@ -56,7 +62,7 @@ def train(request: Request, emit: Emit) -> Outcome | None:
 
 def _train_locally(request: Request, emit: Emit) -> Outcome:
     folder, prober = RunFolder(request.out), probe.local_prober()
-    layout, inputs = _read(request, emit)
+    request, layout, inputs = _read(request, emit)
 
     def plan(prober: Prober, layout: Layout) -> CheckedPlan:
         emit(Status("Timing this machine and planning"))
@@ -64,17 +70,18 @@ def _train_locally(request: Request, emit: Emit) -> Outcome:
         check = partial(check_local_devices, inputs, emit)
         return plan_and_check(choose, check, recorded_failures(folder), layout)
 
-    planned = plan(prober, layout)
+    gives_way = settings.inherits_layout(request)
+    planned = _adapting(partial(plan, prober), layout, emit) if gives_way else plan(prober, layout)
     _check_room(request, planned.prediction, emit)
     inputs = with_weights(request, layout.method, inputs, emit)
     with folder.locked():
         failures = new_plans = 0
         while True:
             run, saved = _begin(request, inputs, planned, emit), saved_steps(folder.checkpoints)
-            ranks = run.plan.cluster.size
+            request, ranks = run.request, run.plan.cluster.size
             try:
                 done = launch(partial(train_rank, run), ranks, probe.local_threads(ranks), emit)
-                return Outcome(run.plan, folder.records(), done, folder.model)
+                return _outcome(run, done)
             except ReplanError as error:
                 folder.log_end(str(error))
                 emit(Note(_announce_new_plan(error, new_plans)))
@@ -98,7 +105,7 @@ def _train_locally(request: Request, emit: Emit) -> Outcome:
 
 def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | None:
     folder = RunFolder(request.out)
-    layout, inputs = world.together(lambda: _read(request, emit))
+    request, layout, inputs = world.together(lambda: _read(request, emit))
     if len(set(world.collect(layout.stated))) > 1:
         source = request.plan or request.cluster
         raise MeshfitError(f"{source} differs between the nodes. Give each the same file.")
@@ -109,7 +116,8 @@ def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | Non
     new_plans = max(world.collect(restarts_in_place()))
     restarted = new_plans > 0 or world.on_first(lambda: restarts.is_restart(folder, agents))
     plan = partial(_plan_in_world, request, world, seats, inputs, emit)
-    planned = _adapting(plan, layout, emit) if restarted else plan(layout)
+    gives_way = restarted or world.on_first(lambda: settings.inherits_layout(request))
+    planned = _adapting(plan, layout, emit) if gives_way else plan(layout)
     fetched = world.together(lambda: with_weights(request, layout.method, inputs, emit))
     with contextlib.ExitStack() as stack:
         world.on_first(lambda: stack.enter_context(folder.locked(_LOCK_WAIT_S * restarted)))
@@ -124,7 +132,14 @@ def _train_in_world(request: Request, world: World, emit: Emit) -> Outcome | Non
             done = train_rank(run._replace(inputs=fetched), world, emit)
         except ReplanError as error:  # `join` starts all the ranks again when it sees this one.
             raise ReplanError(_announce_new_plan(error, new_plans)) from error
-        return None if world.rank else Outcome(run.plan, folder.records(), done, folder.model)
+        return None if world.rank else _outcome(run, done)
+
+
+def _outcome(run: Run, resumed_from: int) -> Outcome:
+    folder = RunFolder(run.request.out)
+    corpus = run.inputs.eval_corpus if run.request.keep_best else None
+    best = best_checkpoint(folder.checkpoints, read_summary(corpus).digest) if corpus else None
+    return Outcome(run.plan, folder.records(), resumed_from, folder.model, best)
 
 
 def _plan_in_world(
@@ -163,26 +178,47 @@ def _announce_new_plan(error: ReplanError, earlier_plans: int) -> str:
 
 
 def _adapting(plan: Callable[[Layout], CheckedPlan], layout: Layout, emit: Emit) -> CheckedPlan:
-    """After a restart there is no one to ask, so what no longer suits the hardware gives way."""
+    """A layout that no longer suits the hardware gives way, unless this command asked for it.
+
+    After a restart there is no one to ask, so then the command's own gives way too.
+    """
     try:
         return plan(layout)
     except NoLowerMemoryPlanError:
         raise
     except MeshfitError as error:
-        cause = str(error).partition(". ")[0].rstrip(".")
-        emit(Note(f"{cause}. Planning for the hardware that is here, with the same batch."))
+        emit(_giving_way(error))
         return plan(layout.freed())
 
 
-def _read(request: Request, emit: Emit) -> tuple[Layout, Inputs]:
+def _giving_way(error: MeshfitError) -> Note:
+    cause = str(error).partition(". ")[0].rstrip(".")
+    return Note(f"{cause}. Planning for the hardware that is here, with the same batch.")
+
+
+def _read(request: Request, emit: Emit) -> tuple[Request, Layout, Inputs]:
     """Every check that needs no plan, the quick ones first."""
     RunFolder(request.out).check_is_ours()
+    if inherited := settings.describe_inherited(request):
+        emit(Note(f"From the run's folder: {inherited}"))
     config = config_path(request.model_source)
     check_request(request, config)
     model = admit(config, request.model_source, request.recipe.aux_loss, emit)
-    layout = Layout(request, model)
-    check_method(request, layout.method)
-    return layout, run_inputs.tokenise(request, config, model, layout.seq_len, emit)
+    request = with_adapter_settings(request, config, model)
+    request, layout = _with_layout(request, model, emit)
+    check_method(request, layout.method, model)
+    return request, layout, run_inputs.tokenise(request, config, model, layout.seq_len, emit)
+
+
+def _with_layout(request: Request, model: Architecture, emit: Emit) -> tuple[Request, Layout]:
+    """The folder's layout gives way if its files are gone, or if a given flag contradicts it."""
+    try:
+        return request, Layout(request, model)
+    except MeshfitError as error:
+        freed = settings.without_inherited_layout(request)
+        layout = Layout(freed, model)  # It raises again if the folder's layout is not the cause.
+        emit(_giving_way(error))
+        return freed, layout
 
 
 def _choose(
@@ -213,7 +249,8 @@ def _choose(
 
 
 def _check_room(request: Request, prediction: Prediction, emit: Emit) -> None:
-    check_room(prediction, request, len(saved_steps(RunFolder(request.out).checkpoints)))
+    saved = set(saved_steps(RunFolder(request.out).checkpoints)) - set(request.kept_steps)
+    check_room(prediction, request, len(saved))
     if prediction.node_gib["disk"] and is_in_memory(scratch := request.scratch or request.out):
         emit(
             Note(f"{scratch} is in memory, so offloading there frees none. Give --scratch a disk.")
@@ -224,18 +261,25 @@ def _begin(request: Request, inputs: Inputs, planned: CheckedPlan, emit: Emit) -
     """Claims the output folder, which the caller has locked, and writes the plan into it."""
     prediction, turned_off = planned
     folder, job = RunFolder(request.out), prediction.plan.job
-    now, saved = identity(request, inputs, job), folder.newest()
-    samples = read_summary(inputs.corpus).samples
-    done, taken = (saved.step, saved.samples * same_order(saved.job, now)) if saved else (0, 0)
-    steps = request.total_steps(samples, job.global_batch, done, taken)
-    request = request.replace(recipe=request.recipe.with_defaults(job, steps))
-    now = identity(request, inputs, job)
-    changes = folder.claim(now, steps, request.accept_changes)
-    if saved and saved.steps != steps and request.recipe.lr_schedule != "constant":
-        changes.append(f"the learning rate now decays over {steps:,} steps, not {saved.steps:,}")
+    request, steps = _settle(request, inputs, prediction.plan)
+    saved, is_first_release = folder.newest(), folder.stored_settings() is None
+    why = settings.why_data_differs(folder, request, job)
+    changes = folder.claim(identity(request, inputs, job), steps, request.accept_changes, why)
+    settings.write_settings(folder, request, job)
+    if saved and saved.steps != steps and request.recipe.depends_on_steps:
+        changes.append(f"the learning rate's schedule now has {steps:,} steps, not {saved.steps:,}")
     if changes:
         folder.log("start", text := f"Going on with changes: {'; '.join(changes)}.")
         emit(Note(text))
+    if is_first_release and request.kept_steps:
+        emit(
+            Note(
+                "The run does not record its --keep-checkpoints, so the checkpoints that it has "
+                "now are never removed. Give that flag to prune them."
+            )
+        )
+    if (warmup := request.recipe.warmup_length(steps)) >= steps:
+        emit(Note(f"The run ends within its warm-up of {warmup:,} steps, below the full rate."))
     for reason in dict.fromkeys(turned_off.values()):
         names = ", ".join(path for path in turned_off if turned_off[path] == reason)
         folder.log("fast path", text := f"The run goes on without {names}, since {reason}.")
@@ -243,3 +287,17 @@ def _begin(request: Request, inputs: Inputs, planned: CheckedPlan, emit: Emit) -
     save_plan(prediction, folder.plan)
     emit(Started(prediction, steps))
     return Run(request, inputs, prediction.plan, steps, frozenset(turned_off))
+
+
+def _settle(request: Request, inputs: Inputs, plan: Plan) -> tuple[Request, int]:
+    """Fills in what depends on the data and the last checkpoint, and returns the run's steps."""
+    job, done, taken = plan.job, 0, 0
+    if saved := RunFolder(request.out).newest():
+        now = identity(request, inputs, job)
+        done, taken = saved.step, saved.samples * same_order(saved.job, now)
+        is_finished = "steps" in request.inherited and done == request.steps
+        if is_finished and saved.job["data"] != now["data"]:  # It would see none of the new data.
+            request = request.replace(steps=None)
+    steps = request.total_steps(read_summary(inputs.corpus).samples, job.global_batch, done, taken)
+    default = default_rate(job, plan.model.hidden, request.from_scratch)
+    return request.replace(recipe=request.recipe.with_defaults(default, steps)), steps

@@ -1,4 +1,4 @@
-"""One rank's steps, with their times, and the held-out loss."""
+"""One rank's steps, with their times, and the evaluation loss."""
 
 import functools
 import math
@@ -30,6 +30,7 @@ from meshfit.training.job import Sample
 from meshfit.training.price.plan_time import Expected
 from meshfit.training.price.prediction import predict
 from meshfit.training.recipe import step_samples
+from meshfit.training.rewarmup import RateSchedule
 from meshfit.units import GIB
 
 
@@ -131,7 +132,8 @@ class Trainer:
         """
         recipe, phase, before = self._run.request.recipe, self.stopwatch.phase, self.position
         step = self._world.pulse.step = before.step + 1
-        lr, taken = recipe.lr_at(step, self._run.steps), before.samples + self._batch_size
+        lr = RateSchedule(recipe, self._run.steps, before.rewarmup).lr_at(step)
+        taken = before.samples + self._batch_size
         prefetched = self._prefetched.pop(before.samples, None)
         shapes, batches = prefetched or self._load(before.samples)
         labelled, worker = sum(shape.labelled for shape in shapes), self._worker
@@ -153,7 +155,7 @@ class Trainer:
             optimizer.apply_update(self.store, recipe, step, lr, totals.grad_norm)
         scale = worker.loss_scale
         worker.loss_scale = scale and scale.after_step()
-        self.position = Position(step=step, samples=taken, loss_scale=worker.loss_scale)
+        self.position = before.replace(step=step, samples=taken, loss_scale=worker.loss_scale)
         started, self._step_ended = self._step_ended, time.perf_counter()
         return QueuedStep(
             before=before,
@@ -245,15 +247,19 @@ class Trainer:
         """The mean loss over all the corpus's labelled tokens."""
         total, labelled, size = 0.0, 0, self._plan.job.global_batch
         for first in range(0, len(corpus), size):
-            self._world.pulse.begin("scoring the held-out data")
+            self._world.pulse.begin("evaluating")
             shapes, batches = self._worker.batches(corpus, range(len(corpus))[first : first + size])
             total += self._worker.summed_loss(batches)
             labelled += sum(shape.labelled for shape in shapes)
             self.stopwatch.read()  # It is no part of any step's phases.
         if not math.isfinite(total) and self._plan.job.precision == "fp16":
-            raise Fp16OverflowError("The held-out loss overflowed in fp16.", self.position.step)
+            raise Fp16OverflowError(
+                "The evaluation overflowed in fp16.", max(1, self.position.step)
+            )
+        if not math.isfinite(total) and not self.position.step:
+            raise NotFiniteError("The first weights' evaluation loss is not finite. Check them.")
         if not math.isfinite(total):
             raise NotFiniteError(
-                "The held-out loss is not finite. Try a lower --lr and --accept-changes."
+                "The evaluation loss is not finite. Try a lower --lr and --accept-changes."
             )
         return total / labelled

@@ -29,15 +29,29 @@ class DefaultRate(NamedTuple):
     warmup_ratio: float
 
 
-FULL_RATE = DefaultRate(5e-5, "cosine", 0.03)
-LORA_RATE = DefaultRate(2e-4, "cosine", 0.03)
-FORWARD_ONLY_RATE = DefaultRate(1e-6, "constant", 0.0)
+# The rates that did best on SmolLM2-135M (docs/accuracy.md), and that model's hidden size.
+_FULL_LR, _LORA_LR, _MEASURED_HIDDEN = 1e-4, 1e-3, 576
+_SCHEDULE: LrSchedule = "cosine"
+_WARMUP_RATIO = 0.03
+_FORWARD_ONLY_LR = 1e-6
+
+
+def default_rate(method: Method, hidden: int, from_scratch: bool = False) -> DefaultRate:
+    """Returns the default of a method, for a model of that hidden size.
+
+    A wider model gets a proportionally lower rate, because Adam moves every weight by about the
+    rate, and so a layer's output by about the rate times its width.
+    """
+    if method.forward_only:
+        return DefaultRate(_FORWARD_ONLY_LR, "constant", 0.0)
+    lr = (_LORA_LR if method.lora or from_scratch else _FULL_LR) * min(1, _MEASURED_HIDDEN / hidden)
+    return DefaultRate(float(f"{lr:.2g}"), _SCHEDULE, _WARMUP_RATIO)
 
 
 class Recipe(Value):
     """The optimizer's settings. A run fills in those that were not given by `with_defaults`."""
 
-    lr: NonNegative = FULL_RATE.lr
+    lr: NonNegative = 5e-5
     lr_schedule: LrSchedule = "constant"
     warmup_steps: Index | None = None
     warmup_ratio: Annotated[NonNegative, Field(lt=1)] | None = None
@@ -62,13 +76,17 @@ class Recipe(Value):
             raise ValueError("--warmup-ratio and --decay-ratio add up to more than 1. Lower one")
         return self
 
-    def with_defaults(self, method: Method, steps: int) -> Self:
-        """Returns the recipe of a run of `steps`, with the method's defaults for what is not set.
+    def replace(self, **changes: object) -> Self:
+        """Returns a changed copy, in which the fields that were not given still count as such."""
+        return self.model_validate(self.model_dump(exclude_unset=True) | changes)
+
+    def with_defaults(self, default: DefaultRate, steps: int) -> Self:
+        """Returns the recipe of a run of `steps`, with the defaults for what is not set.
 
         The default warm-up and decay belong to the default rate. A rate that is given is used as
         it is, unless another flag asks for a schedule.
         """
-        given, default = self.model_fields_set, default_rate(method)
+        given = self.model_fields_set
         if "lr" in given:
             default = DefaultRate(self.lr, "constant", 0.0)
         schedule = self.lr_schedule if "lr_schedule" in given else default.lr_schedule
@@ -78,7 +96,7 @@ class Recipe(Value):
                     "--min-lr is where a decay ends, and --lr-schedule constant has none. Drop "
                     "one of them."
                 )
-            schedule = FULL_RATE.lr_schedule
+            schedule = _SCHEDULE
         if self.min_lr > default.lr:
             raise MeshfitError(
                 f"--min-lr {self.min_lr:g} is above the learning rate of {default.lr:g}. Lower "
@@ -93,6 +111,11 @@ class Recipe(Value):
             warmup = math.floor(default.warmup_ratio * steps)
             filled = filled.replace(warmup_steps=warmup if warmup > 1 else 0)
         return filled
+
+    @property
+    def depends_on_steps(self) -> bool:
+        """Whether a step's rate depends on the length of the run."""
+        return self.lr_schedule != "constant" or bool(self.warmup_ratio)
 
     def warmup_length(self, steps: int) -> int:
         """Returns the steps of the warm-up. A ratio is rounded up, as transformers does."""
@@ -113,12 +136,6 @@ class Recipe(Value):
         is_linear = self.lr_schedule == "linear"
         left = 1.0 - progress if is_linear else (1.0 + math.cos(math.pi * progress)) / 2
         return self.min_lr + (self.lr - self.min_lr) * left
-
-
-def default_rate(method: Method) -> DefaultRate:
-    if method.forward_only:
-        return FORWARD_ONLY_RATE
-    return LORA_RATE if method.lora else FULL_RATE
 
 
 def derived_seed(*parts: int | str) -> int:

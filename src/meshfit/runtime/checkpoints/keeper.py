@@ -9,7 +9,8 @@ import psutil
 
 from meshfit.errors import RunError
 from meshfit.hardware.detect import cgroup_memory_bytes
-from meshfit.runtime.checkpoints.manifest import Manifest, checkpoint_path
+from meshfit.runtime.checkpoints.manifest import Evaluation, Manifest, checkpoint_path
+from meshfit.runtime.checkpoints.retention import best_checkpoint
 from meshfit.runtime.checkpoints.saver import Saved, Saver
 from meshfit.runtime.ranks.pulse import PATIENCE_S
 from meshfit.training.price.outlook import DEVICE_MTBF_HOURS
@@ -48,6 +49,7 @@ class Keeper:
         self._started_s, self._interval_s = time.monotonic(), _FIRST_S
         self._failures = self._hours_told = 0
         self._room_bytes: float | None = None
+        self._last_evaluation: Evaluation | None = None  # Of the save that was started last.
 
     def is_due(self) -> bool:
         """By this rank's clock."""
@@ -59,13 +61,21 @@ class Keeper:
         self._collect()
         return time.monotonic() - self._started_s >= self._interval_s
 
+    def is_best(self, evaluation: Evaluation) -> bool:
+        """Returns whether no checkpoint has as low a loss, counting one that is being written."""
+        last = self._last_evaluation
+        if self._saver.busy and last and last.loss <= evaluation.loss:
+            return False
+        best = best_checkpoint(self._root, evaluation.data)
+        return best is None or evaluation.loss < best.eval_loss
+
     def save(self, manifest: Manifest, last: bool) -> None:
         """Returns at once, unless the run ends with it."""
         self._collect()
         if self._room_bytes is None:  # Later, the copies' own buffers would count as taken.
             self._room_bytes = self._spare_bytes()
         last = last or self._failures + 1 >= _MOST_FAILURES
-        self._started_s = time.monotonic()
+        self._started_s, self._last_evaluation = time.monotonic(), manifest.evaluation
         self._saver.start(manifest, 0 if last else self._room_bytes)
         if last and (saved := self._collect(goes_on=False)) and saved.failure:
             raise RunError(

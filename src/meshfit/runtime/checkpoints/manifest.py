@@ -1,4 +1,4 @@
-"""A checkpoint's folder: what says that it is whole, and which of several are kept."""
+"""A checkpoint's folder: what says that it is whole."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from pydantic import Field
 from meshfit.errors import MeshfitError, RunError
 from meshfit.files import partial_folder, publish_folder
 from meshfit.runtime.states.loss_scale import LossScale
+from meshfit.training.rewarmup import Rewarmup
 from meshfit.values import Count, Index, Value, without_format
 
 FORMAT = 1
@@ -28,11 +29,18 @@ class Position(Value):
     step: Index = 0
     samples: Index = 0  # Taken from this data so far, over all epochs.
     loss_scale: LossScale | None = None  # Only a run in fp16 has one.
+    rewarmup: Rewarmup | None = None  # Only a run whose rate rose on resuming has one.
+
+
+class Evaluation(Value):
+    loss: float
+    data: str  # The digest of the evaluation data, since losses on other data do not compare.
 
 
 class Manifest(Position):
     steps: Count  # Of the whole schedule.
     job: dict[str, Any]
+    evaluation: Evaluation | None = None  # Of this step's weights, if they compete to be the best.
     # The CRC-32 of each file but the shards, whose pieces have theirs in the index.
     files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Index] = Field(default_factory=dict)
 
@@ -100,21 +108,16 @@ def unreadable(path: Path, error: OSError) -> MeshfitError:
     )
 
 
-def publish(root: Path, manifest: Manifest, files: Mapping[str, bytes], keep: int) -> None:
-    """Completes the partial folder, whose shards are on disk. Older checkpoints go after that."""
+def publish(root: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    """Completes the partial folder, whose shards are on disk."""
     folder = checkpoint_path(root, manifest.step)
     sums = {name: zlib.crc32(content) for name, content in files.items()}
-    unused = None if manifest.loss_scale else {"loss_scale"}
+    unused = {name for name, value in manifest if value is None}
     fields = {"format": FORMAT, **manifest.replace(files=sums).model_dump(exclude=unused)}
     text = json.dumps({**fields, "crc32": _crc32(fields)}, indent=2) + "\n"
     for name, content in {**files, MANIFEST: text.encode()}.items():
         (partial_folder(folder) / name).write_bytes(content)
     publish_folder(folder)
-    for step in saved_steps(root)[:-keep]:
-        old = checkpoint_path(root, step)
-        pruned_marker(root).touch()
-        old.rename(partial_folder(old))  # Half of one must never pass for a checkpoint.
-    remove_partial(root)
 
 
 def remove_partial(root: Path) -> None:

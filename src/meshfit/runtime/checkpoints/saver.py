@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from meshfit.files import partial_folder
 from meshfit.runtime.checkpoints.manifest import Manifest, checkpoint_path, publish, remove_partial
 from meshfit.runtime.checkpoints.planners import SavePlanner, Shards
+from meshfit.runtime.checkpoints.retention import prune
 from meshfit.runtime.checkpoints.snapshot import Snapshot
 from meshfit.runtime.checkpoints.storage import INDEX, Writer, first_cause
 from meshfit.runtime.ranks.process import synchronize
@@ -32,6 +33,7 @@ class Shelf(NamedTuple):
     files: Mapping[str, bytes]
     # Puts on disk whatever must be there before a checkpoint counts.
     prepare: Callable[[], None] = lambda: None
+    kept_steps: tuple[int, ...] = ()  # These are never pruned.
 
 
 class Saved(NamedTuple):
@@ -106,7 +108,8 @@ class Saver:
 
         def complete(index: bytes) -> None:
             shelf.prepare()
-            publish(shelf.root, manifest, {**shelf.files, INDEX: index}, shelf.keep)
+            publish(shelf.root, manifest, {**shelf.files, INDEX: index})
+            prune(shelf.root, shelf.keep, shelf.kept_steps)
 
         folder = partial_folder(checkpoint_path(shelf.root, manifest.step))
         writer = Writer(folder, snapshot, complete, self._world.pulse.move)

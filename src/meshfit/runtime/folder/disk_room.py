@@ -56,7 +56,8 @@ def check_room(prediction: Prediction, request: Request, saved: int) -> None:
     """For this machine's offloaded state, the result, and checkpoints beyond those `saved`."""
     plan, state_bytes = prediction.plan, prediction.node_gib["disk"] * GIB
     # Other runs outlast a failed save, but one that trains from the disk should not fill it.
-    checkpoints = max(1, request.keep_checkpoints + 1 - saved) if state_bytes else not saved
+    kept = request.keep_checkpoints + (request.keep_best and request.holds_out)
+    checkpoints = max(1, kept + 1 - saved) if state_bytes else not saved
     value_bytes = VALUE_BYTES[result_precision(request.save_dtype, plan.job.precision)]
     result_bytes = plan.model.parameters * value_bytes * (request.merge or not plan.job.lora)
     saved_bytes = checkpoints * checkpoint_bytes(prediction) + result_bytes

@@ -4,46 +4,78 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshfit.files import read_json
+from meshfit.model.source import split_revision
 from meshfit.runtime.data.corpus import read_summary
 from meshfit.runtime.huggingface.weight_files import fingerprint
 from meshfit.runtime.run import Inputs, Request
 from meshfit.training.job import Job
+from meshfit.training.recipe import Recipe
 from meshfit.units import plural, some
+from meshfit.values import as_flag
 
 Identity = Mapping[str, Any]
+
+# What the first release did where there is a setting now. An identity leaves these values out, so
+# that the runs of that release keep theirs.
+FIRST_RELEASE: dict[str, Any] = {
+    "min_lr": 0.0,
+    "decay_all": True,
+    "train_new_tokens": False,
+    "lora_targets": [],
+    "freeze_layers": 0,
+}
+_OF_THE_STATE = ("lora", "optimizer", "lora_targets", "freeze_layers")
 
 
 def identity(request: Request, inputs: Inputs, job: Job) -> dict[str, Any]:
     config, data = read_json(inputs.config), read_summary(inputs.corpus)
     config.pop("transformers_version", None)
-    return {
+    adapter_files = sorted(inputs.adapter.glob("adapter_*.safetensors")) if inputs.adapter else ()
+    found = {
         "config": config,
         "weights": fingerprint(inputs.weights),
+        "adapter": fingerprint(adapter_files) if adapter_files else None,
+        "revision": split_revision(request.model_source)[1],
         "data": f"{plural(data.samples, 'sample')} of {data.tokens:,} tokens ({data.digest[:16]})",
         "seq_len": job.seq_len,
         "global_batch": job.global_batch,
         "pack": request.pack,
-        **request.recipe.model_dump(exclude={"decay_all", "train_new_tokens", "min_lr"}),
-        "min_lr": request.recipe.min_lr or None,
+        **request.recipe.model_dump(),
         "lora": job.lora,
+        "lora_targets": list(job.lora_targets),
+        "freeze_layers": job.freeze_layers,
         "quantize": job.quantize,
         "optimizer": job.optimizer if job.forward_only else None,
     }
+    return {key: value for key, value in found.items() if value != FIRST_RELEASE.get(key)}
+
+
+def recipe_of(job: Identity) -> Recipe:
+    settings = FIRST_RELEASE | dict(job)
+    return Recipe.from_flags(**{name: settings.get(name) for name in Recipe.model_fields})
+
+
+def is_from_scratch(job: Identity) -> bool:
+    return bool(job["weights"] == fingerprint(()))
 
 
 def differences(before: Identity, now: Identity) -> list[str]:
-    return [
-        _describe(key, before.get(key), now[key]) for key in _changed(before, now) if key in now
-    ]
+    before, now = FIRST_RELEASE | dict(before), FIRST_RELEASE | dict(now)
+    changed = _changed(before, now)
+    # Two revisions with the same files, such as a branch and its commit, are the same model.
+    if "revision" in changed and not {"config", "weights", "adapter"} & set(changed):
+        changed.remove("revision")
+    return [_describe(key, before.get(key), now.get(key)) for key in changed]
 
 
 def same_state(before: Identity, now: Identity) -> bool:
-    """Whether both train the same tensors, and keep the same beside them."""
-    return all(before.get(key) == now.get(key) for key in ("lora", "optimizer"))
+    """Returns whether both train the same tensors, and keep the same beside them."""
+    keys = (*_OF_THE_STATE, "train_new_tokens") if now.get("lora") else _OF_THE_STATE
+    return all(before.get(key) == now.get(key) for key in keys)
 
 
 def same_order(before: Identity, now: Identity) -> bool:
-    """Whether both see the same samples in the same order."""
+    """Returns whether both see the same samples in the same order."""
     return all(before.get(key) == now[key] for key in ("data", "seed"))
 
 
@@ -61,7 +93,14 @@ def _describe(key: str, old: Any, new: Any) -> str:
         keys = _changed(old, new)
         changes = [f"{k} was {old.get(k)!r:.40}, not {new.get(k)!r:.40}" for k in keys]
         return f"in the model's config, {some(changes, '; ')}"
-    if key == "weights":
-        return "the first weights changed"
-    name = "the data" if key == "data" else f"--{key.replace('_', '-')}"
-    return f"{name} was {'unset' if old is None else old}, not {'unset' if new is None else new}"
+    if key in ("weights", "adapter"):
+        return f"the first {key} changed"
+    return f"{'the data' if key == 'data' else as_flag([key])} was {_word(old)}, not {_word(new)}"
+
+
+def _word(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list):
+        return ",".join(map(str, value)) or "unset"
+    return "unset" if value is None else str(value)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -39,6 +40,10 @@ class RunFolder:
     @property
     def job(self) -> Path:
         return self.path / "job.json"
+
+    @property
+    def settings(self) -> Path:
+        return self.path / "settings.json"
 
     @property
     def plan(self) -> Path:
@@ -77,6 +82,10 @@ class RunFolder:
     def records(self) -> list[StepRecord]:
         return read_records(self.metrics)
 
+    def has_begun(self) -> bool:
+        """Returns whether the run has finished a step. Until then it has nothing to lose."""
+        return bool(saved_steps(self.checkpoints) or self.model.exists() or self.records())
+
     def check_is_ours(self) -> None:
         """Refuses a folder that holds something other than a run of meshfit."""
         if self.path.exists() and not self.path.is_dir():
@@ -105,23 +114,26 @@ class RunFolder:
         with lock:
             yield
 
-    def claim(self, identity: Identity, steps: int, accepts_changes: bool) -> list[str]:
-        """Takes the folder for this job, and gives the changes to it. Call it locked."""
+    def claim(
+        self, identity: Identity, steps: int, accepts_changes: bool, why_data_differs: str = ""
+    ) -> list[str]:
+        """Takes the folder for this job, and returns the changes to it. Call it locked."""
         self.check_is_ours()
         done = max(saved_steps(self.checkpoints), default=0)
-        before = saved.job if (saved := self.newest()) else self._started_job()
-        # A job that never finished a step has nothing to lose.
-        begun = done or self.model.exists() or self.records()
-        changes = differences(before, identity) if before and begun else []
+        before = saved.job if (saved := self.newest()) else self.started_job()
+        changes = differences(before, identity) if before and self.has_begun() else []
         can_go_on = not (before and done) or same_state(before, identity)
-        if changes and not (accepts_changes and can_go_on):
-            message = (
+        if before and changes and not (can_go_on and (accepts_changes or self._accepted(identity))):
+            sentences = [
                 f"--out {self.path} holds another job ({'; '.join(changes)}), and is never "
-                "overwritten. Repeat that job's command to resume it, or give another --out."
-            )
-            if can_go_on:
-                message += " To go on from its checkpoint with these changes, add --accept-changes."
-            raise MeshfitError(message)
+                "overwritten.",
+                why_data_differs if before["data"] != identity["data"] else "",
+                "To go on from its checkpoint with these changes, add --accept-changes."
+                * can_go_on,
+                "Otherwise give" if can_go_on else "Give",
+                "that job's model and flags to resume it, or another --out.",
+            ]
+            raise MeshfitError(" ".join(filter(None, sentences)))
         if done > steps:
             raise MeshfitError(
                 f"{self.path} is already at step {done}, beyond --steps {steps}. Raise --steps, "
@@ -135,10 +147,30 @@ class RunFolder:
         write_text(self.job, json.dumps({"format": FORMAT, **identity}, indent=2) + "\n")
         return changes
 
+    def _accepted(self, identity: Identity) -> bool:
+        """Returns whether an earlier command accepted these changes, and ended before it saved."""
+        with contextlib.suppress(MeshfitError):
+            return not differences(self.started_job() or {}, identity)
+        return False
+
     def newest(self) -> Manifest | None:
         for step in reversed(saved_steps(self.checkpoints)):
             with contextlib.suppress(DamagedError):
                 return read_manifest(checkpoint_path(self.checkpoints, step))
+        return None
+
+    def stored_settings(self) -> dict[str, Any] | None:
+        """Returns the run's settings, or else a checkpoint's copy. The first release kept none."""
+        copies = (checkpoint_path(self.checkpoints, step) for step in saved_steps(self.checkpoints))
+        for path in (self.settings, *reversed([each / self.settings.name for each in copies])):
+            if path.is_file():
+                try:
+                    content = read_json(path)
+                except MeshfitError as error:
+                    raise MeshfitError(
+                        f"{error} Remove it, and the run takes a checkpoint's copy."
+                    ) from error
+                return without_format(content, FORMAT, str(path))
         return None
 
     def saved_plan(self) -> Plan | None:
@@ -150,7 +182,7 @@ class RunFolder:
                 return load_plan(checkpoint / self.plan.name)
         return None
 
-    def _started_job(self) -> Identity | None:
+    def started_job(self) -> Identity | None:
         if not self.job.is_file():
             return None
         before = without_format(read_json(self.job), FORMAT, str(self.job))

@@ -1,0 +1,221 @@
+"""`settings.json`: the flags of a run, from which a resumed command takes those that it lacks."""
+
+import contextlib
+import json
+import shlex
+from collections.abc import Collection, Mapping
+from datetime import date, datetime
+from pathlib import Path
+from typing import Any
+
+from meshfit.diagnosis.events import read_events
+from meshfit.diagnosis.run import EVENTS
+from meshfit.errors import MeshfitError
+from meshfit.files import exists, write_text
+from meshfit.model.adapter import ADAPTER_CONFIG
+from meshfit.model.source import split_revision
+from meshfit.runtime.checkpoints.manifest import saved_steps
+from meshfit.runtime.data.options import DataOptions
+from meshfit.runtime.folder.identity import FIRST_RELEASE, is_from_scratch
+from meshfit.runtime.folder.run_folder import FORMAT, RunFolder
+from meshfit.runtime.run import Request
+from meshfit.training.job import Job, Pins
+from meshfit.training.recipe import Recipe
+from meshfit.values import as_flag
+
+Flags = Mapping[str, Any]
+
+_FIELDS = {**Request.model_fields, **Pins.model_fields, **Recipe.model_fields}
+_NAMES = _FIELDS.keys() - {"pins", "recipe", "inherited"}
+_NO_FLAGS = {"kept_steps", "keep_unlabelled", "template_date"}  # Settings that no flag sets.
+_LAYOUT = {"plan", "cluster", "nproc", *Pins.model_fields}
+# A checkpoint's own plan keeps the precision, which gives way on devices that lack it.
+_OF_THE_JOB = (Job.model_fields.keys() & _NAMES) - {"memory_limit", "precision"}
+# Flags that set the same thing. Giving one of a group replaces all of it.
+_ALTERNATIVES = (
+    {"steps", "epochs"},
+    {"warmup_steps", "warmup_ratio"},
+    {"eval_data", "eval_split"},
+    {"keep_checkpoints", "kept_steps"},
+    _LAYOUT,
+)
+_FIRST_RELEASE_DATA = {"add_eos": False, "split_text": False, "keep_unlabelled": True}
+
+
+def read_request(flags: Flags) -> Request:
+    """Returns the request of `train`'s flags, completed from the run that `out` holds, if any.
+
+    A flag that is None or absent was not given.
+    """
+    given = {name: flags[name] for name in _NAMES if flags.get(name) is not None}
+    if "out" not in given:
+        raise MeshfitError("--out is required. Name a folder for the run.")
+    folder = RunFolder(Path(given["out"]))
+    # A whole command replaces one that never finished a step, since there is nothing to go on with.
+    stored = _stored_flags(folder) if folder.has_begun() or "data" not in given else {}
+    inherited = _inherited(given, stored, folder)
+    if "data" not in given | inherited:
+        why = f"The run in {folder.path} does not record its data" if stored else "This run is new"
+        raise MeshfitError(f"{why}, so --data is required. Add it.")
+    return _request(inherited | given, inherited)
+
+
+def with_stored_settings(request: Request) -> Request:
+    """Returns the request with the run's own settings in place of the fields that are not set."""
+    return read_request(_without(_flags_of(request), request.inherited))
+
+
+def inherits_layout(request: Request) -> bool:
+    """Returns whether the flags that tie the run to some hardware all came from its folder."""
+    tying = _flags_of(request).keys() & {*_LAYOUT, "profile"}
+    return bool(tying) and tying <= request.inherited
+
+
+def without_inherited_layout(request: Request) -> Request:
+    dropped = request.inherited & {*_LAYOUT, "profile"}
+    return _request(_without(_flags_of(request), dropped), request.inherited - dropped)
+
+
+def describe_inherited(request: Request) -> str:
+    """Returns the flags that came from the folder as they are typed, less those at a default."""
+    flags, names = _flags_of(request), request.inherited - _NO_FLAGS
+    usual = {name: field.default for name, field in _FIELDS.items()}
+    shown = (name for name in _FIELDS if name in names and flags[name] != usual[name])
+    return " ".join(_typed(name, flags[name]) for name in shown)
+
+
+def write_settings(folder: RunFolder, request: Request, job: Job) -> None:
+    """Stores the defaults too, so that a later release's do not change the run."""
+    content = {"format": FORMAT, **_storable(request, job)}
+    write_text(folder.settings, json.dumps(content, indent=2) + "\n")
+
+
+def why_data_differs(folder: RunFolder, request: Request, job: Job) -> str:
+    """Returns the sentences that explain why the samples are not those of the stored run."""
+    corrected = "the corrected labels differ from the stored run's."
+    if (stored := folder.stored_settings()) is None:
+        return (
+            f"The run began with meshfit's first release. If the data files are the same, "
+            f"{corrected} If it was given --add-eos or --tokenizer, repeat that, since it was not "
+            "recorded."
+        )
+    now = _storable(request, job)
+    names = [name for name in (*DataOptions.model_fields, "seq_len") if name not in _NO_FLAGS]
+    if changed := [as_flag([name]) for name in names if stored.get(name) != now.get(name)]:
+        return f"The run had another {' and '.join(changed)}."
+    return f"If the data files and the tokenizer are the same, {corrected}"
+
+
+def _stored_flags(folder: RunFolder) -> Flags:
+    if (stored := folder.stored_settings()) is None:
+        return _first_release_flags(folder) if folder.has_begun() else {}
+    if unknown := stored.keys() - _NAMES:
+        raise MeshfitError(
+            f"{folder.settings} has the setting {min(unknown)}, which this meshfit does not know. "
+            "Upgrade meshfit, or remove that key."
+        )
+    return stored
+
+
+def _first_release_flags(folder: RunFolder) -> Flags:
+    """That release stored no settings, so these are its defaults and what its files show."""
+    saved, plan = folder.newest(), folder.saved_plan()
+    if not (job := saved.job if saved else folder.started_job()):
+        return {}
+    flags = {name: value for name, value in job.items() if name in _NAMES - {"data"}}
+    has_whole_model = folder.model.is_dir() and not (folder.model / ADAPTER_CONFIG).exists()
+    flags |= {
+        "steps": saved.steps if saved else None,
+        "from_scratch": is_from_scratch(job),
+        "template_date": _day_of_first_start(folder),
+        "memory_limit": plan.job.memory_limit if plan else None,
+        "merge": bool(job.get("lora")) and has_whole_model,
+        "tensorboard": (folder.path / "tensorboard").is_dir(),
+        # Its --keep-checkpoints is not known, so every checkpoint may be one that the user wants.
+        "kept_steps": saved_steps(folder.checkpoints),
+    }
+    flags = {name: value for name, value in flags.items() if value is not None}
+    return FIRST_RELEASE | _FIRST_RELEASE_DATA | flags
+
+
+def _day_of_first_start(folder: RunFolder) -> date | None:
+    for event in read_events(folder.path / EVENTS):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(event.time).astimezone().date()
+    return None
+
+
+def _inherited(given: Flags, stored: Flags, folder: RunFolder) -> dict[str, Any]:
+    """Returns the stored settings that no given flag replaces."""
+    replaced = set(given).union(*(group for group in _ALTERNATIVES if group & given.keys()))
+    if not given.keys() & {"plan", "cluster", "nproc"}:
+        pins = Pins.from_flags(**{name: given.get(name) for name in Pins.model_fields})
+        if stored.get("nproc", 0) in pins.rank_counts:
+            replaced.discard("nproc")
+    if "plan" in given:
+        replaced |= {*_OF_THE_JOB, "precision"}
+    if saved_steps(folder.checkpoints):
+        replaced.add("precision")
+    if split_revision(str(given.get("model"))) != (stored.get("model"), None):
+        replaced.add("revision")
+    if "data" in given and not _is_same_data(given["data"], stored):
+        replaced.add("data_weights")
+    schedule = given.get("lr_schedule", stored.get("lr_schedule"))
+    if schedule != "wsd":
+        replaced.add("decay_ratio")
+    if schedule == "constant":
+        replaced.add("min_lr")
+    return _without(stored, replaced)
+
+
+def _is_same_data(data: object, stored: Flags) -> bool:
+    options = DataOptions.from_flags(data=data).with_absolute_data_paths()
+    return list(options.data) == stored.get("data")
+
+
+def _request(flags: Flags, inherited: Collection[str]) -> Request:
+    def of(names: Collection[str]) -> dict[str, Any]:
+        return {name: value for name, value in flags.items() if name in names}
+
+    return Request.from_flags(
+        **of(Request.model_fields),
+        pins=Pins.from_flags(**of(Pins.model_fields)),
+        recipe=Recipe.from_flags(**of(Recipe.model_fields)),
+        inherited=frozenset(inherited),
+    )
+
+
+def _flags_of(request: Request) -> dict[str, Any]:
+    """Returns the fields that were set, with those of the pins and the recipe among them."""
+    return _flattened(request.model_dump(exclude_unset=True, exclude_none=True))
+
+
+def _storable(request: Request, job: Job) -> dict[str, Any]:
+    """Returns every setting as JSON, in a form that means the same from any working directory."""
+    fields = request.with_absolute_data_paths().model_dump(mode="json", exclude_none=True)
+    flags = _without(_flattened(fields), {"out", "accept_changes"})
+    for name in flags.keys() & {"plan", "profile", "cluster", "scratch"}:
+        if exists(path := Path(flags[name])):  # A cluster may also be a name.
+            flags[name] = str(path.absolute())
+    flags["model"], flags["revision"] = split_revision(request.model_source)
+    flags |= job.model_dump(mode="json", include=_OF_THE_JOB)
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _flattened(fields: Flags) -> dict[str, Any]:
+    flags = {**fields, **fields.get("pins", {}), **fields.get("recipe", {})}
+    return {name: value for name, value in flags.items() if name in _NAMES}
+
+
+def _without(flags: Flags, names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if name not in names}
+
+
+def _typed(name: str, value: object) -> str:
+    flag = as_flag([name])
+    if isinstance(value, bool):
+        return flag if value else f"--no-{flag[2:]}"
+    values = value if isinstance(value, tuple) else (value,)
+    if name not in ("data", "eval_data"):  # Only these are repeated for several values.
+        values = (",".join(map(str, values)),)
+    return " ".join(f"{flag} {shlex.quote(each)}" for each in values)
