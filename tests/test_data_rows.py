@@ -39,6 +39,7 @@ TOOL_TEMPLATE = (
         ),
         ({"system": "Be kind.", "messages": [USER, ANSWER]}, [], SYSTEM + CHAT),
         ({"system": "", "messages": [USER, ANSWER], "weight": 1.0}, [], CHAT),
+        ({"System": float("nan"), "Instruction": "Hi", "OUTPUT": "Hello"}, [], CHAT),
         ({"text": "<start>Once."}, [], "<start>[Once.<end>]"),
         ({"prompt": [USER], "completion": "Hello"}, [], CHAT),
         ({"instruction": "Hi", "input": "", "output": "Hello"}, [], CHAT),
@@ -239,6 +240,7 @@ def test_unused_columns_are_named_once(data_command):
             '\ufeffsep=;\r\nprompt;completion;\r\n"# Title, ""one""\r\n\r\n```";NA;\r\n'
             ";;\r\n007;1e3;\r\n",
         ),
+        ("a.csv", 'Prompt, Completion\n"# Title, ""one""\n\n```", "NA"\n007, 1e3\n'),
         ("a.tsv", 'prompt\tcompletion\n"# Title, ""one""\n\n```"\tNA\n007\t1e3'),
     ],
 )

@@ -83,7 +83,7 @@ def desk(tmp_path_factory):
 
 def made_small(words):
     """Planning keeps its real model. What trains one takes a tiny one, for a few steps."""
-    if words[0] in ("train", "check"):
+    if words[0] in ("train", "check", "data"):
         words[1] = "qwen3_moe" if "--ep" in words else "llama"
     if "--steps" in words:
         words[words.index("--steps") + 1] = str(STEPS)

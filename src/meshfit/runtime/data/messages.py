@@ -1,6 +1,7 @@
 """Reads a chat's messages and tools, in the forms of transformers, OpenAI and ShareGPT."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -37,6 +38,11 @@ class Chat(NamedTuple):
     labelled: list[bool]  # Whether each message is trained.
     tools: list[Any] | None
     variables: dict[str, Any]  # The template's other variables.
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a field has no value. pandas writes NaN where JSON has null."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def parse_json(value: Any, field: str) -> Any:
@@ -101,9 +107,9 @@ def _read_message(
     message = {
         name: item
         for key, item in given.items()
-        if item is not None and (name := names.get(key, key)) is not None
+        if not is_missing(item) and (name := names.get(key, key)) is not None
     }
-    spelling = str(message.get("role")).lower()
+    spelling = str(message.get("role")).strip().lower()
     role = _OTHER_ROLE_NAMES.get(spelling, spelling)
     if role not in _ROLES:
         hint = did_you_mean(nearest(spelling, _ROLES)) or f" Use {', '.join(_ROLES)}."

@@ -99,7 +99,9 @@ def _json_lines(path: Path) -> Iterator[Row]:
                 try:
                     yield Row(f"{path}, line {number}", json.loads(line))
                 except json.JSONDecodeError as error:
-                    advice = "in JSON Lines, each row is one object on one line"
+                    advice = (
+                        "a row of JSON Lines is one object on one line, and an array needs .json"
+                    )
                     raise _invalid_json(path, number, error, advice) from error
 
 
@@ -174,7 +176,12 @@ def _csv_rows(path: Path) -> Iterator[Row]:
         skipped, header = next(lines, (0, ""))
         delimiter = max("\t,;" if data_suffix(path) == ".tsv" else ",;\t", key=header.count)
         rest = (line for _, line in lines)
-        reader = csv.reader(itertools.chain([header], rest), delimiter=delimiter, strict=True)
+        reader = csv.reader(
+            itertools.chain([header], rest),
+            delimiter=delimiter,
+            skipinitialspace=f"{delimiter} " in header,  # Or else a cell's first space is text.
+            strict=True,
+        )
         try:
             names = _column_names(next(reader, []), path)
             for cells in reader:

@@ -12,6 +12,7 @@ from meshfit.runtime.data.messages import (
     REASONING_KEYS,
     Chat,
     Message,
+    is_missing,
     parse_json,
     read_messages,
     read_switch,
@@ -49,6 +50,9 @@ _NAMES = (
     *(name for names in _FORMATS.values() for name in names),
     *("input", "history", "system", "tools", "chat_template_kwargs"),
     *("labels", "attention_mask", "completion_mask", *_MESSAGE_KEYS),
+)
+_ALL_NAMES = frozenset(
+    (*_NAMES, *_OTHER_NAMES, *_ROW_WEIGHTS, *_MEDIA, "label", "chosen", "rejected", "split")
 )
 # These are arguments of `apply_chat_template` itself, and would change what is rendered.
 _RESERVED_VARIABLES = (
@@ -148,7 +152,11 @@ class RowParser:
         return example if all(weights) else None
 
     def _with_standard_names(self, fields: dict[str, Any]) -> dict[str, Any]:
-        row = {key: value for key, value in fields.items() if value is not None}
+        row = {
+            key.lower() if self._is_capitalised_name(key, fields) else key: value
+            for key, value in fields.items()
+            if not is_missing(value)
+        }
         mapped = {self._renamed[key]: row.pop(key) for key in list(row) if key in self._renamed}
         self._mapped_and_found.update(mapped)
         for other, name in _OTHER_NAMES.items():
@@ -156,6 +164,11 @@ class RowParser:
                 row[name] = row.pop(other)
         self.unused_columns |= dict.fromkeys(row.keys() & mapped.keys())
         return row | {name: value for name, value in mapped.items() if name}
+
+    def _is_capitalised_name(self, key: str, fields: dict[str, Any]) -> bool:
+        """Whether a column has a standard name in other case, as spreadsheets' headers do."""
+        name = key.lower()
+        return name in _ALL_NAMES and name not in fields and key not in self._renamed
 
     def _format(self, row: dict[str, Any]) -> str:
         found = [kind for kind, names in _FORMATS.items() if all(name in row for name in names)]
