@@ -23,8 +23,9 @@ from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.data.encode import Encoding
 from meshfit.runtime.data.prepare import Selection, prepare_corpus
 from meshfit.runtime.data.sources import find_sources
+from meshfit.runtime.huggingface.first_weights import load_weights
 from meshfit.runtime.huggingface.weight_files import weight_files
-from meshfit.runtime.huggingface.weights import load_weights
+from meshfit.runtime.huggingface.weights import WeightReader
 from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.probing import probe
@@ -104,7 +105,9 @@ def dense(scratch: Path) -> None:
 def one_step(plan: Plan, folder: Path, corpus: Path, world, _) -> tuple[float, float]:
     config = read_config(folder / "config.json")
     worker = Worker(plan, config, Mesh(plan, world))
-    load_weights(worker.store, config.model_type, weight_files(folder))
+    load_weights(
+        worker.store, WeightReader(config.model_type, weight_files(folder)), worker.store.states
+    )
     shapes, batches = worker.batches(Corpus(corpus), range(len(LENGTHS)))
     totals = worker.gradients(batches, sum(shape.labelled for shape in shapes))
     return totals.loss, totals.grad_norm

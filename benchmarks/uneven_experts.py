@@ -30,8 +30,9 @@ from support.testbed import Bed, Node, mixed_hardware
 
 from meshfit.cli.main import main as meshfit
 from meshfit.model.source import load_model
+from meshfit.runtime.huggingface.first_weights import load_weights
 from meshfit.runtime.huggingface.weight_files import weight_files
-from meshfit.runtime.huggingface.weights import load_weights
+from meshfit.runtime.huggingface.weights import WeightReader
 from meshfit.runtime.models.unit_model import read_config
 from meshfit.runtime.parallel.mesh import Mesh
 from meshfit.runtime.probing import probe
@@ -148,7 +149,7 @@ def _measure_layer(model: Path, world: World) -> dict[str, Layer]:
 
 def _layer_pass(plan, model: Path, world: World):
     worker = Worker(plan, read_config(model / "config.json"), Mesh(plan, world))
-    load_weights(worker.store, "mixtral", weight_files(model))
+    load_weights(worker.store, WeightReader("mixtral", weight_files(model)), worker.store.states)
     worker.model.matmuls.sink = lambda weight, add: add(worker.store.gradient_of(weight))
     decoder = worker.model.whole.module.model
     block = decoder.layers[0]

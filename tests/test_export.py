@@ -116,7 +116,7 @@ def test_mistakes_leave_the_files_as_they_were(tmp_path):
     )
     old.write_text("old")
     before = plan.read_text()
-    meshfit("export", plan, "--to", "torchrun", "-o", old).assert_refused("tf32")
+    meshfit("export", plan, "--to", "torchrun", "-o", old, "--force").assert_refused("tf32")
     meshfit("export", plan, "--to", "megatron", "-o", plan).assert_refused("replace the plan")
     meshfit("export", plan, "--to", "megatron", "--out", old).assert_refused("-o names")
     meshfit("export", old, "--to", "megatron").assert_refused("not valid JSON")

@@ -14,26 +14,12 @@ from meshfit.runtime.huggingface.dequantise import BoxReader, DequantisedTensors
 from meshfit.runtime.huggingface.disk_names import DiskTensor, published_tensors, spellings
 from meshfit.runtime.models.build import build_model
 from meshfit.runtime.states.cut import Box
-from meshfit.runtime.states.flat import FlatState
 from meshfit.runtime.states.store import StateStore
 from meshfit.training.recipe import derived_seed
 from meshfit.units import MIB
 
 # A file is mapped anew for each block of this many values, since mapped pages count as memory.
 _READ_VALUES = 4 * MIB
-
-
-def load_weights(
-    store: StateStore, family: str, files: Sequence[Path], states: Sequence[FlatState] | None = None
-) -> None:
-    """Into those states, or into all."""
-    reader, states = WeightReader(family, files), store.states if states is None else states
-    shapes = {place.name: place.cut.whole for state in states for place in state.places}
-    for state in states:
-        state.load(lambda name, box: reader.read(name, shapes[name], box), store.memory)
-    for name, constant in store.constants.items():
-        constant.copy_(reader.read(name, constant.shape, Box.whole(constant.shape), constant.dtype))
-    store.master_changed()
 
 
 def initialise_weights(store: StateStore, config: Any, seed: int) -> None:
