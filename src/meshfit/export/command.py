@@ -25,6 +25,7 @@ class Command(NamedTuple):
 def meshfit_command(plan: Plan, source: str, data: str | None, out: str | None) -> Command:
     features.check_runs(plan, features.RUNTIME, source)
     words = ["-m meshfit train", quote(operand(plan.model.name)), "--plan", quote(operand(source))]
+    words += ["--revision", quote(plan.model.revision)] if plan.model.revision else []
     missing = []
     for flag, value in (("--data", data), ("--out", out)):
         if value is None:

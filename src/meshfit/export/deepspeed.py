@@ -102,6 +102,7 @@ def _duties(run: Uniform) -> list[tuple[dict[str, object], str]]:
     """What a config cannot say: the values, and what the script does with them."""
     plan, layout, split = run.plan, run.layout, run.layout.split
     job = {"model": plan.model.name, "seq_len": plan.job.seq_len, "world_size": plan.world_size}
+    job |= {"revision": plan.model.revision} if plan.model.revision else {}
     duties: list[tuple[dict[str, object], str]] = [
         (job, f"build the model and AdamW, and feed samples of {plan.job.seq_len} tokens")
     ]

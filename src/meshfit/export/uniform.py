@@ -103,6 +103,6 @@ def heading(plan: Plan) -> str:
     """A comment in bash and in Python alike."""
     cluster = plan.cluster
     return (
-        f"# From meshfit: {one_line(plan.model.name)} on {plural(cluster.size, 'device')} in "
+        f"# From meshfit: {one_line(plan.model.source)} on {plural(cluster.size, 'device')} in "
         f"{plural(cluster.nodes, 'node')}."
     )

@@ -29,6 +29,7 @@ def study_json(study: Study) -> dict[str, Any]:
     best = study.ranked[0]
     content = {
         "model": best.plan.model.name,
+        "revision": best.plan.model.revision,
         "cluster": best.plan.cluster.name,
         "engine": best.plan.engine,
         "options": list(best.plan.options),
@@ -188,7 +189,7 @@ def show_study(console: Console, study: Study) -> None:
     ranked = study.ranked
     best, plan, job = ranked[0], ranked[0].plan, ranked[0].plan.job
     engine = "" if plan.engine == MESHFIT else f", with {plan.engine}"
-    say(console, f"{plan.model.name} on {summary(plan.cluster)}{engine}", "bold")
+    say(console, f"{plan.model.source} on {summary(plan.cluster)}{engine}", "bold")
     say(
         console,
         f"{describe_job(job)} a step, in {job.precision}. All figures are predictions.",

@@ -22,6 +22,7 @@ from meshfit.hardware.local import (
 from meshfit.hardware.source import is_local, load_clusters
 from meshfit.hardware.survey import Seat
 from meshfit.model.architecture import Architecture
+from meshfit.model.source import split_revision
 from meshfit.runtime.ranks.fork_server import started_by_torchrun
 from meshfit.runtime.ranks.process import device_type
 from meshfit.runtime.run import LayoutRequest, usual_seq_len
@@ -225,10 +226,16 @@ class Layout:
         plan = load_plan(source)
         plan = plan.replace(model=plan.model.replace(lacks=self._model.lacks))
         features.check_runs(plan, features.RUNTIME, source)
-        if plan.model.replace(name=self._model.name) != self._model:
+        if not plan.model.has_dimensions_of(self._model):
             raise MeshfitError(
                 f"{source} was made for {plan.model.name}, whose dimensions are not those of "
                 f"{self._model.name}. Plan again for this model."
+            )
+        name, revision = split_revision(request.model_source)
+        if plan.model.revision and name == plan.model.name and revision is None:
+            raise MeshfitError(
+                f"{source} was made for revision {plan.model.revision} of {name}. Add --revision "
+                f"{plan.model.revision}, or name another revision."
             )
         asked = request.pins.model_dump() | request.model_dump(
             include={"nproc", *Job.model_fields} - {"memory_limit"}, exclude_unset=True
