@@ -1,10 +1,12 @@
 """LoRA against peft: from the same first adapters, the same losses and the same result."""
 
 import random
+import re
 from functools import partial
 
 import peft
 import pytest
+import transformers
 from support import cli, parity, reference, tiers, tiny, uneven
 from support.layouts import EXPERT_FAMILIES, pinned
 
@@ -123,3 +125,72 @@ def test_another_rank_cannot_go_on_from_a_checkpoint(tiny_model, data, tmp_path)
         refused = cli.meshfit(*flags, "--lora", 4, "--steps", 2, "--accept-changes")
     refused.assert_refused("--lora was 2, not 4")
     assert "--accept-changes" not in refused.err
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "frozen", "pins"),
+    [
+        ("deepseek_v3", "o_proj,down_proj", 1, {"nproc": 1}),
+        pytest.param("llama", "q_proj,v_proj", 0, {"tp": 2}, marks=matrix),
+        pytest.param("llama", "k_proj,layers.2.mlp.up_proj", 1, {"pp": 2}, marks=matrix),
+        pytest.param("gpt2", "mlp.c_proj", 2, {"nproc": 1}, marks=matrix),
+        pytest.param("mixtral", "w1,w3", 0, {"dp": 2, "ep": 2}, marks=matrix),
+    ],
+)
+def test_targets_mean_what_they_do_in_peft(
+    tiny_model, data, tmp_path, family, targets, frozen, pins
+):
+    flags = {
+        "lora": RANK,
+        "lora_targets": targets,
+        "freeze_layers": frozen,
+        "global_batch": len(ROWS),
+    }
+    flags |= pins if "nproc" in pins else pinned(**pins)
+    _, own = assert_as_peft(tiny_model(family), data, tmp_path / "out", **flags)
+    config = peft.LoraConfig(target_modules=targets.split(","))
+    by_peft = peft.get_peft_model(reference.load(tiny_model(family)), config)
+    trained = {name for name, each in by_peft.named_parameters() if each.requires_grad}
+    assert own.keys() == {
+        name for name in trained if int(re.search(r"\.(\d+)\.", name)[1]) >= frozen
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "words"),
+    [
+        ("gpt2", "c_attn,q_proj", "Choose among c_attn, c_fc, c_proj."),
+        ("llama", "lm_head", "--lora-targets lm_head names no matrix"),
+        ("mixtral", "w1", "Name both"),
+    ],
+)
+def test_a_target_that_is_no_matrix_is_refused(tiny_model, data, tmp_path, family, targets, words):
+    flags = ("--data", data, "--out", tmp_path / "out", "--lora", 2, "--nproc", 1)
+    with parity.untimed():
+        result = cli.meshfit("train", tiny_model(family), *flags, "--lora-targets", targets)
+    result.assert_refused(words)
+    assert not (tmp_path / "out").exists()
+
+
+@matrix
+def test_a_multimodal_models_adapter_loads_on_the_whole_model(data, tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=tiny.config("gemma3_text"), vision_config=vision, mm_tokens_per_image=4
+    )
+    whole = tiny.randomise(transformers.Gemma3ForConditionalGeneration(config))
+    whole.save_pretrained(model := tmp_path / "model")
+    flags = {"lora": RANK, "global_batch": len(ROWS), "nproc": 1}
+    outcome, own = assert_as_peft(model, data, tmp_path / "out", **flags)
+    assert all(".language_model." in name for name in own)
+    assert (
+        cli.meshfit("export", outcome.model, "--to", "hf", "--merge", "-o", tmp_path / "hf").status
+        == 0
+    )
+    adapted = peft.PeftModel.from_pretrained(reference.load(model), outcome.model)
+    losses = (
+        reference.mean_loss(each, ROWS).item()
+        for each in (adapted, reference.load(tmp_path / "hf"))
+    )
+    assert next(losses) == pytest.approx(next(losses), rel=1e-5)

@@ -31,12 +31,3 @@ def check_base_of_adapter(folder: Path, weights: Sequence[Path]) -> None:
             f"trained. Name those in its {ADAPTER_CONFIG}, or delete its {BASE_WEIGHTS} to use "
             "these anyway."
         )
-
-
-def check_base_of_checkpoint(checkpoint: Path, expected: str, weights: Sequence[Path]) -> None:
-    if fingerprint(weights) != expected:
-        raise MeshfitError(
-            f"The weights in {weights[0].parent} are not those on which {checkpoint} was trained. "
-            "If those are elsewhere now, export it without --merge, name them in the result's "
-            f"{ADAPTER_CONFIG}, and merge the result."
-        )

@@ -7,8 +7,8 @@ import torch
 
 from meshfit.errors import MeshfitError
 from meshfit.files import clean_copies
-from meshfit.model.adapter import ADAPTER_CONFIG
-from meshfit.model.source import adapter_folder, config_path
+from meshfit.model.adapter import ADAPTER_CONFIG, read_adapter
+from meshfit.model.source import adapter_folder, at_revision, config_path
 from meshfit.runtime.checkpoints.manifest import (
     MANIFEST,
     DamagedError,
@@ -18,7 +18,7 @@ from meshfit.runtime.checkpoints.manifest import (
 )
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES
 from meshfit.runtime.folder.run_folder import RunFolder
-from meshfit.runtime.huggingface.base_check import check_base_of_adapter, check_base_of_checkpoint
+from meshfit.runtime.huggingface.base_check import check_base_of_adapter
 from meshfit.runtime.huggingface.export import (
     CONFIG,
     PLAN,
@@ -34,6 +34,7 @@ from meshfit.runtime.huggingface.generation_config import (
 from meshfit.runtime.huggingface.model_files import fetch_weights, tokenizer_folder
 from meshfit.runtime.huggingface.peft_reader import read_peft_adapter, read_settings
 from meshfit.runtime.huggingface.saved_adapter import MergedWeights
+from meshfit.runtime.huggingface.weight_files import fingerprint
 from meshfit.runtime.huggingface.weights import WeightReader
 from meshfit.runtime.models.adapters import Adapters
 from meshfit.runtime.models.admission import admit
@@ -115,11 +116,31 @@ def _convert(checkpoint: Path, output: Path, dtype: Dtype | None, merge: bool) -
     settings = read_settings(checkpoint)
     adapters = Adapters(model, plan.job, settings.lora_alpha, settings.all_tokens)
     if merge:
-        weights = fetch_weights(str(checkpoint))
-        check_base_of_checkpoint(checkpoint, manifest.job["weights"], weights)
+        weights = _base_of(checkpoint, manifest.job["weights"])
         export_model(checkpoint, model, output, precision, _ALONE, (adapters, weights))
     else:
         export_adapters(checkpoint, adapters, output, precision, _ALONE)
+
+
+def _base_of(checkpoint: Path, expected_fingerprint: str) -> list[Path]:
+    """Returns the files of the weights on which the checkpoint's adapters were trained."""
+    advice = (
+        "If they are elsewhere now, export it without --merge, name them in the result's "
+        f"{ADAPTER_CONFIG}, and merge the result."
+    )
+    named = read_adapter(checkpoint / ADAPTER_CONFIG)
+    try:
+        weights = fetch_weights(at_revision(named.base, named.revision))
+    except MeshfitError as error:
+        raise MeshfitError(
+            f"{checkpoint} needs the weights of its base. {advice} {error}"
+        ) from error
+    if fingerprint(weights) != expected_fingerprint:
+        raise MeshfitError(
+            f"The weights in {weights[0].parent} are not those on which {checkpoint} was trained. "
+            f"{advice}"
+        )
+    return weights
 
 
 def _merge_adapter(name: str, folder: Path, output: Path, dtype: Dtype | None) -> None:

@@ -23,7 +23,7 @@ from meshfit.runtime.checkpoints.loading import StoredWeights
 from meshfit.runtime.checkpoints.manifest import checked_manifest
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, copy_tokenizer, has_tokenizer
 from meshfit.runtime.folder.run_folder import RunFolder
-from meshfit.runtime.huggingface.adapter_export import adapter_config, peft_tensors, stacked_config
+from meshfit.runtime.huggingface.adapter_export import PeftFormat
 from meshfit.runtime.huggingface.base_check import BASE_WEIGHTS, base_record
 from meshfit.runtime.huggingface.disk_names import DiskTensor, published_tensors
 from meshfit.runtime.huggingface.first_adapter import merged_adapter, merged_adapter_record
@@ -75,7 +75,7 @@ def model_files(run: Run, adapters: Adapters | None) -> dict[str, bytes]:
     if inputs.generation_config:
         files[GENERATION_CONFIG] = inputs.generation_config
     if adapters:
-        files[ADAPTER_CONFIG] = adapter_config(adapters, inputs.base)
+        files[ADAPTER_CONFIG] = PeftFormat(adapters, inputs.config).config(inputs.base)
         files |= merged_adapter_record(inputs.adapter, adapters)
     return files
 
@@ -146,14 +146,14 @@ def export_adapters(
         (partial / BASE_WEIGHTS).write_bytes(base_record(manifest.job["weights"]))
 
     def write(partial: Path) -> None:
+        form = PeftFormat(adapters, checkpoint / CONFIG)
         with (stored := StoredWeights(checkpoint)).held_open():
             adapter = checkpoint_adapter(adapters, stored)
             if first := merged_adapter(checkpoint, adapters.model):
                 adapter = stacked(first, adapter, adapters.scale)
-                config = stacked_config(read_json(partial / ADAPTER_CONFIG), adapters, adapter)
+                config = form.stacked_config(read_json(partial / ADAPTER_CONFIG), adapter)
                 (partial / ADAPTER_CONFIG).write_bytes(config)
-            named = peft_tensors(adapter, adapters.matrices)
-            tensors = {name: each.to(DTYPES[precision]) for name, each in named}
+            tensors = {name: each.to(DTYPES[precision]) for name, each in form.tensors(adapter)}
         (partial / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
 
     _publish(checkpoint, folder, world, describe, None if world.rank else write)

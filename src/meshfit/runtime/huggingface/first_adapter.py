@@ -54,7 +54,7 @@ def with_adapter_settings(request: Request, config: Path, architecture: Architec
         request = request.model_copy(update={"lora_targets": tuple(names)})
     alphas = {target.scale * target.rank for target in adapter.targets.values()}
     if request.recipe.lora_alpha is None and len(alphas) == 1:
-        recipe = request.recipe.model_copy(update={"lora_alpha": alphas.pop()})
+        recipe = request.recipe.replace(lora_alpha=alphas.pop())
         request = request.model_copy(update={"recipe": recipe})
     return request
 

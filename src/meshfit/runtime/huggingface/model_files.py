@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from meshfit.errors import MeshfitError
 from meshfit.files import exists
 from meshfit.model.source import adapter_folder, base_model, model_folder, split_revision
@@ -17,6 +19,8 @@ from meshfit.runtime.huggingface.generation_config import (
 )
 from meshfit.runtime.huggingface.trained_tokens import trained_tokens
 from meshfit.runtime.huggingface.weight_files import weight_files
+from meshfit.runtime.models.lora_targets import adaptable_matrices, select_targets
+from meshfit.runtime.models.unit_model import UnitModel, read_config
 from meshfit.runtime.run import Emit, Inputs, Note, Request, Status
 from meshfit.training.job import Method
 
@@ -28,7 +32,8 @@ _MERGED_FOR_FULL_TUNING = (
 )
 _PEFT_IGNORES_THE_STOP_TOKEN = (
     "The base model does not stop at the data's stop token, and peft does not read an adapter's "
-    "generation_config.json. Pass generate() that config, or add --merge."
+    "generation_config.json. Add --merge, or after loading the adapter set "
+    "model.generation_config = GenerationConfig.from_pretrained(FOLDER)."
 )
 
 
@@ -57,6 +62,9 @@ def with_weights(request: Request, method: Method, inputs: Inputs, emit: Emit) -
     which the result stops.
     """
     source = request.model_source
+    if method.lora_targets:  # A wrong name is refused before the download.
+        model = UnitModel(read_config(inputs.config), torch.device("cpu"), "eager")
+        select_targets(adaptable_matrices(model), method)
     if not request.from_scratch:
         emit(Status(None))  # The download draws its own progress.
         weights = tuple(fetch_weights(source))

@@ -50,18 +50,22 @@ class _Recorded(Exception):
     """Leaves the model's forward once the last block's call is known."""
 
 
-def read_config(path: Path) -> Any:
-    """The language model's config. Code that comes with a model is never run."""
+def read_whole_config(path: Path) -> Any:
+    """The config as transformers reads it. Code that comes with a model is never run."""
     transformers.logging.set_verbosity_error()
     keys = read_json(path)
     try:
         if keys.get("model_type") == "kimi_k2":  # DeepSeek-V3 under another name.
             return transformers.DeepseekV3Config.from_dict(keys | {"model_type": "deepseek_v3"})
         with clean_copies({"config.json": path}) as folder:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Its checks raise many kinds.
         raise MeshfitError(f"{path}: transformers refuses this config: {error}") from error
-    text = config.get_text_config()
+
+
+def read_config(path: Path) -> Any:
+    """The language model's config."""
+    keys, text = read_json(path), read_whole_config(path).get_text_config()
     if _TIED in keys and _TIED not in (keys.get("text_config") or keys):  # As the planner reads it.
         text.tie_word_embeddings = keys[_TIED]
     return text
