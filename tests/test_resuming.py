@@ -67,9 +67,7 @@ def test_the_first_weights_are_evaluated_and_the_best_are_kept(tiny_model, finis
 
     found, records = finished[1].json, RunFolder(out).records()
     assert found["first_eval_loss"] == pytest.approx(eval_loss(tiny_model()), rel=1e-5)
-    assert f"Before the first step, the evaluation loss is {eval_loss(tiny_model()):.3f}"[:-1] in (
-        finished[1].err
-    )
+    assert f"the evaluation loss is {found['first_eval_loss']:.4f}" in finished[1].err
     batches = [[ROWS[i] for i in step_samples(3, 4 * s, 4, len(ROWS))] for s in range(6)]
     _, history = reference.train(tiny_model(), batches, lr=0.02, lr_schedule="cosine")
     assert [r.loss for r in records] == pytest.approx([loss for loss, _ in history], rel=1e-3)
@@ -143,6 +141,7 @@ def test_changes_to_the_mathematics_are_refused_by_name(tiny_model, out):
     resume("--min-lr", 1e-3, "--decay-all", "--warmup-ratio", 0.2).assert_refused(
         "--min-lr was 0.0, not 0.001", "--decay-all was off, not on", "--warmup-ratio was unset"
     )
+    train(tiny_model(), "--out", out, "--epochs", 2).assert_refused("already at step 6", "step 4")
     frozen = resume("--freeze-layers", 1, "--accept-changes")
     frozen.assert_refused("--freeze-layers was 0, not 1")
     assert "--accept-changes" not in frozen.err

@@ -82,7 +82,10 @@ class Request(LayoutRequest, DataOptions):
         """Returns the run's length, if its first `done` steps have `taken` that many samples."""
         # As a decimal fraction, since 1.1 * 100 is above 110 in binary and would add a step.
         left = Fraction(str(self.epochs or 1)) * samples - taken
-        return self.steps or done + max(0, math.ceil(left / global_batch))
+        steps = done + math.ceil(left / global_batch)
+        # Fewer epochs than the run has had are refused later, but only if this command asks.
+        is_asked = self.epochs and "epochs" not in self.inherited
+        return self.steps or max(steps, 1 if is_asked else done)
 
 
 def result_precision(asked: Dtype | None, trained_in: Precision) -> Precision:

@@ -136,8 +136,8 @@ class RunFolder:
             raise MeshfitError(" ".join(filter(None, sentences)))
         if done > steps:
             raise MeshfitError(
-                f"{self.path} is already at step {done}, beyond --steps {steps}. Raise --steps, "
-                "or give another --out."
+                f"{self.path} is already at step {done}, and this command ends at step {steps}. "
+                "Raise --steps or --epochs, or give another --out."
             )
         if not done and self.model.exists():
             raise MeshfitError(
