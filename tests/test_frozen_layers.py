@@ -151,10 +151,13 @@ MEASURED = {
 @matrix
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's socket counters")
 def test_real_ranks_hold_send_and_compute_what_is_predicted(tmp_path):
-    errors = {}
+    misses = {}
     for name, stages in division.compare(MEASURED, tmp_path).items():
         for index, stage in enumerate(stages):
             assert stage.left_bytes == 0
             pairs = {"peak": stage.peak_bytes, "flops": stage.matmul_flops, **stage.sent_bytes}
-            errors |= {(name, index, key): pair for key, pair in pairs.items()}
-    assert not {key: pair for key, pair in errors.items() if abs(pair.error) > 0.1}
+            for key, (predicted, measured) in pairs.items():
+                # A rank that only receives still sends gloo's few bytes of acknowledgement.
+                if predicted != pytest.approx(measured, rel=0.1, abs=1024):
+                    misses[name, index, key] = predicted, measured
+    assert not misses

@@ -12,7 +12,7 @@ from meshfit.errors import MeshfitError
 from meshfit.export.targets import export_plan
 from meshfit.model.config import Config
 from meshfit.model.families import read_architecture
-from meshfit.training.job import Job, Pins
+from meshfit.training.job import Pins
 from meshfit.training.price.outlook import trained_parameters
 from meshfit.training.price.prediction import predict
 from meshfit.training.price.setting import Setting
@@ -93,12 +93,12 @@ def test_a_frozen_stage_takes_more_layers():
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.matrix) for n in range(4, 40))]
 )
-def test_the_search_finds_what_enumeration_does(seed):
+def test_the_search_comes_within_2_percent_of_enumeration(seed):
     drawn = random_space(seed).setting
-    job: Job = drawn.job.replace(freeze_layers=1 + seed % (drawn.model.layers - 1))
+    job = drawn.job.replace(freeze_layers=1 + seed % (drawn.model.layers - 1))
     space = Space(Setting(drawn.model, drawn.cluster, job), Pins())
     found = [each.step_s for each in fastest([space], 1).ranked]
-    assert found == pytest.approx(sorted(best_by_widths(space).values())[:1])
+    assert found == pytest.approx(sorted(best_by_widths(space).values())[:1], rel=0.02)
 
 
 def test_the_report_says_what_is_trained():

@@ -6,19 +6,23 @@ stage costs depends on where it starts, and not only on how many layers it has.
 
 import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from meshfit.training.assignment import even_counts
 from meshfit.training.layout import Layout
 from meshfit.training.price.footprint import Footprint
-from meshfit.training.price.stage_time import replica_of
+from meshfit.training.price.setting import Content
+from meshfit.training.price.stage_time import replica_of, state_of
+from meshfit.training.price.step_time import straggling
 from meshfit.training.search.dealer import Counts
 from meshfit.training.search.lines import places
+from meshfit.training.search.placement import chunks_of
 from meshfit.training.search.space import Space
 from meshfit.units import even_runs
 
 # What the stage of that index costs with the layers from `start` to `stop`. It rises with `stop`.
 _Cost = Callable[[int, int, int], float]
-_HALVINGS = 12
+_HALVINGS = 8
 
 
 def has_frozen_stages(space: Space, layout: Layout) -> bool:
@@ -26,35 +30,70 @@ def has_frozen_stages(space: Space, layout: Layout) -> bool:
     return layout.pp > 1 and space.setting.job.freeze_layers > 0
 
 
-def frozen_splits(space: Space, layout: Layout) -> list[Counts]:
-    """Returns the split that evens out the stages' time, and the one that evens out their memory.
+class FrozenSplits:
+    """The splits of a layout that lacks only its schedule, and bounds on their step times."""
 
-    With several chunks every stage has frozen layers and trained ones, so equal counts do both.
-    """
-    setting, layers = space.setting, space.setting.model.layers
-    if pinned := space.pins.layers_per_stage:
-        return [pinned]
-    if layout.chunks > 1:
-        return [tuple(map(len, even_runs(layers, layout.pp)))]
-    ranks = setting.kept(places, layout.pp, layout.stage_size).ranks
-    load = setting.job.typical_load.times(layout.micro_batch)
+    def __init__(self, space: Space, layout: Layout) -> None:
+        self._space, self._setting, self._layout = space, space.setting, layout
+        self._places = self._setting.kept(places, layout.pp, layout.stage_size)
+        self._rows = even_counts(self._setting.job, layout.dp, layout.micro_batch)
+        self._times = functools.cache(self._busy_s)
 
-    def turn_s(index: int, start: int, stop: int) -> float:
-        (content,) = setting.contents(((start, stop),))
-        return sum(replica_of(setting, layout, ranks[index]).turns(content, load, layout.selective))
+    def by_time(self, layout: Layout) -> Counts:
+        """With several chunks, every stage has its share of the frozen layers at equal counts."""
+        if pinned := self._space.pins.layers_per_stage:
+            return pinned
+        if layout.chunks > 1:
+            return tuple(map(len, even_runs(self._setting.model.layers, layout.pp)))
+        return self._evenly_busy
 
-    def used_share(index: int, start: int, stop: int) -> float:
-        redone = space.pinned_redone(stop - start)
-        footprints = (
-            setting.kept(Footprint, layout, device.id)
-            for device in setting.topology.devices(ranks[index])
-        )
-        redone = stop - start if redone is None else redone
-        memories = (each.at(index, ((start, stop),), redone) for each in footprints)
-        return max(memory.needed_gib / memory.device.memory_gib for memory in memories)
+    def by_memory(self, layout: Layout) -> Counts:
+        """Evens out the stages' memory, with as much recomputed as the pins allow."""
+        if self._space.pins.layers_per_stage or layout.chunks > 1:
+            return self.by_time(layout)
+        setting, redone = self._setting, self._space.pinned_redone
+        footprints = [
+            [setting.kept(Footprint, layout, each.id) for each in setting.topology.devices(ranks)]
+            for ranks in self._places.alike
+        ]
 
-    costs = turn_s, used_share
-    return list(dict.fromkeys(_balanced(functools.cache(c), layout.pp, layers) for c in costs))
+        @functools.cache
+        def used_share(index: int, start: int, stop: int) -> float:
+            count = stop - start if (pinned := redone(stop - start)) is None else pinned
+            memories = (each.at(index, ((start, stop),), count) for each in footprints[index])
+            return max(memory.needed_gib / memory.device.memory_gib for memory in memories)
+
+        return _balanced(used_share, layout.pp, setting.model.layers)
+
+    def least_s(self, layout: Layout, counts: Counts) -> float:
+        """Returns a bound on the step: each stage waits for a micro-batch, and does its work."""
+        ends_s, arrival_s = [], 0.0
+        for ranks, chunks in zip(self._places.alike, chunks_of(layout, counts), strict=True):
+            times = [self._times(ranks, content) for content in self._setting.contents(chunks)]
+            ends_s.append(arrival_s + sum(busy_s for busy_s, _ in times))
+            arrival_s += times[0][1]
+        return max(ends_s) * straggling(self._setting)
+
+    @functools.cached_property
+    def _evenly_busy(self) -> Counts:
+        def busy_s(index: int, start: int, stop: int) -> float:
+            (content,) = self._setting.contents(((start, stop),))
+            return self._times(self._places.alike[index], content)[0]
+
+        return _balanced(busy_s, self._layout.pp, self._setting.model.layers)
+
+    def _busy_s(self, ranks: Sequence[int], content: Content) -> tuple[float, float]:
+        """Returns those units' time in a step without recomputation, and their quickest forward."""
+        setting, layout, load = self._setting, self._layout, self._setting.job.typical_load
+        replica, state = replica_of(setting, layout, ranks), state_of(setting, layout, ranks)
+        each = [
+            (
+                count,
+                state.turns(content, replica.turns(content, load.times(rows), layout.selective)),
+            )
+            for rows, count in self._rows
+        ]
+        return sum(n * sum(turns) for n, turns in each), min(turns.forward for _, turns in each)
 
 
 def _balanced(cost: _Cost, stages: int, layers: int) -> Counts:
@@ -70,7 +109,9 @@ def _balanced(cost: _Cost, stages: int, layers: int) -> Counts:
             start, most = stop, max(most, cost(index, start, stop))
         return tuple(counts), most
 
-    low, (best, high) = 0.0, filled(0.0)
+    runs = even_runs(layers, stages)
+    costs = [cost(index, run.start, run.stop) for index, run in enumerate(runs)]
+    best, low, high = tuple(map(len, runs)), min(costs), max(costs)
     for _ in range(_HALVINGS):
         counts, most = filled(limit := (low + high) / 2)
         if most < high:

@@ -7,7 +7,7 @@ from meshfit.training.layout import Layout
 from meshfit.training.price.footprint import Footprint
 from meshfit.training.price.memory import Room
 from meshfit.training.search.dealer import Counts
-from meshfit.training.search.frozen_splits import frozen_splits, has_frozen_stages
+from meshfit.training.search.frozen_splits import FrozenSplits, has_frozen_stages
 from meshfit.training.search.placement import Candidate, place_to_fit
 from meshfit.training.search.sketch import Sketch
 from meshfit.training.search.space import Space
@@ -54,7 +54,7 @@ def leanest(
 
 def _splits(space: Space, layout: Layout) -> list[Counts]:
     if has_frozen_stages(space, layout):
-        return frozen_splits(space, layout)
+        return [FrozenSplits(space, layout).by_memory(layout)]
     return Sketch(space, _unscheduled(layout)).dealer.splits(layout)
 
 

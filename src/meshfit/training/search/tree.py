@@ -10,13 +10,15 @@ from meshfit.training.price.step_time import Step, even_lanes
 from meshfit.training.search import unusual
 from meshfit.training.search.bounds import Bounds
 from meshfit.training.search.dealer import Counts
-from meshfit.training.search.frozen_splits import frozen_splits, has_frozen_stages
+from meshfit.training.search.frozen_splits import FrozenSplits, has_frozen_stages
 from meshfit.training.search.leanest import could_fit
 from meshfit.training.search.placement import Candidate, nearby, place, place_to_fit
 from meshfit.training.search.sketch import Sketch
 from meshfit.training.search.space import Space
 
 Unusual = Literal["width", "detail"]
+# With frozen layers, any split is assumed to take at least this share of a balanced one's time.
+_NEARBY_GAIN = 0.95
 
 
 class Node(NamedTuple):
@@ -118,14 +120,32 @@ class Tree:
             yield Node(sketch.scheduled_s(layout), layout, below, "detail" if odd else None)
 
     def _frozen_schedules(self, parent: Layout) -> Iterator[Node]:
-        """A sketch's bounds do not hold with frozen stages, so each split is priced in full."""
+        """A sketch's bounds do not hold with frozen stages, so each split has its own."""
+        splits = FrozenSplits(self._space, parent)
         for layout in self._space.with_schedule(parent):
-            odd = unusual.schedule(self._space, layout)
-            yield from self._put_off(odd, layout, partial(self._frozen_splits, layout))
+            below = partial(self._frozen_splits, splits, layout)
+            yield from self._put_off(unusual.schedule(self._space, layout), layout, below)
 
-    def _frozen_splits(self, layout: Layout) -> Iterator[Node]:
-        for counts in frozen_splits(self._space, layout):
-            yield from self._placed(layout, counts, movable=True)
+    def _frozen_splits(self, splits: FrozenSplits, layout: Layout) -> Iterator[Node]:
+        def around(counts: Counts) -> Iterator[Node]:
+            for other in nearby(self._space, layout, [counts]):
+                below = partial(self._placed, layout, other, False)
+                yield Node(splits.least_s(layout, other), layout, below)
+
+        def priced(candidate: Candidate) -> Iterator[Node]:
+            counts = tuple(sum(b - a for a, b in stage.chunks) for stage in candidate.stages)
+            for node in self._priced(layout, candidate):
+                yield node
+                yield Node(node.least_s * _NEARBY_GAIN, layout, partial(around, counts), "detail")
+
+        def balanced() -> Iterator[Node]:
+            """Where memory is short, another split may recompute less, or be the one that fits."""
+            yield from priced(candidate := place(self._space, layout, by_time))
+            if not candidate.fits or any(stage.recomputed for stage in candidate.stages):
+                yield from priced(place_to_fit(self._space, layout, splits.by_memory(layout)))
+
+        by_time = splits.by_time(layout)
+        yield Node(splits.least_s(layout, by_time) * _NEARBY_GAIN, layout, balanced)
 
     def _splits(self, sketch: Sketch, layout: Layout) -> Iterator[Node]:
         balanced = sketch.dealer.splits(layout)
@@ -151,6 +171,9 @@ class Tree:
 
     def _placed(self, layout: Layout, counts: Counts, movable: bool) -> Iterator[Node]:
         candidate = (place_to_fit if movable else place)(self._space, layout, counts)
+        return self._priced(layout, candidate)
+
+    def _priced(self, layout: Layout, candidate: Candidate) -> Iterator[Node]:
         if candidate.fits:
             step = Step(self._setting, candidate.stages, even_lanes(self._setting, layout))
             yield Node(step.least_s, layout, lambda: [Node(step.total_s, layout, candidate)])
