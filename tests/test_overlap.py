@@ -1,5 +1,6 @@
 """The host's work between steps, which an accelerator must not have to wait for."""
 
+import shutil
 from functools import partial
 
 import pytest
@@ -55,7 +56,8 @@ def test_the_host_waits_once_a_step_and_works_only_while_the_device_does(
 def flags(tiny_model, data):
     job = ("--data", data, "--global-batch", BATCH, "--steps", STEPS, "--lr", 1e-3)
     layout = ("--dp", 2, "--zero", 3, "--micro-batch", 1, "--recompute", "none", "--even")
-    return ("train", tiny_model(), *job, *layout, "--eval-data", data, "--eval-every", 3)
+    copy = shutil.copy(data, data.with_name("eval.jsonl"))
+    return ("train", tiny_model(), *job, *layout, "--eval-data", copy, "--eval-every", 3)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,7 @@ def test_reporting_late_changes_no_result_save_or_signal(flags, in_turn, tmp_pat
         stopped.assert_refused("Step 4 is saved", status=1)
         assert faults.steps_in(tmp_path) == 4
         saved = sorted(path.name for path in (tmp_path / "checkpoints").iterdir())
-        assert saved == ["step-00000002", "step-00000004"]
+        assert saved == ["step-00000003", "step-00000004"]  # Step 3 was evaluated, and is the best.
         assert cli.meshfit(*flags, "--out", tmp_path).status == 0
     faults.assert_same_run(tmp_path, in_turn)
     late, prompt = (faults.lines(out / "metrics.jsonl") for out in (tmp_path, in_turn))
