@@ -298,6 +298,7 @@ INLINE = "<think>\n17*3 = 51\n</think>\n\n51"
         ("qwen3_8", assistant(INLINE), "17*3 = 51\n</think>\n\n51<|im_end|>"),
         ("qwen3", assistant(INLINE), f"{INLINE}<|im_end|>"),
         ("qwen3", assistant("a</think>b</think>c"), "<think>\na\n</think>\n\nb</think>c<|im_end|>"),
+        ("qwen3", assistant(INLINE, "17*3 = 51"), f"{INLINE}<|im_end|>"),
         ("llama3", assistant(INLINE), f"{INLINE}<|eot_id|>"),
         ("deepseek_r1_distill", assistant(INLINE), f"17*3 = 51\n</think>\n\n51{EOS}"),
         ("deepseek_r1_distill", assistant("So.</think>51"), f"So.\n</think>\n\n51{EOS}"),
@@ -359,6 +360,24 @@ def test_a_template_without_a_stop_token_gets_the_end_of_text_token(vendor):
     assert completions(tokenizer, CHATS["repeated text"]) == [" yes<end>", " yes<end>"]
 
 
+def test_two_assistant_turns_may_follow_each_other(vendor):
+    chat = [user("?"), assistant("One."), assistant("Two.")]
+    assert completions(vendor("olmo3_instruct"), chat) == ["One.<end>", "Two.<end>"]
+
+
+def test_calls_get_the_short_ids_that_a_template_demands(vendor):
+    tokenizer = vendor("llama3")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}{{ m.tool_call_id }}{% for c in m.tool_calls %}"
+        "{% if c.id | length != 9 %}{{ raise_exception('Nine') }}{% endif %}"
+        "{{ c.id }}{{ c.function | tojson }}{% endfor %}<end>{% endfor %}"
+    )
+    chat = [user("?"), calling("Rome"), result("Rome", "Warm:"), assistant("Yes.")]
+    (_, call), (prompt, _) = turns_of(tokenizer, encode(tokenizer, chat))
+    assert call[9] == "{"
+    assert prompt.endswith(f"Warm:{call[:9]}<end>")
+
+
 def test_the_date_is_the_runs_own(vendor):
     tokenizer, day = vendor("gptoss"), datetime.date(2001, 2, 3)
     ((prompt, _),) = turns_of(tokenizer, encode(tokenizer, CHATS["one turn"], day))
@@ -382,6 +401,8 @@ def test_a_developer_prompt_is_a_system_prompt_where_the_template_has_no_such_ro
         ("qwen2_5", CHATS["reasoning"], {}, "no place for it.*ignore=reasoning_content"),
         ("gemma", CHATS["system prompt"], {}, "System role not supported"),
         ("gptoss", [user("a"), SYSTEM, assistant("b")], {}, "leaves out"),
+        ("qwen3", [user("?"), assistant("<think>\nFirst, I")], {}, "never closes it"),
+        ("gemma4", [user("?"), assistant("Write <|channel> first.")], {}, "removes part"),
         ("idefics3", CHATS["one turn"], {}, "leaves out"),
         (
             "qwen3",

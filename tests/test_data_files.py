@@ -1,10 +1,12 @@
 """Which files and rows are trained on, how several data sets mix, and what is reported."""
 
+import json
 import os
 import random
 from collections import Counter
 
 import pytest
+import transformers
 from support import tiny
 from support.cli import meshfit
 
@@ -45,11 +47,35 @@ def test_a_folders_splits_are_those_that_datasets_finds(data_command, files):
 
 
 def test_the_evaluation_data_and_results_are_never_training_data(data_command, tmp_path):
-    for name in ("a.jsonl", "held.jsonl", "test.jsonl", "old/metrics.jsonl", "old/job.json"):
+    for name in (
+        "a.jsonl",
+        "held.jsonl",
+        "test.jsonl",
+        "old/metrics.jsonl",
+        "old/job.json",
+        "README_zh.md",
+        "wandb/a/b.txt",
+    ):
         data_command.write(texts(name, 2), name)
     (link := tmp_path / "link.jsonl").symlink_to(data_command.folder / "held.jsonl")
     found = data_command.run(data_command.folder, "--eval-data", link).json
     assert names(found["files"], data_command.folder) == ["a.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (["a.jsonl", "b.jsonl.zst"], "b.jsonl.zst is compressed"),
+        (
+            ["train_sft-00000-of-00001.jsonl", "train_gen-00000-of-00001.jsonl"],
+            "train_gen and train_sft",
+        ),
+    ],
+)
+def test_a_folder_whose_training_data_is_unclear_is_refused(data_command, files, words):
+    for name in files:
+        data_command.write(texts(name, 2), name)
+    data_command.run(data_command.folder).assert_refused(words)
 
 
 def test_data_that_is_all_held_out_is_refused(data_command):
@@ -150,11 +176,13 @@ def test_train_shows_a_sample_and_saves_the_chat_template(data_command, tiny_mod
     template = tiny.CHAT_TEMPLATE.replace("\n{{ m.content }}", "\n> {{ m.content }}")
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     data_command.write([{"messages": messages}])
-    out, file = data_command.folder / "run", data_command.write(template, "template.txt")
+    both = {"default": template, "tool_use": f"Tools. {template}"}
+    named = json.dumps({"chat_template": [{"name": n, "template": t} for n, t in both.items()]})
+    out, file = data_command.folder / "run", data_command.write(named, "templates.json")
     command = ("train", tiny_model(), "--tokenizer", data_command.model, "--nproc", 1)
     flags = ("--data", data_command.folder, "--chat-template", file, "--out", out)
     first = meshfit(*command, *flags, "--steps", 1)
     assert "<start>assistant\n[[> Hello<end>]]" in first.out
-    assert (out / "model" / "chat_template.jinja").read_text() == template
+    assert transformers.AutoTokenizer.from_pretrained(out / "model").chat_template == both
     # The run's own files now lie in the data's folder, and would make it another job.
     assert meshfit(*command, *flags, "--steps", 2, "--json").json["resumed_from"] == 1

@@ -40,6 +40,7 @@ TOOL_TEMPLATE = (
         ({"system": "Be kind.", "messages": [USER, ANSWER]}, [], SYSTEM + CHAT),
         ({"system": "", "messages": [USER, ANSWER], "weight": 1.0}, [], CHAT),
         ({"System": float("nan"), "Instruction": "Hi", "OUTPUT": "Hello"}, [], CHAT),
+        ({"messages": [USER, ANSWER | {"tool_calls": "null"}]}, [], CHAT),
         ({"text": "<start>Once."}, [], "<start>[Once.<end>]"),
         ({"prompt": [USER], "completion": "Hello"}, [], CHAT),
         ({"instruction": "Hi", "input": "", "output": "Hello"}, [], CHAT),
@@ -120,7 +121,7 @@ def tool_text(arguments, tools):
 
 def test_tools_and_calls_in_their_other_forms(data_command):
     flags = ("--chat-template", data_command.write(TOOL_TEMPLATE, "tools.jinja"))
-    arguments, tools = {"city": "Paris", "zone": None}, schema("city")
+    arguments, tools = {"city": "Paris", "zone": None}, schema("city", "zone")
     call = {"name": "f", "arguments": json.dumps(arguments)}
     rows = [
         tool_row(arguments, tools),
@@ -158,6 +159,52 @@ def test_parquets_padding_never_reaches_the_text(data_command):
     ]
 
 
+@pytest.mark.parametrize("form", ["to_json", "to_parquet", "save_to_disk"])
+@pytest.mark.parametrize("json_columns", [False, True])
+def test_what_datasets_writes_reads_as_the_rows_that_it_was_given(data_command, form, json_columns):
+    datasets = pytest.importorskip("datasets")
+    days = [
+        {
+            "type": "function",
+            "function": {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}},
+        }
+    ]
+    given = [
+        ({"city": 'Caf\u00e8 "A"'}, schema("city")),
+        ({"n": 3}, days),
+        ({"n": 0.5}, schema("n")),
+    ]
+    rows = [tool_row(*each) for each in given]
+    kinds = datasets.Features(messages=datasets.List(datasets.Json()), tools=datasets.Json())
+    data_set = datasets.Dataset.from_list(rows, features=kinds if json_columns else None)
+    path = data_command.folder / {"to_json": "a.jsonl", "to_parquet": "a.parquet"}.get(form, "a")
+    if form == "save_to_disk":  # These shards stay in the folder, and no longer belong to it.
+        data_set.save_to_disk(path, num_shards=2)
+    getattr(data_set, form)(path)
+    flags = ("--chat-template", data_command.write(TOOL_TEMPLATE, "tools.jinja"))
+    assert data_command.texts(path, *flags) == data_command.texts(rows, *flags)
+
+
+def test_a_tools_result_is_written_as_json(data_command):
+    found = [{"url": "u", "text": "one"}]
+    row = {"messages": [USER, {"role": "tool", "content": found}, ANSWER]}
+    assert f"tool\n{json.dumps(found)}<end>" in data_command.texts([row])[0]
+
+
+def test_a_tokenizers_template_for_tools_is_used(data_command):
+    (data_command.model / "additional_chat_templates").mkdir()
+    (data_command.model / "additional_chat_templates/tool_use.jinja").write_text(TOOL_TEMPLATE)
+    rows = [tool_row({"a": "b"}, schema("a")), {"messages": [USER, ANSWER]}]
+    assert data_command.texts(rows) == [tool_text({"a": "b"}, schema("a")), CHAT]
+
+
+def test_each_data_set_may_have_its_own_columns(data_command):
+    rows = [{"content": "Code."}, {"q": "Hi", "output": "Hello"}, {"messages": [USER, ANSWER]}]
+    other = data_command.write([{"query": "Hi", "output": "Hello"}], "other.jsonl")
+    flags = ("--data", other, "--columns", "text=content,instruction=q,instruction=query")
+    assert data_command.texts(rows, *flags) == ["<start>[Code.<end>]", CHAT, CHAT, CHAT]
+
+
 @pytest.mark.parametrize(
     ("columns", "labels"),
     [
@@ -186,6 +233,16 @@ def test_a_packed_row_is_its_documents(data_command, columns):
         ({"messages": [USER, ANSWER | {"weight": 0.5}]}, "messages[1].weight is 0.5"),
         ({"messages": [USER | {"weight": 1}, ANSWER]}, "train a user turn"),
         ({"messages": [USER, ANSWER | {"train_detail": []}]}, "train_detail"),
+        (
+            {"messages": [USER, ANSWER | {"content": [{"text": "a", "train": False}]}]},
+            "trained whole",
+        ),
+        ({"chosen": "a", "rejected": "b"}, "--columns text=chosen"),
+        ({"prompt": "a", "completion": str([ANSWER])}, "not valid JSON"),
+        (
+            {"messages": [USER, ANSWER | {"tool_calls": [{"name": "f", "with": {"a": 1}}]}]},
+            "no arguments",
+        ),
         ({"text": "a", "weight": 2}, "weight is 2"),
         ({"text": "a", "completion_mask": [1]}, "completion_mask seems to say"),
         ({"input_ids": [1, 2], "answer_mask": [0, 1]}, "answer_mask seems to say"),

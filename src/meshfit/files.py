@@ -96,6 +96,8 @@ def clean_copies(files: Mapping[str, Path]) -> Iterator[Path]:
     """
     with tempfile.TemporaryDirectory(prefix="meshfit-") as scratch:
         for name, path in files.items():
+            if path.is_file():
+                (Path(scratch) / name).parent.mkdir(exist_ok=True)
             if path.is_file() and name.endswith((".json", ".jinja")):
                 with open_text(path) as file:
                     (Path(scratch) / name).write_text(file.read(), encoding="utf-8")
@@ -176,7 +178,7 @@ def start_folder(folder: Path) -> Path:
 def publish_folder(folder: Path) -> None:
     """Syncs the partial folder and renames it. An older one is removed only afterwards."""
     partial, old = partial_folder(folder), folder.with_name(f".{folder.name}.old")
-    for path in (*partial.iterdir(), partial):
+    for path in (*partial.rglob("*"), partial):
         sync(path)
     if folder.exists():
         shutil.rmtree(old, ignore_errors=True)

@@ -116,7 +116,9 @@ def publish(root: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
     fields = {"format": FORMAT, **manifest.replace(files=sums).model_dump(exclude=unused)}
     text = json.dumps({**fields, "crc32": _crc32(fields)}, indent=2) + "\n"
     for name, content in {**files, MANIFEST: text.encode()}.items():
-        (partial_folder(folder) / name).write_bytes(content)
+        path = partial_folder(folder) / name
+        path.parent.mkdir(exist_ok=True)  # A tokenizer keeps its further templates in a folder.
+        path.write_bytes(content)
     publish_folder(folder)
 
 

@@ -39,6 +39,7 @@ def render_chat(template: ChatTemplate, chat: Chat) -> list[list[Turn]]:
     for message, labelled in zip(chat.messages[:end], chat.labelled, strict=False):
         if labelled:
             (prompt, completion), message = _render_turn(template, history, message, chat.tools)
+            _check_answer_is_whole(template, message, completion, len(history))
             if samples and prompt.startswith(text):
                 samples[-1].append(Turn(prompt[len(text) :], completion))
             else:
@@ -62,7 +63,7 @@ def _render_turn(
     if answer != message:
         in_field = with_reasoning(answer, reasoning)
         for mode in dict.fromkeys((template, template.thinking if reasoning else template)):
-            for form in (message,) if message == in_field else (message, in_field):
+            for form in (in_field,) if "reasoning_content" in message else (message, in_field):
                 turn, follows_prompt = _after_generation_prompt(mode, history, form, tools)
                 omissions = mode.omissions([*history, form], bool(tools))
                 if follows_prompt and not omissions.lost and not omissions.repeats_reasoning_tags:
@@ -78,14 +79,18 @@ def _render_turn(
 
 def _split_reasoning(template: ChatTemplate, message: Message) -> tuple[str, Message]:
     """Returns a turn's reasoning, from its field or its content, and the turn without it."""
-    if reasoning := message.get("reasoning_content"):
-        return reasoning, with_reasoning(message, "")
-    if tags := template.reasoning_tags:
+    given, answer, tags = (
+        message.get("reasoning_content"),
+        with_reasoning(message, ""),
+        template.reasoning_tags,
+    )
+    if tags:
         before, found, after = message["content"].partition(tags.closing.strip())
-        if found:
-            reasoning = before.lstrip().removeprefix(tags.opening.strip())
-            return reasoning.strip(), message | {"content": after.lstrip("\n")}
-    return "", message
+        inline = before.lstrip().removeprefix(tags.opening.strip()).strip()
+        # Some data has the reasoning in both places.
+        if found and (not given or given.strip() == inline):
+            return given or inline, answer | {"content": after.lstrip("\n")}
+    return given or "", answer
 
 
 def _after_generation_prompt(
@@ -103,6 +108,8 @@ def _after_generation_prompt(
     # The two may differ in the earlier messages as well, so only their ends are compared.
     end = marker("EndOfHistory")
     marked = [*history[:-1], history[-1] | {"content": end}]
+    if history[-1]["role"] == "assistant":  # Its ending may differ between the two as well.
+        marked = [*history, QUESTION | {"content": end}]
     _, is_in_prompt, prompt_tail = template.render(marked, tools, prompt=True).rpartition(end)
     _, is_in_whole, turn_tail = template.render([*marked, message], tools).rpartition(end)
     if not (is_in_prompt and is_in_whole):
@@ -171,4 +178,26 @@ def _check_written(template: ChatTemplate, messages: list[Message], tools: Tools
             what, fix = f"leaves out the {role}'s {field} in", "Change the row"
         raise MeshfitError(
             f"the chat template {what} messages[{index}]. {fix}, or {OTHER_TEMPLATE}."
+        )
+
+
+def _check_answer_is_whole(
+    template: ChatTemplate, message: Message, completion: str, index: int
+) -> None:
+    """Refuses an answer whose own text the template takes for reasoning tags."""
+    answer, tags = (
+        _split_reasoning(template, message)[1]["content"].strip(),
+        template.reasoning_tags,
+    )
+    if tags and answer.startswith(tags.opening.strip()) and tags.closing.strip() not in answer:
+        raise MeshfitError(
+            f"messages[{index}] opens its reasoning and never closes it, so it seems to have been "
+            f"cut short. Remove the row, or add {tags.closing.strip()} and the answer."
+        )
+    # A template may add to the text, as by escaping it, but every character must remain.
+    written = iter(completion)
+    if answer not in completion and not all(c in written for c in answer if not c.isspace()):
+        raise MeshfitError(
+            f"the chat template removes part of the answer in messages[{index}], as a rule "
+            f"because it spells one of the template's tags. Change the row, or {OTHER_TEMPLATE}."
         )

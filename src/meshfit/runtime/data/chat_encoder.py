@@ -74,14 +74,15 @@ class ChatEncoder:
                 "the answers get the end-of-text token, since the chat template ends a turn with "
                 "none of this tokenizer's special tokens"
             )
-        has_other_tags = (
-            template.reasoning_tags and "<think>" not in template.reasoning_tags.opening
-        )
-        if has_other_tags and any(answer["content"].startswith("<think>") for answer in answers):
+        opening, closing = (tag.strip() for tag in template.reasoning_tags or ("", ""))
+        texts = [answer["content"].lstrip() for answer in answers]
+        if opening not in ("", "<think>") and any(text.startswith("<think>") for text in texts):
             self._reading.remark(
                 "reasoning in <think> tags is trained as part of the answer, since this chat "
                 "template has other tags; give it as reasoning_content to have those used"
             )
+        if closing and any(closing in text and not text.startswith(opening) for text in texts):
+            self._reading.remark(f"an answer has {closing}, so the text before it is reasoning")
         if any(self._special_token.search(message["content"]) for message in chat.messages):
             self._reading.remark("a message spells a special token, which is read as that token")
 

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 from meshfit.errors import MeshfitError
-from meshfit.files import read_json, read_up_to
+from meshfit.files import read_json, read_up_to, write_text
 from meshfit.runtime.data.cache import cached_folder
-from meshfit.runtime.data.tokenizer import TOKENIZER_FILES
+from meshfit.runtime.data.tokenizer import TOKENIZER_FILES, TOOL_TEMPLATE
 
 _TEMPLATE = "chat_template.jinja"  # transformers prefers this to a template in any other file.
 _MOST_BYTES = 2**20
@@ -16,34 +16,45 @@ _COPIED = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 
 def with_chat_template(tokenizer: Path | None, template_file: Path) -> Path:
     """Returns the folder of a tokenizer that is the given one but for its chat template."""
-    template = _read_template(template_file.expanduser())
+    templates = _read_templates(template_file.expanduser())
     if tokenizer is None:
         raise MeshfitError("--chat-template needs a tokenizer. Name one with --tokenizer.")
-    names = [n for n in _COPIED if (tokenizer / n).is_file() and not n.startswith("chat_template")]
-    digest = hashlib.sha256(template.encode())
-    for name in names:
+    copied = [
+        name for name in _COPIED if (tokenizer / name).is_file() and "chat_template" not in name
+    ]
+    digest = hashlib.sha256(repr(templates).encode())
+    for name in copied:
         digest.update(name.encode() + (tokenizer / name).read_bytes())
 
     def write(folder: Path) -> None:
-        for name in names:
+        for name in copied:
             shutil.copyfile(tokenizer / name, folder / name)
-        (folder / _TEMPLATE).write_text(template, encoding="utf-8")
+        for name, template in templates.items():
+            write_text(folder / name, template)
 
     def is_whole(folder: Path) -> bool:
-        return all((folder / name).is_file() for name in (*names, _TEMPLATE))
+        return all((folder / name).is_file() for name in (*copied, *templates))
 
     return cached_folder(f"tokenizer-{digest.hexdigest()[:24]}", is_whole, write)
 
 
-def _read_template(path: Path) -> str:
+def _read_templates(path: Path) -> dict[str, str]:
+    """Returns the default template, and any for tools, by the names of their files."""
     if path.suffix.lower() == ".json":
-        template = read_json(path).get("chat_template")
+        found = read_json(path).get("chat_template")
     else:
         refusal = f"--chat-template {path} is over 1 MiB, so it is no template. Check the path."
-        template = read_up_to(path, _MOST_BYTES, refusal, "strict")
-    if not isinstance(template, str) or "messages" not in template:
+        found = read_up_to(path, _MOST_BYTES, refusal, "strict")
+    named = found if isinstance(found, list) else [{"name": "default", "template": found}]
+    templates = {
+        file: str(each.get("template"))
+        for name, file in (("default", _TEMPLATE), ("tool_use", TOOL_TEMPLATE))
+        for each in named
+        if isinstance(each, dict) and each.get("name") == name
+    }
+    if "messages" not in templates.get(_TEMPLATE, ""):
         raise MeshfitError(
             f"--chat-template {path} holds no chat template. Give a Jinja file that renders "
             "`messages`, or a tokenizer_config.json with a chat_template."
         )
-    return template
+    return templates

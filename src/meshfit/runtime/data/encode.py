@@ -16,7 +16,8 @@ from meshfit.runtime.data.chat_encoder import ChatEncoder
 from meshfit.runtime.data.corpus import IGNORED, Document
 from meshfit.runtime.data.readers import Row, TextFile
 from meshfit.runtime.data.reading import Reading
-from meshfit.runtime.data.rows import Columns, Completion, Example, RowParser, Text, Tokens
+from meshfit.runtime.data.rows import Columns, Completion, Example, RowParser, Text
+from meshfit.runtime.data.token_rows import Tokens
 from meshfit.runtime.data.tokenizer import load_tokenizer, tokenize
 
 # A long text is tokenised a window at a time. Each window also sees a margin of its neighbours,

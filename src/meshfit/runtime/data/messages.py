@@ -1,11 +1,12 @@
-"""Reads a chat's messages and tools, in the forms of transformers, OpenAI and ShareGPT."""
+"""Reads a chat's messages, in the forms of transformers, OpenAI and ShareGPT."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from meshfit.errors import MeshfitError, did_you_mean, nearest
+from meshfit.runtime.data.fields import is_missing, parse_json, read_switch
+from meshfit.runtime.data.tool_calls import read_calls
 
 Message = dict[str, Any]
 
@@ -14,7 +15,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # The keys of a message that are understood here, whether or not the template reads them.
 STANDARD_KEYS = frozenset({"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS})
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "environment")
 _OTHER_ROLE_NAMES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
@@ -40,33 +41,6 @@ class Chat(NamedTuple):
     variables: dict[str, Any]  # The template's other variables.
 
 
-def is_missing(value: Any) -> bool:
-    """Whether a field has no value. pandas writes NaN where JSON has null."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def parse_json(value: Any, field: str) -> Any:
-    """Returns the value that a JSON string holds. Any other value is returned as it is."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise MeshfitError(
-            f"{field} is the text {value!r:.60}, which is not valid JSON. Write it as JSON."
-        ) from error
-
-
-def read_switch(value: Any, field: str) -> bool:
-    """Reads 0 or 1, in the spellings that JSON and spreadsheets have for them."""
-    spelling = str(value).strip().lower()
-    if spelling not in ("0", "0.0", "false", "1", "1.0", "true"):
-        raise MeshfitError(
-            f"{field} is {value!r:.40}, but every labelled token has the same weight. Use 0 or 1."
-        )
-    return spelling in ("1", "1.0", "true")
-
-
 def read_messages(
     value: Any, field: str, renamed: Mapping[str, str | None]
 ) -> list[tuple[Message, bool]]:
@@ -78,17 +52,6 @@ def read_messages(
     if not isinstance(messages, list):
         raise MeshfitError(f"{field} must be a list of objects, each with a role and a content.")
     return [_read_message(m, f"{field}[{index}]", renamed) for index, m in enumerate(messages)]
-
-
-def read_tools(value: Any, field: str) -> list[Any] | None:
-    """Returns the tools' schemas, or None if there are none."""
-    tools = parse_json(value, field) if value else None
-    if not tools:
-        return None
-    tools = [parse_json(tool, field) for tool in tools] if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise MeshfitError(f"{field} must be a list of JSON schemas, not {value!r:.60}.")
-    return [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
@@ -120,25 +83,23 @@ def _read_message(
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if spelling == "function_call":
         calls = message.pop("content", None)
-    if calls and (calls := _read_calls(calls, f"{field}.tool_calls")):
+    if calls and (calls := read_calls(calls, f"{field}.tool_calls")):
         if role != "assistant":
             raise MeshfitError(f"{field} has tool_calls, which only an assistant can make.")
         message["tool_calls"] = calls
 
     reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
-    content: Any = message.get("content", "" if calls or reasoning else None)
-    if _is_list_of_parts(content) and (role != "tool" or all("text" in p for p in content)):
-        content, thinking = _join_parts(content, field)
-        reasoning = reasoning or thinking
-    elif role == "tool" and not isinstance(content, str | None):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+    may_be_empty = calls or reasoning or "function_calls" in message  # OLMo's key for calls.
+    content, thinking = _read_content(
+        message.get("content", "" if may_be_empty else None), role, field
+    )
+    reasoning = reasoning or thinking
     for name, text in (("content", content), ("reasoning_content", reasoning)):
         if not isinstance(text, str):
             raise MeshfitError(f"{field}.{name} must be text, not {text!r:.40}.")
     kept = {key: item for key, item in message.items() if key not in _LABEL_KEYS}
-    return with_reasoning(
-        kept | {"role": role, "content": content}, reasoning.strip() and reasoning
-    ), labelled
+    kept |= {"role": role, "content": content}
+    return with_reasoning(kept, reasoning if reasoning.strip() else ""), labelled
 
 
 def _is_labelled(message: Message, role: str, field: str) -> bool:
@@ -160,39 +121,39 @@ def _is_labelled(message: Message, role: str, field: str) -> bool:
     return role == "assistant" and all(said.values())
 
 
-def _read_calls(value: Any, field: str) -> list[dict[str, Any]]:
-    calls = parse_json(value, field)
-    return [_read_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
-
-
-def _read_call(value: Any, field: str) -> dict[str, Any]:
-    call = parse_json(value, field)
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise MeshfitError(f"{field} must give each function's name and arguments.")
-    given = function.get("arguments") or function.get("parameters") or function.get("args") or {}
-    arguments = parse_json(given, f"{field}: arguments")
-    if not isinstance(arguments, dict):
-        raise MeshfitError(f"{field}: arguments must be a JSON object, not {given!r:.40}.")
-    identifier = {"id": call["id"]} if call.get("id") else {}
-    called = {"name": function["name"], "arguments": arguments}
-    return {**identifier, "type": "function", "function": called}
-
-
-def _is_list_of_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) for part in content)
-
-
-def _join_parts(parts: list[dict[str, Any]], field: str) -> tuple[str, str]:
-    """Returns the text and the reasoning that a content's parts hold."""
+def _read_content(content: Any, role: str, field: str) -> tuple[Any, str]:
+    """Returns a content's text, and the reasoning that its parts hold."""
+    is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
+    if role == "tool" and not (is_parts and content and all(map(_is_text_part, content))):
+        is_text = isinstance(content, str | None)
+        return content or "" if is_text else json.dumps(
+            content, ensure_ascii=False, default=str
+        ), ""
+    if not is_parts:
+        return content, ""
     text, reasoning = list[str](), list[str]()
-    for part in parts:
+    for part in content:
         kind = part.get("type") or "text"
         words = part.get("text") if part.get("thinking") is None else part["thinking"]
+        if kind in ("tool_use", "tool_result"):
+            raise MeshfitError(
+                f"{field}.content has a part of type {kind}. Give a call in the turn's tool_calls, "
+                "and its result as a message with the role tool."
+            )
         if not isinstance(words, str):
             raise MeshfitError(
                 f"{field}.content has a part of type {kind} with no text, and meshfit trains on "
                 "text alone. Remove the part."
             )
+        given = {key: item for key, item in part.items() if item is not None}
+        if role == "assistant" and not _is_labelled(given, role, f"{field}.content"):
+            raise MeshfitError(
+                f"{field}.content has a part that is not to be trained, but a turn is trained "
+                "whole. Give the weight to the turn instead."
+            )
         (reasoning if kind in ("thinking", "reasoning") else text).append(words)
     return "".join(text), "".join(reasoning)
+
+
+def _is_text_part(part: dict[str, Any]) -> bool:
+    return part.get("type") == "text" and "text" in part

@@ -6,7 +6,7 @@ import importlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -19,7 +19,7 @@ _CSV = (".csv", ".tsv")
 _ARROW = (".parquet", ".arrow")
 SUFFIXES = (*_TEXT, *_JSON_LINES, ".json", *_CSV, *_ARROW)
 
-_BATCH_ROWS = 256
+BATCH_ROWS = 256
 _CHUNK_CHARS = 2**16
 _LONGEST_CELL_CHARS = 2**31 - 1
 _BETWEEN_JSON_VALUES = re.compile(r"[\s,\ufeff]*")
@@ -52,18 +52,38 @@ def read_rows(path: Path) -> Iterator[Row | TextFile]:
     elif suffix in _CSV:
         yield from _csv_rows(path)
     elif suffix in _ARROW:
-        yield from _arrow_rows(path)
+        yield from _arrow_file_rows(path)
     else:
         _check_is_prose(path)
         yield TextFile(path)
 
 
-def without_padding(value: Any) -> Any:
-    """Removes the nulls with which Arrow gives each object the keys of all the others."""
+def arrow_rows(batches: Iterable[Any], name: object) -> Iterator[Row]:
+    """Yields the rows of Arrow's record batches or tables."""
+    rows = (
+        {field.name: _from_arrow(row[field.name], field.type) for field in batch.schema}
+        for batch in batches
+        for row in batch.to_pylist(maps_as_pydicts="strict")
+    )
+    try:
+        for number, row in enumerate(rows, start=1):
+            yield Row(f"{name}, row {number}", row)
+    except (OverflowError, KeyError, json.JSONDecodeError) as error:
+        raise MeshfitError(
+            f"{name} has a value that cannot be read ({error}). Remove its column."
+        ) from error
+
+
+def _from_arrow(value: Any, kind: Any) -> Any:
+    """Decodes JSON columns, and removes the nulls that give each object the others' keys."""
+    if isinstance(value, str):
+        return json.loads(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
     if isinstance(value, dict):
-        return {key: without_padding(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and not all(isinstance(item, int) for item in value[:1]):
-        return [without_padding(item) for item in value]
+        if hasattr(kind, "item_type"):  # A map has no padding.
+            return {key: _from_arrow(item, kind.item_type) for key, item in value.items()}
+        return {k: _from_arrow(item, kind[k].type) for k, item in value.items() if item is not None}
+    if isinstance(value, list) and not all(isinstance(item, int | float) for item in value[:1]):
+        return [_from_arrow(item, getattr(kind, "value_type", None)) for item in value]
     return value
 
 
@@ -213,18 +233,15 @@ def _column_names(cells: list[str], path: Path) -> list[str]:
     return names
 
 
-def _arrow_rows(path: Path) -> Iterator[Row]:
+def _arrow_file_rows(path: Path) -> Iterator[Row]:
     pyarrow, parquet = import_for("pyarrow", path), import_for("pyarrow.parquet", path)
     is_parquet = data_suffix(path) == ".parquet"
     try:
         file = parquet.ParquetFile(path) if is_parquet else pyarrow.ipc.open_stream(str(path))
         with contextlib.closing(file):
-            batches = file.iter_batches(_BATCH_ROWS) if is_parquet else file
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            for number, row in enumerate(rows, start=1):
-                yield Row(f"{path}, row {number}", without_padding(row))
+            yield from arrow_rows(file.iter_batches(BATCH_ROWS) if is_parquet else file, path)
     except (pyarrow.ArrowException, OSError) as error:
-        kind = "Parquet" if is_parquet else "Arrow"
+        kind = "Parquet file" if is_parquet else "Arrow stream, as `datasets` saves it"
         raise MeshfitError(
-            f"{path} is not a whole {kind} file ({error}). Copy it again."
+            f"{path} is not a whole {kind} ({error}). Copy it again, or save it anew as Parquet."
         ) from error

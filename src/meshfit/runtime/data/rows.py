@@ -1,25 +1,21 @@
 """Recognises a row's format from its columns, and reads what is to be trained."""
 
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from meshfit.errors import MeshfitError, did_you_mean, nearest
-from meshfit.runtime.data.corpus import IGNORED, Document
+from meshfit.runtime.data.fields import has_value, is_missing, parse_json, read_switch
 from meshfit.runtime.data.messages import (
     REASONING_KEYS,
     Chat,
     Message,
-    is_missing,
-    parse_json,
     read_messages,
-    read_switch,
-    read_tools,
     with_reasoning,
 )
 from meshfit.runtime.data.splits import split_named
+from meshfit.runtime.data.token_rows import LABEL_MASKS, Tokens, read_token_row
+from meshfit.runtime.data.tool_calls import read_tools, undo_padding
 
 # The columns that each format needs. A row has the first format whose columns it has.
 _FORMATS = {
@@ -35,15 +31,11 @@ _OTHER_NAMES = {
     "system_prompt": "system",
     "functions": "tools",
 }
-_LABEL_MASKS = (
-    *("completion_mask", "assistant_masks", "assistant_mask"),
-    *("loss_mask", "label_mask", "response_mask"),
-)
-_ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight")
+_ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "train")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _OTHER_LABEL_COLUMNS = (
     *("labels", "train_on_inputs", "train_on_input", "train_on_prompt", "roles_to_train"),
-    *("prompt_len", "prompt_length", "loss_weights", "weights", *_LABEL_MASKS),
+    *("prompt_len", "prompt_length", "loss_weights", "weights", *LABEL_MASKS),
 )
 _MESSAGE_KEYS = ("role", "content", "reasoning_content", "tool_calls", "weight")
 _NAMES = (
@@ -54,6 +46,7 @@ _NAMES = (
 _ALL_NAMES = frozenset(
     (*_NAMES, *_OTHER_NAMES, *_ROW_WEIGHTS, *_MEDIA, "label", "chosen", "rejected", "split")
 )
+_STARTS_AS_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 # These are arguments of `apply_chat_template` itself, and would change what is rendered.
 _RESERVED_VARIABLES = (
     *("messages", "conversation", "tools", "chat_template", "tokenize"),
@@ -72,12 +65,6 @@ class Completion(NamedTuple):
 
     prompt: str
     completion: str
-
-
-class Tokens(NamedTuple):
-    """A row that is already tokenised. It has several documents if it was packed."""
-
-    documents: list[Document]
 
 
 Example = Text | Completion | Tokens | Chat
@@ -100,11 +87,17 @@ class Columns:
                     f"--columns {pair}: {name} is not a column that meshfit reads."
                     f"{did_you_mean(meant)} Choose among {', '.join(_NAMES)} and ignore."
                 )
-            if own in self.renamed or name in self.renamed.values():
-                raise MeshfitError(f"--columns names {own} or {name} twice. Name each once.")
+            if own in self.renamed:
+                raise MeshfitError(f"--columns names {own} twice. Name it once.")
             is_reasoning = name == "ignore" and own in REASONING_KEYS
             names = REASONING_KEYS if is_reasoning else (own,)
             self.renamed |= dict.fromkeys(names, None if name == "ignore" else name)
+        # The part of the mapping that applies inside messages.
+        self.message_keys = {
+            own: name
+            for own, name in self.renamed.items()
+            if name in _MESSAGE_KEYS or (name is None and own not in ("role", "content"))
+        }
 
 
 class RowParser:
@@ -114,15 +107,16 @@ class RowParser:
         self, columns: Columns, for_training: bool, has_chat_template: Callable[[], bool]
     ) -> None:
         self._renamed, self._for_training = columns.renamed, for_training
+        self._message_keys = columns.message_keys
         self._has_chat_template = has_chat_template
         self._mapped = {name for name in self._renamed.values() if name}
-        self._mapped_and_found: set[str | None] = set()
+        self._mapped_and_found: set[str] = set()
         self.unused_columns: dict[str, None] = {}
 
     def check_mapped_columns_occurred(self) -> None:
         """Refuses a `--columns` that names a column which none of the rows has had."""
         for own, name in self._renamed.items():
-            if name and name not in _MESSAGE_KEYS and name not in self._mapped_and_found:
+            if name and name not in _MESSAGE_KEYS and own not in self._mapped_and_found:
                 raise MeshfitError(
                     f"--columns {name}={own}: no row has a column {own}."
                     f"{did_you_mean(nearest(own, self.unused_columns)[:1])}"
@@ -136,14 +130,16 @@ class RowParser:
             )
         row = self._with_standard_names(fields)
         kind = self._format(row)
-        weights = [read_switch(row.pop(key), key) for key in _ROW_WEIGHTS if _has(row, key)]
+        weights = [read_switch(row.pop(key), key) for key in _ROW_WEIGHTS if has_value(row, key)]
         example: Example
         if kind == "tokens":
-            example = _tokens(row)
+            example = read_token_row(row)
         elif kind == "text":
             example = Text(_text(row, "text"))
         elif kind == "chat":
-            example = self._chat(row, read_messages(row.pop("messages"), "messages", self._renamed))
+            example = self._chat(
+                row, read_messages(row.pop("messages"), "messages", self._message_keys)
+            )
         elif kind == "completion":
             example = self._completion(row)
         else:
@@ -158,7 +154,11 @@ class RowParser:
             if not is_missing(value)
         }
         mapped = {self._renamed[key]: row.pop(key) for key in list(row) if key in self._renamed}
-        self._mapped_and_found.update(mapped)
+        found = [key for key in fields if key in self._renamed]
+        self._mapped_and_found.update(found)
+        names = [self._renamed[key] for key in found if has_value(fields, key)]
+        if twice := [name for name in names if name and names.count(name) > 1]:
+            raise MeshfitError(f"--columns names two of this row's columns as {twice[0]}.")
         for other, name in _OTHER_NAMES.items():
             if other in row and name not in row and name not in mapped:
                 row[name] = row.pop(other)
@@ -173,7 +173,7 @@ class RowParser:
     def _format(self, row: dict[str, Any]) -> str:
         found = [kind for kind, names in _FORMATS.items() if all(name in row for name in names)]
         # A table has every column in every row, and leaves the cells of other formats empty.
-        found = [kind for kind in found if any(_has(row, n) for n in _FORMATS[kind])] or found
+        found = [kind for kind in found if any(has_value(row, n) for n in _FORMATS[kind])] or found
         chosen = [kind for kind in found if self._mapped.intersection(_FORMATS[kind])]
         if found:
             return (chosen or found)[0]
@@ -188,11 +188,12 @@ class RowParser:
         )
 
     def _completion(self, row: dict[str, Any]) -> Completion | Chat:
-        if not any(_holds_messages(row[key]) for key in ("prompt", "completion")):
-            system = f"{_text(row, 'system')}\n\n" if _has(row, "system") else ""
+        is_chat = any(_holds_messages(row[key]) for key in ("prompt", "completion"))
+        if not is_chat and "reasoning_content" not in self._mapped:
+            system = f"{_text(row, 'system')}\n\n" if has_value(row, "system") else ""
             return Completion(system + _text(row, "prompt"), _text(row, "completion"))
         prompt, completion = (
-            read_messages(row.pop(key), key, self._renamed)
+            read_messages(row.pop(key), key, self._message_keys)
             if _holds_messages(row[key])
             else [_message(role, _text(row, key))]
             for key, role in (("prompt", "user"), ("completion", "assistant"))
@@ -203,7 +204,11 @@ class RowParser:
         """Reads Alpaca's columns, with the `system` and `history` that LLaMA-Factory adds."""
         instruction, output = _text(row, "instruction"), _text(row, "output")
         given = _text(row, "input") if "input" in row else ""
-        if not as_chat and not _has(row, "history") and not _has(row, "reasoning_content"):
+        if (
+            not as_chat
+            and not has_value(row, "history")
+            and not has_value(row, "reasoning_content")
+        ):
             system = _text(row, "system") if "system" in row else ""
             sections = [
                 system,
@@ -220,11 +225,13 @@ class RowParser:
             for pair in pairs
             for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
-        if "reasoning_content" in row:
-            messages[-1] = with_reasoning(messages[-1][0], _text(row, "reasoning_content")), True
         return self._chat(row, messages)
 
     def _chat(self, row: dict[str, Any], messages: list[tuple[Message, bool]]) -> Chat:
+        if has_value(row, "reasoning_content") and messages:
+            last, labelled = messages[-1]
+            if last["role"] == "assistant" and "reasoning_content" not in last:
+                messages[-1] = with_reasoning(last, _text(row, "reasoning_content")), labelled
         if system := _text(row, "system") if "system" in row else "":
             first = messages[0][0] if messages else {}
             if first.get("role") not in ("system", "developer"):
@@ -240,12 +247,14 @@ class RowParser:
         if not isinstance(variables, dict):
             raise MeshfitError(f"chat_template_kwargs must be an object, not {variables!r:.40}.")
         variables = {key: value for key, value in variables.items() if value is not None}
-        if _has(row, "enable_thinking"):
+        if has_value(row, "enable_thinking"):
             switch = read_switch(row.pop("enable_thinking"), "enable_thinking")
             variables.setdefault("enable_thinking", switch)
-        if _has(row, "documents"):
+        if has_value(row, "documents"):
             variables.setdefault("documents", parse_json(row.pop("documents"), "documents"))
         tools = read_tools(row.pop("tools", None) or variables.pop("tools", None), "tools")
+        if tools:
+            tools = undo_padding([message for message, _ in messages], tools)
         if reserved := [key for key in _RESERVED_VARIABLES if key in variables]:
             raise MeshfitError(f"chat_template_kwargs cannot set {reserved[0]}. Remove it.")
         return Chat(
@@ -254,10 +263,10 @@ class RowParser:
 
     def _check_unused(self, row: dict[str, Any], kind: str) -> None:
         """Refuses a column that says what to train, and remembers the names of the others."""
-        left = [key for key in row if _has(row, key)]
+        left = [key for key in row if has_value(row, key)]
         if not left:
             return
-        _refuse_preferences(left)
+        _refuse_preferences(row)
         for key in left:
             value, ignoring = row[key], f"pass --columns ignore={key}"
             if key in ("label", "kto_tag") and kind not in ("text", "tokens") and _is_switch(value):
@@ -288,17 +297,17 @@ class RowParser:
         self.unused_columns |= dict.fromkeys(left)
 
 
-def _refuse_preferences(columns: Collection[str]) -> None:
-    if "chosen" in columns and "rejected" in columns:
-        raise MeshfitError(
-            "the row has chosen and rejected, so it is preference data. To train on the chosen "
-            "answers alone, pass --columns completion=chosen, or messages=chosen if they hold "
-            "the prompt too."
-        )
-
-
-def _has(row: dict[str, Any], key: str) -> bool:
-    return row.get(key) not in (None, "", [], {})
+def _refuse_preferences(row: dict[str, Any]) -> None:
+    if not (has_value(row, "chosen") and has_value(row, "rejected")):
+        return
+    if isinstance(row["chosen"], list) and len(row["chosen"]) > 1:
+        name = "messages"
+    else:
+        name = "text" if row.keys() == {"chosen", "rejected"} else "completion"
+    raise MeshfitError(
+        "the row has chosen and rejected, so it is preference data. To train on the chosen "
+        f"answers alone, pass --columns {name}=chosen."
+    )
 
 
 def _is_switch(value: Any) -> bool:
@@ -311,7 +320,7 @@ def _is_pair_of_texts(pair: Any) -> bool:
 
 def _holds_messages(value: Any) -> bool:
     """Whether a prompt or a completion is a list of messages, which a CSV file writes as JSON."""
-    return isinstance(value, list) or str(value).startswith(('[{"role"', '[{"content"'))
+    return isinstance(value, list) or bool(_STARTS_AS_MESSAGES.match(str(value)))
 
 
 def _message(role: str, content: str) -> tuple[Message, bool]:
@@ -326,54 +335,3 @@ def _text(row: dict[str, Any], key: str) -> str:
     if not isinstance(text, str):
         raise MeshfitError(f"{key} must be text, not {text!r:.40}.")
     return text
-
-
-def _integers(row: dict[str, Any], key: str, length: int | None = None) -> NDArray[np.int64]:
-    """Takes a column of whole numbers out of the row."""
-    values = parse_json(row.pop(key), key)
-    if "mask" in key and isinstance(values, list):
-        if not all(value in (0, 1) for value in values):
-            raise MeshfitError(f"{key} must hold only 0 and 1, since tokens have equal weights.")
-        values = list(map(int, values))
-    if not isinstance(values, list) or not set(map(type, values)) <= {int}:
-        raise MeshfitError(f"{key} must be a list of whole numbers, not {values!r:.40}.")
-    if length not in (None, len(values)):
-        raise MeshfitError(
-            f"{key} has {len(values)} entries and input_ids has {length}. Make them equally long."
-        )
-    try:
-        return np.array(values, np.int64)
-    except OverflowError as error:
-        raise MeshfitError(f"{key} has a number too large to be a token. Check the row.") from error
-
-
-def _tokens(row: dict[str, Any]) -> Tokens:
-    ids = _integers(row, "input_ids")
-    # If it were passed over, a misspelt `labels` would silently train on every token.
-    lists = [key for key, value in row.items() if isinstance(value, list) and "mask" not in key]
-    if "labels" not in row and (misspelt := nearest("labels", lists, 0.8)):
-        raise MeshfitError(f"unknown key {misspelt[0]}. Did you mean labels?")
-    labels = _integers(row, "labels", len(ids)) if _has(row, "labels") else ids
-    for key in _LABEL_MASKS:
-        if _has(row, key):
-            labels = np.where(_integers(row, key, len(ids)), labels, IGNORED)
-    starts = _document_starts(row, len(ids))
-    if _has(row, "attention_mask"):
-        unpadded = _integers(row, "attention_mask", len(ids)) != 0
-        ids, labels, starts = ids[unpadded], labels[unpadded], starts[unpadded]
-    if not (cuts := np.flatnonzero(starts[1:]) + 1).size:
-        return Tokens([Document(ids, labels)])
-    return Tokens(list(map(Document, np.split(ids, cuts), np.split(labels, cuts))))
-
-
-def _document_starts(row: dict[str, Any], length: int) -> NDArray[np.bool_]:
-    """Marks where each document of a packed row starts, by the columns that TRL writes."""
-    starts = np.zeros(length, np.bool_)
-    if _has(row, "position_ids"):
-        starts |= _integers(row, "position_ids", length) == 0
-    if _has(row, "seq_lengths"):
-        lengths = _integers(row, "seq_lengths")
-        if lengths.sum() != length or lengths.min() < 1:
-            raise MeshfitError(f"seq_lengths must be positive and add up to {length} tokens.")
-        starts[lengths.cumsum() - lengths] = True
-    return starts

@@ -1,33 +1,40 @@
 """Finds the files of the training data and of the evaluation data, and keeps the two apart."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from meshfit.errors import MeshfitError, did_you_mean, nearest
-from meshfit.files import cache_dir
+from meshfit.files import cache_dir, read_json
 from meshfit.model.source import looks_like_path
 from meshfit.runtime.data.readers import (
+    BATCH_ROWS,
     SUFFIXES,
     Row,
     TextFile,
+    arrow_rows,
     data_suffix,
     import_for,
     read_rows,
-    without_padding,
 )
-from meshfit.runtime.data.splits import files_by_split
+from meshfit.runtime.data.splits import files_by_split, one_named_split
 
 # These come with a data set, without being data.
-_DESCRIPTIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")
-_SETTINGS = ("config.json", "state.json")
-# A folder that has one of these holds a run, a model or an adapter.
+_DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e|changelog|requirements)([-_.].*)?\.(md|rst|txt)|"
+    r"(dataset_infos?|dataset_dict|config)\.json",
+    re.IGNORECASE,
+)
+_OTHER_COMPRESSION = (".zst", ".bz2", ".xz", ".lz4", ".zip")
+# A folder that has one of these holds a run, a model, an adapter or Python packages.
 _RESULT_FILES = (
     "job.json",
     "adapter_config.json",
     "tokenizer_config.json",
     "generation_config.json",
+    "pyvenv.cfg",
 )
 _FORMATS = f"meshfit reads {', '.join(SUFFIXES)}"
 
@@ -45,9 +52,8 @@ class Source:
         if self.dataset is None:
             for path in self.files:
                 yield from read_rows(path)
-            return
-        for number, fields in enumerate(self.dataset, start=1):
-            yield Row(f"{self.name}, row {number}", without_padding(fields))
+        else:
+            yield from arrow_rows(self.dataset.with_format("arrow").iter(BATCH_ROWS), self.name)
 
 
 def find_sources(
@@ -99,23 +105,28 @@ def _folder_source(name: str, root: Path, for_training: bool, not_data: Sequence
             f"{name} holds no {'training' if for_training else 'evaluation'} files, to judge by "
             f"their names, such as {files[0].relative_to(root)}. Name the file itself to use it."
         )
+    if packed := [file for file in chosen if file.suffix.lower() in _OTHER_COMPRESSION]:
+        raise MeshfitError(f"{packed[0]} is compressed, and meshfit reads only gzip. Unpack it.")
+    chosen = one_named_split(chosen, name)
     return Source(name, tuple(chosen), tuple(sorted({*files} - {*chosen})))
 
 
 def _data_files(folder: Path, passed_over: set[Path]) -> Iterator[Path]:
+    # `Dataset.save_to_disk` lists its files, and may leave older ones beside them.
+    if (state := folder / "state.json").is_file() and any(folder.glob("*.arrow")):
+        yield from (folder / file["filename"] for file in read_json(state).get("_data_files", ()))
+        return
     for path in folder.iterdir():
         if path.name.startswith((".", "__", "~$")) or path.resolve() in passed_over:
             continue
         if path.is_dir():
-            if not any((path / name).exists() for name in _RESULT_FILES):
+            if path.name != "wandb" and not any((path / name).exists() for name in _RESULT_FILES):
                 yield from _data_files(path, passed_over | {folder.resolve()})
-        elif data_suffix(path) in SUFFIXES and not _describes_data(path):
+        elif path.suffix.lower() in _OTHER_COMPRESSION:
+            if data_suffix(path.with_suffix("")) in SUFFIXES and not path.with_suffix("").exists():
+                yield path
+        elif data_suffix(path) in SUFFIXES and not _DESCRIPTION.fullmatch(path.name):
             yield path
-
-
-def _describes_data(path: Path) -> bool:
-    is_cache = path.name.startswith("cache-") and path.suffix == ".arrow"  # From `datasets.map`.
-    return path.stem.lower() in _DESCRIPTIONS or path.name in _SETTINGS or is_cache
 
 
 def _identity(file: Path) -> tuple[int, int]:

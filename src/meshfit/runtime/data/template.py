@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from meshfit.errors import MeshfitError
 from meshfit.runtime.data.messages import Message, with_reasoning
+from meshfit.runtime.data.tool_calls import with_arguments_as_json, with_short_call_ids
 
 OTHER_TEMPLATE = "name another template with --chat-template"
 # Vendors give the switch for reasoning one of these names.
@@ -89,6 +90,8 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
         """Returns the messages' text, followed by the generation prompt if `prompt` is set."""
+        if any("tool_calls" in message for message in messages) and self._demands_short_call_ids:
+            messages = with_short_call_ids(messages)
         return self._apply([self._adapted(message) for message in messages], tools, prompt)
 
     def units(self, text: str) -> list[str]:
@@ -171,7 +174,7 @@ class ChatTemplate:
         if message["role"] == "developer" and not self._has_developer_role:
             return message | {"role": "system"}
         if "tool_calls" in message and self._takes_arguments_as_json:
-            message = _with_arguments_as_json(message)
+            message = with_arguments_as_json(message)
         if "tool_calls" in message and not message["content"] and self._writes_empty_content:
             message = _without_content(message)
         return message
@@ -194,7 +197,16 @@ class ChatTemplate:
         arguments = call["tool_calls"][0]["function"]["arguments"]
         if self._writes([QUESTION, call], arguments["value"]):
             return self._writes([QUESTION, call], repr(arguments))
-        return self._writes([QUESTION, _with_arguments_as_json(call)], json.dumps(arguments))
+        return self._writes([QUESTION, with_arguments_as_json(call)], json.dumps(arguments))
+
+    @functools.cached_property
+    def _demands_short_call_ids(self) -> bool:
+        short = _call_message([0], 0)
+        long = short | {"tool_calls": [short["tool_calls"][0] | {"id": f"long_{_call_id(0)}"}]}
+        return [self._writes([QUESTION, call], _FUNCTION) for call in (short, long)] == [
+            True,
+            False,
+        ]
 
     @functools.cached_property
     def _writes_empty_content(self) -> bool:
@@ -334,14 +346,6 @@ def _call_message(numbers: Sequence[int], index: int) -> Message:
 
 def _call_id(number: int) -> str:
     return f"call{number:05d}"  # Mistral's templates demand nine letters or digits.
-
-
-def _with_arguments_as_json(message: Message) -> Message:
-    def written(function: dict[str, Any]) -> dict[str, Any]:
-        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-    calls = [call | {"function": written(call["function"])} for call in message["tool_calls"]]
-    return message | {"tool_calls": calls}
 
 
 def _without_content(message: Message) -> Message:

@@ -9,6 +9,8 @@ from meshfit.errors import MeshfitError
 from meshfit.files import clean_copies
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# transformers takes this template in place of the default one for a chat with tools.
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = (
     *_VOCABULARIES,
     "merges.txt",
@@ -17,6 +19,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
 )
 
 
