@@ -95,6 +95,7 @@ def export_checkpoint(
 ) -> tuple[Path, list[str]]:
     """Gives the checkpoint or adapter that was written as a Hugging Face model, and notes."""
     _prepare(starts_ranks=False)
+    importlib.import_module("meshfit.runtime.ranks.without_torchao")
     from meshfit.runtime.huggingface.conversion import convert
 
     return convert(path, output, dtype, merge)
