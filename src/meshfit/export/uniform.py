@@ -88,6 +88,11 @@ def uniform(plan: Plan, engine: str, source: str) -> Uniform:
             pins.append("--recompute")
         elif layout.selective:
             names.append("selective and full recomputation together")
+    if not plan.job.trains_all:
+        raise MeshfitError(
+            f"{source} uses {' and '.join(names)}, which {engine} cannot run. Export it --to "
+            "torchrun or --to slurm, which start `meshfit train`."
+        )
     if names:
         raise MeshfitError(
             f"{source} uses {' and '.join(names)}, which {engine} cannot run. Plan again with "

@@ -80,7 +80,7 @@ def _module_names(value: object) -> object:
     names = sorted(set(text.replace(",", " ").split()))
     if names == ["all-linear"]:  # This is peft's word for what meshfit does by default.
         return ()
-    for name in names or [value] * isinstance(value, str):
+    for name in names or [text] * isinstance(value, str):
         if not re.fullmatch(r"\w+(\.\w+)*", name):
             raise ValueError(f"must be module names such as q_proj,v_proj, not {name!r}")
     return names

@@ -8,6 +8,7 @@ import copy
 import functools
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -88,8 +89,8 @@ class Case(NamedTuple):
         selective = all(stage.selective for stage in stages)
         text = json.dumps(keys, sort_keys=True)
         method = job.precision, job.lora, job.quantize
-        # The shrunken model may lack the layer that a longer name is in.
-        targets = tuple(name.rpartition(".")[2] for name in job.lora_targets)
+        # The shrunken model may lack a layer that a name gives the number of.
+        targets = tuple(re.split(r"\b\d+\.", name)[-1] for name in job.lora_targets)
         return cls(text, plan.model.lacks, *method, recomputes, selective, lora_targets=targets)
 
 
