@@ -171,8 +171,8 @@ def train(
     train_new_tokens: Annotated[
         bool | None,
         options.method(
-            "With LoRA, also train the embeddings of template tokens that the base model never "
-            "learnt. This is the default.",
+            "Prepare the template tokens that the base model never learnt: start the stop token as "
+            "its end-of-text token, and with LoRA train their embeddings. This is the default.",
             "",
         ),
     ] = None,

@@ -109,6 +109,8 @@ class Inputs(NamedTuple):
     trained_tokens: tuple[int, ...] = ()  # Those whose embeddings LoRA trains as well.
     base: str = ""  # The model without any adapter: a folder, or a hub id at its commit.
     generation_config: bytes | None = None  # The result's, with the data's stop tokens.
+    # Each unlearnt stop token, and the token whose rows it starts with.
+    copied_rows: tuple[tuple[int, int], ...] = ()
 
 
 class Run(NamedTuple):

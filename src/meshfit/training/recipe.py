@@ -62,7 +62,8 @@ class Recipe(Value):
     clip: NonNegative = 1.0  # The largest gradient norm; 0 leaves gradients as they are.
     aux_loss: NonNegative = 0.0  # The weight of the routers' balancing loss.
     lora_alpha: Positive | None = None  # None means twice the rank.
-    # Whether LoRA also trains the embeddings of template tokens that the base never learnt.
+    # Whether template tokens that the base never learnt are prepared: a stop token starts as the
+    # base's end-of-text token, and LoRA trains their embeddings.
     train_new_tokens: bool = True
     seed: Annotated[Index, Field(lt=2**63)] = 0
 
