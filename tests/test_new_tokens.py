@@ -111,6 +111,25 @@ def test_a_resumed_run_keeps_its_tokens_on_other_data(tokenizer, chats, tmp_path
     assert (outcome.resumed_from, tokens_of(outcome.model)) == (1, [END])
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"nproc": 1},
+        pytest.param({"tp": 2, "nproc": 2}, marks=matrix),
+        pytest.param({"lora": 2, "nproc": 1}, marks=matrix),
+        pytest.param({"train_new_tokens": False, "nproc": 1}, marks=matrix),
+    ],
+)
+def test_an_unlearnt_stop_token_starts_as_the_bases_own(tokenizer, chats, tmp_path, flags):
+    model = base_model(tmp_path / "base", unwritten=[END])
+    flags = {"tokenizer": str(tokenizer), "lr": 0, "steps": 1, "merge": "lora" in flags} | flags
+    result = parity.run(model, chats, tmp_path / "out", **flags).model
+    expected = reference.load(model).state_dict()
+    if "train_new_tokens" not in flags:
+        expected["lm_head.weight"][END] = expected["lm_head.weight"][PAD]
+    parity.assert_close(reference.load(result).state_dict(), expected, 0)
+
+
 def test_unlearnt_tokens_in_a_frozen_embedding_are_refused(tokenizer, chats, tmp_path):
     model = base_model(tmp_path / "base", unread=[END])
     flags = ("--tokenizer", tokenizer, "--lora", 2, "--freeze-layers", 1, "--nproc", 1)

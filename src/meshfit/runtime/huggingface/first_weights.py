@@ -1,7 +1,7 @@
 """Fills a rank's state with the weights that no checkpoint holds, and those of step 0."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ class FirstWeights:
         self._base: Weights = WeightReader(model.config.model_type, inputs.weights)
         self.adapter = read_peft_adapter(inputs.adapter, model) if inputs.adapter else None
         self.merged = MergedWeights(self.adapter, self._base) if self.adapter else self._base
+        # What is trained starts from these, in which unlearnt stop tokens have another's row.
+        self.trained = _with_copied_rows(self.merged, model, dict(inputs.copied_rows))
 
     def continued(self, adapters: Adapters) -> SavedAdapter | None:
         """Returns the adapter, if those adapters go on training it."""
@@ -39,17 +41,31 @@ class FirstWeights:
     def of_adapters(self, adapters: Adapters, seed: int, name: str, box: Box) -> Tensor:
         if name.endswith(ROWS):
             table = name.removesuffix(ROWS)
-            shape = adapters.model.shapes[table]
-            rows = (Box((token, 0), (1, shape[1])) for token in adapters.tokens)
-            return box.of(
-                torch.cat([self.merged.read(table, shape, r, torch.float32) for r in rows])
-            )
+            return box.of(_rows(self.trained, table, adapters.model.shapes[table], adapters.tokens))
         adapter = self.continued(adapters)
         if not (adapter and (target := adapter.targets.get(name[: -len(SIDES[0])]))):
             return adapters.first_values(seed, name, box)
         # B makes up for any other scale, so that the first step sees the model as it was saved.
         factor = target.scale / adapters.scale if name.endswith(SIDES[1]) else 1.0
         return box.of(adapter.read(name)) * factor
+
+
+def _with_copied_rows(weights: Weights, model: UnitModel, sources: Mapping[int, int]) -> Weights:
+    head, shape = model.head_name, model.shapes[model.head_name]
+
+    def read(_: str) -> Tensor:
+        return _rows(weights, head, shape, sources.values())
+
+    return (
+        MergedWeights(SavedAdapter({}, {head: list(sources)}, read), weights)
+        if sources
+        else weights
+    )
+
+
+def _rows(weights: Weights, table: str, shape: Sequence[int], tokens: Iterable[int]) -> Tensor:
+    boxes = (Box((token, 0), (1, shape[1])) for token in tokens)
+    return torch.cat([weights.read(table, shape, box, torch.float32) for box in boxes])
 
 
 def load_frozen_weights(run: Run, model: RankModel, store: StateStore) -> None:
@@ -65,7 +81,7 @@ def load_first_weights(run: Run, model: RankModel, store: StateStore) -> None:
             state.load(functools.partial(first.of_adapters, adapters, seed), store.memory)
         store.master_changed()
     elif run.inputs.weights:
-        load_weights(store, FirstWeights(run.inputs, model.whole).merged, store.states)
+        load_weights(store, FirstWeights(run.inputs, model.whole).trained, store.states)
     else:
         initialise_weights(store, read_config(run.inputs.config), seed)
 

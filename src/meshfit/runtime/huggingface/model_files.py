@@ -17,7 +17,7 @@ from meshfit.runtime.huggingface.generation_config import (
     generation_settings,
     tokenizer_stop_tokens,
 )
-from meshfit.runtime.huggingface.trained_tokens import trained_tokens
+from meshfit.runtime.huggingface.new_tokens import with_new_tokens
 from meshfit.runtime.huggingface.weight_files import weight_files
 from meshfit.runtime.models.lora_targets import adaptable_matrices, select_targets
 from meshfit.runtime.models.unit_model import UnitModel, read_config
@@ -70,11 +70,10 @@ def with_weights(request: Request, method: Method, inputs: Inputs, emit: Emit) -
         weights = tuple(fetch_weights(source))
         base = _lasting_name(base_model(source), weights[0].parent)
         inputs = inputs._replace(weights=weights, base=base, adapter=adapter_folder(source))
-    if inputs.adapter:
-        check_base_of_adapter(inputs.adapter, inputs.weights)
-    if method.lora:
-        inputs = inputs._replace(trained_tokens=trained_tokens(request, method, inputs, emit))
-    elif inputs.adapter:
+        if inputs.adapter:
+            check_base_of_adapter(inputs.adapter, inputs.weights)
+        inputs = with_new_tokens(request, method, inputs, emit)
+    if inputs.adapter and not method.lora:
         emit(Note(_MERGED_FOR_FULL_TUNING))
     stop_tokens = read_summary(inputs.corpus).stop_tokens
     base_stops = set(stop_tokens) <= set(eos_tokens(generation_settings(inputs.config)))

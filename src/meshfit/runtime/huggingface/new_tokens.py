@@ -1,9 +1,14 @@
-"""Chooses the tokens whose embeddings LoRA trains as well."""
+"""Decides what a run does about the template's tokens that its base model never learnt.
+
+LoRA trains their embeddings. In any run, such a stop token starts with the end-of-text token's row
+of the head. Its own is one of many alike, and a short run would end up writing one of the others.
+"""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,34 +28,54 @@ from meshfit.runtime.huggingface.first_adapter import check_can_stack
 from meshfit.runtime.huggingface.first_weights import FirstWeights
 from meshfit.runtime.huggingface.generation_config import eos_tokens, generation_settings
 from meshfit.runtime.huggingface.peft_reader import read_settings
-from meshfit.runtime.huggingface.saved_adapter import Weights
 from meshfit.runtime.huggingface.unlearnt_tokens import NEAR, NEAR_IF_TUNED, row_likeness
 from meshfit.runtime.models.adapters import Adapters, trainable_tables
+from meshfit.runtime.models.opaque_model import OpaqueModel
 from meshfit.runtime.models.unit_model import UnitModel, read_config
 from meshfit.runtime.run import Emit, Inputs, Note, Request
 from meshfit.training.job import Method
 from meshfit.units import some
 
 
-def trained_tokens(request: Request, method: Method, inputs: Inputs, emit: Emit) -> tuple[int, ...]:
-    """Returns a resumed run's own, or else the first adapter's and those that are unlearnt."""
-    candidates = read_summary(inputs.corpus).template_tokens * request.recipe.train_new_tokens
-    tokens = _saved_tokens(RunFolder(request.out).checkpoints)
-    if inputs.adapter or (candidates and tokens is None):
-        model = UnitModel(read_config(inputs.config), torch.device("cpu"), "eager")
+class _Unlearnt(NamedTuple):
+    by_table: Mapping[str, list[int]] = {}
+    copied_rows: tuple[tuple[int, int], ...] = ()
+
+
+def with_new_tokens(request: Request, method: Method, inputs: Inputs, emit: Emit) -> Inputs:
+    """Adds `trained_tokens` and `copied_rows`. A resumed run trains the tokens that it did."""
+    summary, config = read_summary(inputs.corpus), read_config(inputs.config)
+    candidates = summary.template_tokens * request.recipe.train_new_tokens
+    saved = _saved_tokens(RunFolder(request.out).checkpoints)
+    tokens, unlearnt = set[int](), _Unlearnt()
+    if method.lora and (candidates or inputs.adapter):
+        model = UnitModel(config, torch.device("cpu"), "eager")
         first = FirstWeights(inputs, model)
-        own = _of_first_adapter(first, model, request.model, method, emit)
-        if tokens is None:
-            new = _unlearnt(first.merged, model, method, inputs, candidates) if candidates else ()
-            tokens = tuple(sorted({*own, *new}))
-    if tokens:
+        tokens = _of_first_adapter(first, model, request.model, method, emit)
+        unlearnt = _unlearnt(first, model, inputs, candidates)
+        if saved is None:
+            _check_are_trainable(unlearnt, trainable_tables(model, method), inputs)
+    elif candidates and not _is_tuned_on_the_template(inputs):
+        model = OpaqueModel(config, torch.device("cpu"), layers=0)
+        unlearnt = _Unlearnt(
+            {}, _unlearnt(FirstWeights(inputs, model), model, inputs, candidates).copied_rows
+        )
+    trained = tuple(sorted(tokens.union(*unlearnt.by_table.values()))) if saved is None else saved
+    if trained:
         emit(
             Note(
-                f"LoRA also trains the embeddings of {_spelt(inputs, tokens)}, which are new to "
+                f"LoRA also trains the embeddings of {_spelt(inputs, trained)}, which are new to "
                 "the base model. peft loads such an adapter; for vLLM, merge it."
             )
         )
-    return tokens or ()
+    for token, source in unlearnt.copied_rows if saved is None else ():
+        emit(
+            Note(
+                f"The base model never learnt to write {_spelt(inputs, [token])}, so its row in "
+                f"the head starts as a copy of that of {_spelt(inputs, [source])}."
+            )
+        )
+    return inputs._replace(trained_tokens=trained, copied_rows=unlearnt.copied_rows)
 
 
 def _of_first_adapter(
@@ -88,33 +113,45 @@ def _saved_tokens(checkpoints: Path) -> tuple[int, ...] | None:
 
 
 def _unlearnt(
-    weights: Weights, model: UnitModel, method: Method, inputs: Inputs, tokens: Sequence[int]
-) -> tuple[int, ...]:
+    first: FirstWeights, model: UnitModel, inputs: Inputs, candidates: Sequence[int]
+) -> _Unlearnt:
     """Judges a token by the rows that the data uses.
 
     Even an instruct model has not learnt to write a token that it only reads, nor the reverse.
     """
-    is_read, is_written = _uses(Corpus(inputs.corpus), tokens)
-    is_tuned, likeness = _is_tuned_on_the_template(inputs), {}
+    if not candidates:
+        return _Unlearnt()
+    ends = [eos for eos in eos_tokens(generation_settings(inputs.config)) if 0 <= eos < model.vocab]
+    ids, likeness = torch.tensor([*candidates, *ends]), {}
     for table in dict.fromkeys((model.embedding_name, model.head_name)):
-        read = partial(weights.read, table, model.shapes[table], dtype=torch.float32)
-        likeness[table] = row_likeness(read, model.shapes[table], tokens)
+        read = partial(first.merged.read, table, model.shapes[table], dtype=torch.float32)
+        likeness[table] = row_likeness(read, model.shapes[table], ids.tolist())
+    is_tuned = _is_tuned_on_the_template(inputs)
     near = NEAR_IF_TUNED if is_tuned else NEAR
     embedding, head = likeness[model.embedding_name], likeness[model.head_name]
+    is_read, is_written = _uses(Corpus(inputs.corpus), ids.tolist())
     # Trained rows of an embedding can look random too. In a head, only added rows do.
-    is_added = head.is_random & (is_written if is_tuned else True)
-    unlearnt = {model.embedding_name: is_read & (embedding.distance < near)}
-    in_head = is_added | (is_written & (head.distance < near))
-    unlearnt[model.head_name] = unlearnt.get(model.head_name, in_head) | in_head
-    found = {table: torch.tensor(tokens)[mask].tolist() for table, mask in unlearnt.items()}
-    for table in found.keys() - set(trainable_tables(model, method)):
-        if found[table]:
+    is_blank = head.is_random | (head.distance < near)
+    is_needed = is_written if is_tuned else is_written | head.is_random
+    unread = set(ids[is_read & (embedding.distance < near)].tolist()) & set(candidates)
+    unwritten = set(ids[is_needed & is_blank].tolist()) & set(candidates)
+    by_table = {model.embedding_name: sorted(unread)}
+    by_table[model.head_name] = sorted(unwritten.union(by_table.get(model.head_name, ())))
+
+    sources = [eos for eos in ends if eos not in ids[is_blank]]
+    adapted = first.adapter.tokens.get(model.head_name, ()) if first.adapter else ()
+    stops = sorted(unwritten.intersection(read_summary(inputs.corpus).stop_tokens) - set(adapted))
+    return _Unlearnt(by_table, tuple((token, sources[0]) for token in stops if sources))
+
+
+def _check_are_trainable(unlearnt: _Unlearnt, tables: Sequence[str], inputs: Inputs) -> None:
+    for table, tokens in unlearnt.by_table.items():
+        if tokens and table not in tables:
             raise MeshfitError(
-                f"The base model never learnt {_spelt(inputs, found[table])}, and --freeze-layers "
+                f"The base model never learnt {_spelt(inputs, tokens)}, and --freeze-layers "
                 "freezes their embeddings, so the result could not use them. Drop --freeze-layers, "
                 "start from an instruct model, or add --no-train-new-tokens."
             )
-    return tuple(token for each in found.values() for token in each)
 
 
 def _uses(corpus: Corpus, tokens: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
