@@ -94,8 +94,9 @@ def test_checkpoints_pass_between_the_tiers(tiny_model, data, tmp_path, monkeypa
         patch.setattr(session, "train_rank", saving.load_and_save)
         run(tmp_path / "copy", steps=3, **pinned(offload="disk", tp=2))
     parity.assert_close(parity.read_checkpoint(tmp_path / "copy"), before, 0)
+    same_rows = str(shutil.copy(data, tmp_path / "eval.jsonl"))
     outcome = run(
-        out, steps=5, save_every=1, eval_data=str(data), eval_every=2, **pinned(offload="disk")
+        out, steps=5, save_every=1, eval_data=same_rows, eval_every=2, **pinned(offload="disk")
     )
     assert_trained(outcome, model, 5)
     assert outcome.records[3].eval_loss == pytest.approx(outcome.records[4].loss, rel=1e-5)
