@@ -80,8 +80,14 @@ def test_a_folder_whose_training_data_is_unclear_is_refused(data_command, files,
 
 def test_data_that_is_all_held_out_is_refused(data_command):
     path = data_command.write(texts("a", 2), "test.jsonl")
-    data_command.run(path, "--eval-data", path).assert_refused("never trained on", "--eval-split")
     data_command.run(data_command.folder).assert_refused("no training files", "test.jsonl")
+    both = ("--data", path, "--eval-data", path)
+    data_command.run(texts("b", 2), *both).assert_refused("never trained on", "--eval-split")
+    path.unlink()
+    data_command.run(data_command.folder, "--eval-data", data_command.folder).assert_refused(
+        "never"
+    )
+    path = data_command.write(texts("a", 2))
     data_command.run(path, "--data", path).assert_refused("two of the --data")
 
 
@@ -90,6 +96,7 @@ def test_evaluation_rows_in_the_training_data_are_counted(data_command):
     found = data_command.run(texts("a", 9), "--eval-data", held_out)
     assert found.json["eval"]["rows_in_training_data"] == 2
     assert "2 of 3 evaluation rows" in found.err
+    assert "3 of 3 evaluation rows" in data_command.run(held_out, "--eval-data", held_out).err
 
 
 @pytest.mark.parametrize(
@@ -182,6 +189,7 @@ def test_train_shows_a_sample_and_saves_the_chat_template(data_command, tiny_mod
     command = ("train", tiny_model(), "--tokenizer", data_command.model, "--nproc", 1)
     flags = ("--data", data_command.folder, "--chat-template", file, "--out", out)
     first = meshfit(*command, *flags, "--steps", 1)
+    assert first.status == 0, first.err
     assert "<start>assistant\n[[> Hello<end>]]" in first.out
     assert transformers.AutoTokenizer.from_pretrained(out / "model").chat_template == both
     # The run's own files now lie in the data's folder, and would make it another job.

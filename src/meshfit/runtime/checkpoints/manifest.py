@@ -18,6 +18,9 @@ from meshfit.values import Count, Index, Value, without_format
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 
+# A name stays inside the checkpoint's folder.
+_FileName = Annotated[str, Field(pattern=r"^(\w+/)?\w[\w.-]*$")]
+
 
 class DamagedError(RunError):
     """A file of a checkpoint is missing, cut short or changed."""
@@ -42,7 +45,7 @@ class Manifest(Position):
     job: dict[str, Any]
     evaluation: Evaluation | None = None  # Of this step's weights, if they compete to be the best.
     # The CRC-32 of each file but the shards, whose pieces have theirs in the index.
-    files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Index] = Field(default_factory=dict)
+    files: dict[_FileName, Index] = Field(default_factory=dict)
 
 
 def checkpoint_path(root: Path, step: int) -> Path:

@@ -138,7 +138,8 @@ def _prepare(
         emit(
             Note(
                 f"The training data also has {shared:,} of {plural(rows, 'evaluation row')}, so "
-                "the held-out loss will look better than it is. Remove them from one of the two."
+                "the evaluation loss will look better than it is. Remove them from one of the "
+                "two, or hold rows out with --eval-split."
             )
         )
     return corpus, eval_corpus

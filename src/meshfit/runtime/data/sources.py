@@ -59,13 +59,16 @@ class Source:
 def find_sources(
     data: Sequence[str], eval_data: Sequence[str] = (), not_data: Sequence[Path] = ()
 ) -> tuple[tuple[Source, ...], tuple[Source, ...]]:
-    """Returns the training and the evaluation data. No file is in both, or twice in either.
+    """Returns the training and the evaluation data. The first never includes the second.
 
     A name is a file, a folder, or `owner/name[:config][:split]` on the Hugging Face Hub.
     `not_data` are files and folders that the search of a folder passes over.
     """
     held_out = [_find(name, False, not_data) for name in eval_data]
-    training = [_without(_find(name, True, not_data), held_out) for name in data]
+    training = [_find(name, True, not_data) for name in data]
+    # Whoever gives one file as both asks for the loss on the training data, and is told so.
+    if len(data) > 1 or not all(Path(name).expanduser().is_file() for name in data):
+        training = [_without(source, held_out) for source in training]
     for sources, flag in ((training, "--data"), (held_out, "--eval-data")):
         _check_distinct(sources, flag)
     used = {_identity(file) for source in (*training, *held_out) for file in source.files}
