@@ -38,7 +38,7 @@ from meshfit.units import some
 
 
 class _Unlearnt(NamedTuple):
-    by_table: Mapping[str, list[int]] = {}
+    by_table: Mapping[str, list[int]] = {}  # The tokens whose rows are unlearnt, by table.
     copied_rows: tuple[tuple[int, int], ...] = ()
 
 
@@ -53,14 +53,14 @@ def with_new_tokens(request: Request, method: Method, inputs: Inputs, emit: Emit
         first = FirstWeights(inputs, model)
         tokens = _of_first_adapter(first, model, request.model, method, emit)
         unlearnt = _unlearnt(first, model, inputs, candidates)
+        tokens = tokens.union(*unlearnt.by_table.values())
         if saved is None:
             _check_are_trainable(unlearnt, trainable_tables(model, method), inputs)
     elif candidates and not _is_tuned_on_the_template(inputs):
+        # Only its names and shapes are needed, and any family can be built in this way.
         model = OpaqueModel(config, torch.device("cpu"), layers=0)
-        unlearnt = _Unlearnt(
-            {}, _unlearnt(FirstWeights(inputs, model), model, inputs, candidates).copied_rows
-        )
-    trained = tuple(sorted(tokens.union(*unlearnt.by_table.values()))) if saved is None else saved
+        unlearnt = _unlearnt(FirstWeights(inputs, model), model, inputs, candidates)
+    trained = tuple(sorted(tokens)) if saved is None else saved
     if trained:
         emit(
             Note(
