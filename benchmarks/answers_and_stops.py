@@ -1,9 +1,9 @@
 """Tunes a base model on 30 chats, and counts the prompts that it then answers and stops on.
 
 `meshfit train` tunes SmolLM2-135M with its Instruct version's tokenizer, fully and with LoRA. The
-result is loaded with transformers or peft, and `generate()` is given no stop token: it must come
-from the saved files. A reply answers if it holds the expected word, and stops if it ends in the
-template's stop token within 48 tokens.
+result is loaded with transformers or peft, and `generate()` takes its stop tokens from the saved
+generation config. A reply answers if it holds the expected word, and stops if it ends at its first
+`<|im_end|>`, within 48 tokens.
 """
 
 import argparse
@@ -86,6 +86,9 @@ def load_result(folder: Path):
     is_adapter = (folder / "adapter_config.json").exists()
     loader = peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM
     model = loader.from_pretrained(folder, dtype=torch.float32)
+    if is_adapter:
+        # peft does not read an adapter's generation config.
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
@@ -95,6 +98,7 @@ def replies(model, tokenizer, chats: list[list[dict[str, str]]]) -> list[str]:
     prompts = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
+    # The tokenizer pads with the stop token, so replies are padded with a token that none holds.
     padding = tokenizer.convert_tokens_to_ids("<empty_output>")
     generated = model.generate(**prompts, max_new_tokens=MAX_NEW_TOKENS, pad_token_id=padding)
     new_tokens = generated[:, prompts["input_ids"].shape[1] :]
