@@ -64,9 +64,9 @@ def test_a_rate_that_is_given_gets_no_schedule_that_was_not_asked_for(method):
 @pytest.mark.parametrize(("method", "lr"), [(FULL, 1e-4), (LORA, 1e-3)])
 def test_the_default_schedule_is_the_methods_and_wastes_no_step_of_a_short_run(method, lr):
     long = rates(1000, method)
-    assert (long[0], max(long)) == (0, lr)
-    assert long[-1] < lr / 5
-    for steps in range(1, 11):
+    linear = their_rates(1000, optimization.get_linear_schedule_with_warmup, 100, 1000)
+    assert [0.1 * rate / lr for rate in long] == linear
+    for steps in range(1, 20):
         short = rates(steps, method)
         assert short[0] == lr
         assert min(short) > 0

@@ -31,8 +31,8 @@ class DefaultRate(NamedTuple):
 
 # The rates that did best on SmolLM2-135M (docs/accuracy.md), and that model's hidden size.
 _FULL_LR, _LORA_LR, _MEASURED_HIDDEN = 1e-4, 1e-3, 576
-_SCHEDULE: LrSchedule = "cosine"
-_WARMUP_RATIO = 0.03
+_SCHEDULE: LrSchedule = "linear"
+_WARMUP_RATIO = 0.1
 _FORWARD_ONLY_LR = 1e-6
 
 
