@@ -35,7 +35,9 @@ def _declared(
     ] = None,
     columns: Annotated[
         list[str] | None,
-        _flag("Your columns' meanings, such as prompt=question,completion=answer.", "NAME=YOURS"),
+        _flag(
+            "Your columns' meanings, such as prompt=question. Repeat it for several.", "NAME=YOURS"
+        ),
     ] = None,
     tokenizer: Annotated[str | None, _flag("Use this model's tokenizer instead.", "MODEL")] = None,
     chat_template: Annotated[

@@ -185,7 +185,8 @@ def show_outcome(console: Console, outcome: Outcome) -> None:
 def _show_evaluation(console: Console, outcome: Outcome) -> None:
     first, last, best = outcome.records[0].first_eval_loss, outcome.records[-1], outcome.best
     if last.eval_loss is not None:
-        verb = "is" if first is None else f"went from {first:.4f} to"
+        # A resumed run may have other evaluation data than its first step had.
+        verb = "is" if first is None or outcome.resumed_from else f"went from {first:.4f} to"
         say(console, f"The evaluation loss {verb} {last.eval_loss:.4f}.")
     if best and best.step == last.step:
         say(console, f"The best checkpoint is the last, {best.path}")
