@@ -22,7 +22,7 @@ from tables import print_table
 
 BASE, TOKENIZER = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOP_TOKEN, MAX_NEW_TOKENS = "<|im_end|>", 48
-SETTINGS = ("", "--epochs 3", "--lora 16", "--lora 16 --epochs 3")
+SETTINGS = ("", "--epochs 3", "--lora 16", "--lora 16 --epochs 3", "--lr 5e-5 --lr-schedule linear")
 
 # Each chat is a question and its answer, in which the expected word stands between asterisks.
 TRAINED = (
@@ -140,7 +140,14 @@ def main() -> None:
     base = transformers.AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
     untuned = ["Untuned", "0", *counts(base, transformers.AutoTokenizer.from_pretrained(TOKENIZER))]
     print_table(
-        ["Flags", "Steps", "Trained: answers", "Stops", "Unseen: answers", "Stops"],
+        [
+            "Flags",
+            "Steps",
+            "Trained: answers",
+            "Trained: stops",
+            "Unseen: answers",
+            "Unseen: stops",
+        ],
         [untuned, *map(tuned_row, settings)],
     )
 

@@ -164,6 +164,7 @@ def compare(comparison: Comparison, method: str) -> None:
     best = min(rates, key=lambda run: comparison.score(run)[0])
     for seed, (schedule, warmup_ratio) in itertools.product(SEEDS, SCHEDULES):
         comparison.score(Run(method, best.lr, schedule, warmup_ratio, SHORT_STEPS, seed))
+    # A common choice that takes no account of the method serves as a baseline.
     comparison.score(Run(method, 5e-5, "constant", 0.0, SHORT_STEPS, 0))
     for lower in rates[: rates.index(best) + 1][-2:]:
         comparison.score(dataclasses.replace(lower, steps=LONG_STEPS))
