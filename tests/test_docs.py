@@ -97,6 +97,8 @@ def test_the_commands_work_in_their_order(page, desk, tmp_path, monkeypatch):
     if not any("--out runs/chat" in line for line in lines(page)):
         shutil.copytree("finished", "runs/chat")
     for words in map(arguments, runs_here(page)):
+        if words[-2:] == ["-o", "cluster.toml"]:  # This page's reader has no such file yet.
+            Path("cluster.toml").unlink()
         with parity.untimed():
             result = cli.meshfit(*made_small(words))
         assert result.status == 0, (words, result.err)

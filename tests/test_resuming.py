@@ -45,6 +45,7 @@ def finished(tiny_model, tmp_path_factory):
     flags = ("--data", "rows.jsonl", "--eval-data", "eval.jsonl", "--eval-every", 1, "--epochs", 3)
     flags += ("--global-batch", 4, "--seq-len", 48, "--lr", 0.02, "--lr-schedule", "cosine")
     flags += ("--seed", 3, "--keep-checkpoints", 3, "--dp", 2, "--zero", 3, "--out", "out")
+    flags += ("--even", "--micro-batch", 2)  # Or a rank that seemed slow would change the plan.
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         result = train(tiny_model(), *flags, "--save-every", 5, "--json")

@@ -196,7 +196,6 @@ def train(
     from meshfit.report.check import dry_run_json, show_dry_run
     from meshfit.report.run import RunDisplay, outcome_json, show_outcome
     from meshfit.report.text import make_console
-    from meshfit.runtime.folder.settings import read_request
     from meshfit.runtime.run import LayoutRequest
     from meshfit.training.job import Pins
 
@@ -211,7 +210,7 @@ def train(
         else:
             show_dry_run(console, found)
         return
-    request = read_request(flags)
+    request = runtime.read_request(flags)
     with RunDisplay(console) as display:
         outcome = runtime.train(request, display)
     if outcome and as_json:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -71,6 +72,14 @@ def probe_hardware(nproc: int | None, folder: Path, timeout_s: float, emit: Emit
     from meshfit.runtime.probing.probe import probe
 
     return probe(nproc, folder, timeout_s, emit)
+
+
+def read_request(flags: Mapping[str, object]) -> Request:
+    """Returns the request of `train`'s flags, completed from the run that they resume, if any."""
+    _prepare(starts_ranks=False)
+    from meshfit.runtime.folder import settings
+
+    return settings.read_request(flags)
 
 
 def train(request: Request, emit: Emit) -> Outcome | None:
