@@ -15,7 +15,7 @@ from support import templates, tiny
 from meshfit.errors import MeshfitError
 from meshfit.runtime.data.chat_encoder import ChatEncoder
 from meshfit.runtime.data.reading import Reading
-from meshfit.runtime.data.rows import Columns, RowParser
+from meshfit.runtime.data.rows import ColumnMapping, RowParser
 
 # The tokens on which each vendor's models stop, by the start of the template's name. The tiny
 # tokenizer's end-of-text token is <end>.
@@ -122,7 +122,7 @@ CHATS = {
 
 
 def encode(tokenizer, messages, today=None, **columns):
-    chat = RowParser(Columns(), True, lambda: True).parse({"messages": messages, **columns})
+    chat = RowParser(ColumnMapping(), True, lambda: True).parse({"messages": messages, **columns})
     return ChatEncoder(tokenizer, today or datetime.date.today(), Reading()).documents(chat)
 
 

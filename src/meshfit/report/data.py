@@ -79,7 +79,7 @@ def show_data(console: Console, overview: "DataOverview") -> None:
     headers = ("", "Rows", "Dropped", "Samples", "Tokens", "Labelled", "Median", "p90", "Longest")
     console.print(table(headers, rows, left=1))
     for number, sample in enumerate(overview.shown, start=1):
-        say(console, f"\nSample {number}, {len(sample.input_ids):,} tokens, {_LEGEND}:", "bold")
+        say(console, f"\nSample {number}, {_LEGEND}:", "bold")
         _print_runs(console, list(sample.preview.runs))
 
 

@@ -22,17 +22,19 @@ from meshfit.runtime.data.template import (
 Tools = list[object] | None
 
 
-class Turn(NamedTuple):
+class RenderedTurn(NamedTuple):
+    """The text that the model is given, and the text that it must generate."""
+
     prompt: str
     completion: str
 
 
-def render_chat(template: ChatTemplate, chat: Chat) -> list[list[Turn]]:
+def render_chat(template: ChatTemplate, chat: Chat) -> list[list[RenderedTurn]]:
     """Returns the chat's samples, in which each prompt continues the text before it.
 
     A turn starts a new sample if the template has dropped or rewritten any of that text.
     """
-    samples: list[list[Turn]] = []
+    samples: list[list[RenderedTurn]] = []
     history: list[Message] = []
     text = ""
     end = max((index + 1 for index, labelled in enumerate(chat.labelled) if labelled), default=0)
@@ -41,9 +43,9 @@ def render_chat(template: ChatTemplate, chat: Chat) -> list[list[Turn]]:
             (prompt, completion), message = _render_turn(template, history, message, chat.tools)
             _check_answer_is_whole(template, message, completion, len(history))
             if samples and prompt.startswith(text):
-                samples[-1].append(Turn(prompt[len(text) :], completion))
+                samples[-1].append(RenderedTurn(prompt[len(text) :], completion))
             else:
-                samples.append([Turn(prompt, completion)])
+                samples.append([RenderedTurn(prompt, completion)])
             text = prompt + completion
         elif message["role"] == "assistant":
             _check_written(template, [*history, _split_reasoning(template, message)[1]], chat.tools)
@@ -53,11 +55,11 @@ def render_chat(template: ChatTemplate, chat: Chat) -> list[list[Turn]]:
 
 def _render_turn(
     template: ChatTemplate, history: list[Message], message: Message, tools: Tools
-) -> tuple[Turn, Message]:
+) -> tuple[RenderedTurn, Message]:
     """Also returns the message in the form that the template wrote, for the later prompts."""
     if not history:
         (_, completion), message = _render_turn(template, [QUESTION], message, tools)
-        return Turn(_opening_prompt(template, tools), completion), message
+        return RenderedTurn(_opening_prompt(template, tools), completion), message
 
     reasoning, answer = _split_reasoning(template, message)
     if answer != message:
@@ -95,7 +97,7 @@ def _split_reasoning(template: ChatTemplate, message: Message) -> tuple[str, Mes
 
 def _after_generation_prompt(
     template: ChatTemplate, history: list[Message], message: Message, tools: Tools
-) -> tuple[Turn, bool]:
+) -> tuple[RenderedTurn, bool]:
     """Returns the turn, and whether the template writes it after the whole generation prompt.
 
     It does not if that prompt ends in text which a finished turn lacks, as a rule a reasoning
@@ -104,7 +106,7 @@ def _after_generation_prompt(
     prompt = template.render(history, tools, prompt=True)
     whole = template.render([*history, message], tools)
     if whole.startswith(prompt):
-        return Turn(prompt, whole[len(prompt) :]), True
+        return RenderedTurn(prompt, whole[len(prompt) :]), True
     # The two may differ in the earlier messages as well, so only their ends are compared.
     end = marker("EndOfHistory")
     marked = [*history[:-1], history[-1] | {"content": end}]
@@ -119,7 +121,7 @@ def _after_generation_prompt(
         )
     pairs = zip(template.units(prompt_tail), template.units(turn_tail), strict=False)
     header = "".join(unit for unit, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
-    return Turn(prompt, turn_tail[len(header) :]), header == prompt_tail
+    return RenderedTurn(prompt, turn_tail[len(header) :]), header == prompt_tail
 
 
 def _opening_prompt(template: ChatTemplate, tools: Tools) -> str:
@@ -134,8 +136,8 @@ def _opening_prompt(template: ChatTemplate, tools: Tools) -> str:
 
 
 def _with_reasoning_restored(
-    turn: Turn, reasoning: str, tags: ReasoningTags | None, index: int
-) -> Turn:
+    turn: RenderedTurn, reasoning: str, tags: ReasoningTags | None, index: int
+) -> RenderedTurn:
     """Puts back the reasoning that a template removes, even from the last turn."""
     if tags is None:
         raise MeshfitError(
@@ -152,16 +154,16 @@ def _with_reasoning_restored(
     answer = turn.completion.lstrip().removeprefix(opening).lstrip()
     rest = answer if answer.startswith(closing) else tags.closing + turn.completion
     start = "" if turn.prompt.rstrip().endswith(opening) else tags.opening
-    return Turn(turn.prompt, start + reasoning.strip() + rest)
+    return RenderedTurn(turn.prompt, start + reasoning.strip() + rest)
 
 
-def _completed(template: ChatTemplate, turn: Turn, message: Message) -> Turn:
+def _completed(template: ChatTemplate, turn: RenderedTurn, message: Message) -> RenderedTurn:
     """Closes any reasoning that the prompt has opened, and ends the turn at its stop token."""
     (prompt, completion), tags = turn, template.reasoning_tags
     is_open = tags and prompt.rstrip().endswith(tags.opening.strip())
     if tags and is_open and tags.closing.strip() not in completion:
         completion = tags.closing + completion
-    return Turn(prompt, template.ending_in_stop_token(completion, "tool_calls" in message))
+    return RenderedTurn(prompt, template.ending_in_stop_token(completion, "tool_calls" in message))
 
 
 def _check_written(template: ChatTemplate, messages: list[Message], tools: Tools) -> None:

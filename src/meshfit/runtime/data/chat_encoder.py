@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from meshfit.errors import MeshfitError
-from meshfit.runtime.data.chat import Turn, render_chat
+from meshfit.runtime.data.chat import RenderedTurn, render_chat
 from meshfit.runtime.data.corpus import IGNORED, Document
 from meshfit.runtime.data.messages import STANDARD_KEYS, Chat
 from meshfit.runtime.data.reading import Reading
@@ -86,7 +86,7 @@ class ChatEncoder:
         if any(self._special_token.search(message["content"]) for message in chat.messages):
             self._reading.remark("a message spells a special token, which is read as that token")
 
-    def _document(self, turns: list[Turn]) -> Document:
+    def _document(self, turns: list[RenderedTurn]) -> Document:
         """Tokenises each prompt without its completion, as a server does."""
         ids, labels, before = list[int](), list[int](), ""
         for prompt, completion in turns:

@@ -16,7 +16,7 @@ from meshfit.runtime.data.chat_encoder import ChatEncoder
 from meshfit.runtime.data.corpus import IGNORED, Document
 from meshfit.runtime.data.readers import Row, TextFile
 from meshfit.runtime.data.reading import Reading
-from meshfit.runtime.data.rows import Columns, Completion, Example, RowParser, Text
+from meshfit.runtime.data.rows import ColumnMapping, Completion, Example, RowParser, Text
 from meshfit.runtime.data.token_rows import Tokens
 from meshfit.runtime.data.tokenizer import load_tokenizer, tokenize
 
@@ -53,7 +53,9 @@ class Encoder:
 
     def __init__(self, encoding: Encoding, for_training: bool) -> None:
         self._encoding, self._seq_len = encoding, encoding.seq_len
-        self.parser = RowParser(Columns(encoding.columns), for_training, self._has_chat_template)
+        self.parser = RowParser(
+            ColumnMapping(encoding.columns), for_training, self._has_chat_template
+        )
         self._reading = Reading()
         self._chats: ChatEncoder | None = None
         self._end_of_text: list[int] = []  # Holds the token once a text has ended in it.

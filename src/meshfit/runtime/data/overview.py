@@ -13,12 +13,16 @@ _CONTEXT_TOKENS = 4
 
 
 class ShownSample(NamedTuple):
+    """A sample of the corpus, as tokens and as text."""
+
     input_ids: list[int]
     labels: list[int]  # Unshifted. A document's first token is never predicted, so it has none.
     preview: SamplePreview
 
 
 class DataOverview(NamedTuple):
+    """The training data and any evaluation data, as a run would prepare them."""
+
     seq_len: int
     files: tuple[Path, ...]
     summary: Summary

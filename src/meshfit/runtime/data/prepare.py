@@ -55,7 +55,7 @@ class Selection(NamedTuple):
     def name(self) -> str:
         names = " and ".join(source.name for source in self.sources)
         is_held_out_part = self.held_out_share and not self.for_training
-        return f"The held-out part of {names}" if is_held_out_part else names
+        return f"{names} (held out)" if is_held_out_part else names
 
 
 def prepare_corpus(

@@ -28,6 +28,8 @@ _STARTS_AS_CSV_ROWS = re.compile(r'"?(prompt|instruction|messages|question)"?([,
 
 
 class Row(NamedTuple):
+    """A row as its file has it."""
+
     where: str  # The file and the line, for messages.
     fields: Any
 

@@ -70,7 +70,7 @@ class Completion(NamedTuple):
 Example = Text | Completion | Tokens | Chat
 
 
-class Columns:
+class ColumnMapping:
     """The user's `--columns`: the standard names of their own columns, and those to ignore."""
 
     def __init__(self, flags: Sequence[str] = ()) -> None:
@@ -104,7 +104,7 @@ class RowParser:
     """Reads rows, and remembers the columns that it has used and those that it has not."""
 
     def __init__(
-        self, columns: Columns, for_training: bool, has_chat_template: Callable[[], bool]
+        self, columns: ColumnMapping, for_training: bool, has_chat_template: Callable[[], bool]
     ) -> None:
         self._renamed, self._for_training = columns.renamed, for_training
         self._message_keys = columns.message_keys

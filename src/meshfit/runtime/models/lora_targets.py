@@ -17,14 +17,14 @@ _FUSED_OUTPUT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _EXPERT_PARTS = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("w2",),)}
 
 
-class Target(NamedTuple):
+class LoraTarget(NamedTuple):
     """A matrix of a linear layer, or the same matrix of all a layer's experts."""
 
     layer: int
     transposed: bool  # Its inputs come before its outputs.
 
 
-def adaptable_matrices(model: UnitModel) -> dict[str, Target]:
+def adaptable_matrices(model: UnitModel) -> dict[str, LoraTarget]:
     """Returns every matrix of the blocks but the routers', by the weight's name."""
     layers = {module: n for n, block in enumerate(model.blocks) for module in block.modules()}
     skipped = _ROUTERS | ({"out_proj"} if model.config.model_type in _FUSED_OUTPUT else set())
@@ -34,14 +34,14 @@ def adaptable_matrices(model: UnitModel) -> dict[str, Target]:
         if module not in layers or skipped & set(name.split(".")):
             continue
         if (dim := output_dim(module)) is not None:
-            found[f"{name}.weight"] = Target(layers[module], transposed=dim == 1)
+            found[f"{name}.weight"] = LoraTarget(layers[module], transposed=dim == 1)
         elif holds_experts(module):
-            target = Target(layers[module], each.is_transposed)
+            target = LoraTarget(layers[module], each.is_transposed)
             found |= {f"{name}.{n}": target for n, w in module.named_parameters() if w.ndim == 3}
     return found
 
 
-def select_targets(matrices: Mapping[str, Target], method: Method) -> dict[str, Target]:
+def select_targets(matrices: Mapping[str, LoraTarget], method: Method) -> dict[str, LoraTarget]:
     """Returns the matrices that get adapters, and refuses a name that matches none of them."""
     trained = {name: each for name, each in matrices.items() if each.layer >= method.freeze_layers}
     if not method.lora_targets:
