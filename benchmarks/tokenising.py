@@ -68,7 +68,7 @@ def measure(path: Path, count: int, peer: bool) -> tuple[float, float]:
 
 
 def main() -> None:
-    rows = int(sys.argv[1]) if sys.argv[1:] else 5000
+    rows = int(sys.argv[1]) if sys.argv[1:] else 10_000
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, context.Pool(1, maxtasksperchild=1) as pool:
         peer_s, _ = pool.apply(measure, (Path(scratch) / "peer", rows, True))

@@ -144,7 +144,8 @@ def test_it_warns_when_it_falls_behind_or_has_no_counts(trace, monkeypatch):
     monkeypatch.setattr(client, "prompt", lambda *each: time.sleep(0.15) or make(*each))
     found = replay(StandIn(counts=False), trace(*[(0, 5, 3)] * 4)).json
     assert found["client_late_ms"] > 150
-    assert "no usage figures for 4" in found["notes"][0] and "fell behind" in found["notes"][1]
+    notes = " ".join(found["notes"])  # A busy machine may add others between these two.
+    assert "no usage figures for 4" in notes and "fell behind" in notes
 
 
 def test_a_plan_is_shown_beside_it(trace, tmp_path):
