@@ -21,7 +21,7 @@ from meshfit.hardware.local import local_clusters
 from meshfit.model.source import load_model, model_folder
 from meshfit.runtime.data.corpus import Corpus
 from meshfit.runtime.data.encode import Encoding
-from meshfit.runtime.data.prepare import Selection, prepare_corpus
+from meshfit.runtime.data.prepare import RowSelection, prepare_corpus
 from meshfit.runtime.data.sources import find_sources
 from meshfit.runtime.huggingface.first_weights import load_weights
 from meshfit.runtime.huggingface.weight_files import weight_files
@@ -118,7 +118,7 @@ def experts(scratch: Path) -> None:
     rows, folder = write_rows(EXPERTS, data), model_folder(EXPERTS, ["*.json", "*.safetensors"])
     job = Job(seq_len=max(LENGTHS), global_batch=len(LENGTHS), precision="fp32")
     encoding = Encoding(None, model.vocab, job.seq_len)
-    corpus, found = prepare_corpus(Selection(find_sources([str(data)])[0]), encoding), {}
+    corpus, found = prepare_corpus(RowSelection(find_sources([str(data)])[0]), encoding), {}
     for ranks in (2, 3):
         (cluster,) = local_clusters(probe.untimed_prober(), ranks)
         stage = Stage(chunks=[(0, model.layers)], ranks=range(ranks), dp=ranks, ep=ranks, zero=2)

@@ -62,7 +62,7 @@ def measure(path: Path, count: int, peer: bool) -> tuple[float, float]:
         for chat in chats(count):
             loaded.apply_chat_template(chat)
     else:
-        selection = prepare.Selection(sources.find_sources([str(path)])[0])
+        selection = prepare.RowSelection(sources.find_sources([str(path)])[0])
         prepare.prepare_corpus(selection, encode.Encoding(folder, len(loaded), 1024))
     return time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 

@@ -14,7 +14,7 @@ from support import templates, tiny
 
 from meshfit.errors import MeshfitError
 from meshfit.runtime.data.chat_encoder import ChatEncoder
-from meshfit.runtime.data.reading import Reading
+from meshfit.runtime.data.reading import ReadingReport
 from meshfit.runtime.data.rows import ColumnMapping, RowParser
 
 # The tokens on which each vendor's models stop, by the start of the template's name. The tiny
@@ -123,7 +123,7 @@ CHATS = {
 
 def encode(tokenizer, messages, today=None, **columns):
     chat = RowParser(ColumnMapping(), True, lambda: True).parse({"messages": messages, **columns})
-    return ChatEncoder(tokenizer, today or datetime.date.today(), Reading()).documents(chat)
+    return ChatEncoder(tokenizer, today or datetime.date.today(), ReadingReport()).documents(chat)
 
 
 def turns_of(tokenizer, documents):

@@ -13,7 +13,7 @@ from meshfit.errors import MeshfitError
 from meshfit.runtime.data import encode
 from meshfit.runtime.data.corpus import Corpus, read_summary
 from meshfit.runtime.data.encode import Encoding
-from meshfit.runtime.data.prepare import Selection, prepare_corpus
+from meshfit.runtime.data.prepare import RowSelection, prepare_corpus
 from meshfit.runtime.data.sources import find_sources
 
 CHAT = [
@@ -40,7 +40,7 @@ def tokenizer(tokenizer_folder):
 def prepare(tokenizer_folder):
     def prepared(path, seq_len=512, tokenizer=tokenizer_folder, **options):
         encoding = Encoding(tokenizer, tiny.VOCAB, seq_len, **options)
-        return prepare_corpus(Selection(find_sources([str(path)])[0]), encoding)
+        return prepare_corpus(RowSelection(find_sources([str(path)])[0]), encoding)
 
     return prepared
 

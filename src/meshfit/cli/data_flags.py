@@ -1,17 +1,13 @@
 """The flags that say which data to read, named as `DataOptions` names them."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-from meshfit.cli.options import sharing
+from meshfit.cli.options import flag, sharing
 
 PANEL = "Data"
-
-
-def _flag(text: str, metavar: str | None = None, default: str | bool = False) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel=PANEL, show_default=default)
+_flag = partial(flag, PANEL)
 
 
 def _declared(

@@ -72,9 +72,16 @@ RunSettings = Annotated[
 Profile = Annotated[Path | None, typer.Option(help="A file from `meshfit calibrate -o`.")]
 
 
+def flag(panel: str, text: str, metavar: str | None = None, default: str | bool = False) -> Any:
+    """Returns a flag in a panel of the help, which shows `default` as its default.
+
+    Such a flag's own default is None, so that a resumed run can tell which were given.
+    """
+    return typer.Option(help=text, metavar=metavar, rich_help_panel=panel, show_default=default)
+
+
 def method(text: str, metavar: str) -> Any:
-    panel = "Larger than the device"
-    return typer.Option(help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+    return flag("Larger than the device", text, metavar)
 
 
 def sharing(declared: Command, first: bool = False) -> Callable[[Command], Command]:

@@ -12,11 +12,6 @@ _DATA, _LAYOUT, _RECIPE, _OUTPUT = "Data", "Hardware", "Optimisation", "Output"
 _RECOVERY = "Checkpoints and recovery"
 
 
-def _flag(panel: str, text: str, metavar: str | None = None, default: str | bool = False) -> Any:
-    """Every flag's own default is None, so that a resumed run can tell which were given."""
-    return typer.Option(help=text, metavar=metavar, rich_help_panel=panel, show_default=default)
-
-
 @takes_pins
 @takes_method_flags
 @takes_data_flags
@@ -25,7 +20,9 @@ def train(
     revision: options.Revision = None,
     out: Annotated[
         Path | None,
-        _flag(_OUTPUT, "Write the run to this folder, or resume the run that it holds.", "DIR"),
+        options.flag(
+            _OUTPUT, "Write the run to this folder, or resume the run that it holds.", "DIR"
+        ),
     ] = None,
     dry_run: Annotated[
         bool,
@@ -36,26 +33,28 @@ def train(
         ),
     ] = False,
     seq_len: Annotated[
-        int | None, _flag(_DATA, "Put at most this many tokens in a sample.", "N", "1024")
+        int | None, options.flag(_DATA, "Put at most this many tokens in a sample.", "N", "1024")
     ] = None,
     global_batch: Annotated[
-        int | None, _flag(_DATA, "Train on this many samples in each step.", "N", "8")
+        int | None, options.flag(_DATA, "Train on this many samples in each step.", "N", "8")
     ] = None,
     eval_every: Annotated[
-        int | None, _flag(_DATA, "Evaluate every N steps, as well as at the start and end.", "N")
+        int | None,
+        options.flag(_DATA, "Evaluate every N steps, as well as at the start and end.", "N"),
     ] = None,
     plan: Annotated[
-        Path | None, _flag(_LAYOUT, "Run a plan that `meshfit plan train -o` wrote.", "FILE")
+        Path | None, options.flag(_LAYOUT, "Run a plan that `meshfit plan train -o` wrote.", "FILE")
     ] = None,
     cluster: Annotated[
         str | None,
-        _flag(_LAYOUT, "Plan for this cluster, which must be the one here.", None, "local"),
+        options.flag(_LAYOUT, "Plan for this cluster, which must be the one here.", None, "local"),
     ] = None,
     profile: Annotated[
-        Path | None, _flag(_LAYOUT, "Plan with constants from `meshfit calibrate -o`.", "FILE")
+        Path | None,
+        options.flag(_LAYOUT, "Plan with constants from `meshfit calibrate -o`.", "FILE"),
     ] = None,
     nproc: Annotated[
-        int | None, _flag(_LAYOUT, "Start exactly this many local ranks.", "N")
+        int | None, options.flag(_LAYOUT, "Start exactly this many local ranks.", "N")
     ] = None,
     precision: Annotated[
         str | None,
@@ -70,18 +69,19 @@ def train(
     ] = None,
     compile: Annotated[
         bool | None,
-        _flag(_LAYOUT, "Compile the blocks with torch.compile.", None, "if it saves time"),
+        options.flag(_LAYOUT, "Compile the blocks with torch.compile.", None, "if it saves time"),
     ] = None,
     hot_expert_share: options.HotExpertShare = None,
     steps: Annotated[
-        int | None, _flag(_RECIPE, "Train until this step, instead of counting epochs.", "N")
+        int | None, options.flag(_RECIPE, "Train until this step, instead of counting epochs.", "N")
     ] = None,
     epochs: Annotated[
-        float | None, _flag(_RECIPE, "Pass over the data this many times, such as 2.5.", "N", "1")
+        float | None,
+        options.flag(_RECIPE, "Pass over the data this many times, such as 2.5.", "N", "1"),
     ] = None,
     lr: Annotated[
         float | None,
-        _flag(
+        options.flag(
             _RECIPE,
             "Set the peak learning rate. Given alone, it stays constant. Without it, the run takes "
             "its method's default rate, warm-up and decay.",
@@ -90,7 +90,7 @@ def train(
     ] = None,
     lr_schedule: Annotated[
         str | None,
-        _flag(
+        options.flag(
             _RECIPE,
             "After the warm-up, the rate is constant, or follows linear, cosine or wsd "
             "(warmup-stable-decay).",
@@ -98,58 +98,66 @@ def train(
         ),
     ] = None,
     warmup_steps: Annotated[
-        int | None, _flag(_RECIPE, "Raise the rate linearly over this many steps.", "N")
+        int | None, options.flag(_RECIPE, "Raise the rate linearly over this many steps.", "N")
     ] = None,
     warmup_ratio: Annotated[
-        float | None, _flag(_RECIPE, "Raise the rate over this share of the steps.", "SHARE")
+        float | None, options.flag(_RECIPE, "Raise the rate over this share of the steps.", "SHARE")
     ] = None,
     decay_ratio: Annotated[
         float | None,
-        _flag(_RECIPE, "With wsd, decay over this last share of steps.", "SHARE", "0.2"),
+        options.flag(_RECIPE, "With wsd, decay over this last share of steps.", "SHARE", "0.2"),
     ] = None,
     min_lr: Annotated[
-        float | None, _flag(_RECIPE, "End the decay at this rate.", "RATE", "0")
+        float | None, options.flag(_RECIPE, "End the decay at this rate.", "RATE", "0")
     ] = None,
     weight_decay: Annotated[
         float | None,
-        _flag(_RECIPE, "Set AdamW's weight decay, which skips norms and biases.", "N", "0"),
+        options.flag(_RECIPE, "Set AdamW's weight decay, which skips norms and biases.", "N", "0"),
     ] = None,
     decay_all: Annotated[
-        bool | None, _flag(_RECIPE, "Apply the weight decay to norms and biases too.", None, "no")
+        bool | None,
+        options.flag(_RECIPE, "Apply the weight decay to norms and biases too.", None, "no"),
     ] = None,
     clip: Annotated[
         float | None,
-        _flag(_RECIPE, "Clip the gradient to this norm. 0 turns that off.", "NORM", "1"),
+        options.flag(_RECIPE, "Clip the gradient to this norm. 0 turns that off.", "NORM", "1"),
     ] = None,
     aux_loss: Annotated[
         float | None,
-        _flag(_RECIPE, "Add the routers' balancing loss with this weight.", "WEIGHT", "0"),
+        options.flag(_RECIPE, "Add the routers' balancing loss with this weight.", "WEIGHT", "0"),
     ] = None,
     seed: Annotated[
-        int | None, _flag(_RECIPE, "Seed the order of the samples, and any new weights.", "N", "0")
+        int | None,
+        options.flag(_RECIPE, "Seed the order of the samples, and any new weights.", "N", "0"),
     ] = None,
     from_scratch: Annotated[
-        bool | None, _flag(_RECIPE, "Initialise the weights instead of loading them.", None, "no")
+        bool | None,
+        options.flag(_RECIPE, "Initialise the weights instead of loading them.", None, "no"),
     ] = None,
     save_every: Annotated[
-        int | None, _flag(_RECOVERY, "Save a checkpoint every N steps.", "N", "by a save's cost")
+        int | None,
+        options.flag(_RECOVERY, "Save a checkpoint every N steps.", "N", "by a save's cost"),
     ] = None,
     keep_checkpoints: Annotated[
-        int | None, _flag(_RECOVERY, "Keep this many of the latest checkpoints.", "N", "2")
+        int | None, options.flag(_RECOVERY, "Keep this many of the latest checkpoints.", "N", "2")
     ] = None,
     keep_best: Annotated[
         bool | None,
-        _flag(
+        options.flag(
             _RECOVERY, "Also save and keep the step with the lowest evaluation loss.", None, "yes"
         ),
     ] = None,
     restarts: Annotated[
         int | None,
-        _flag(_RECOVERY, "Restart failed local ranks up to N times between checkpoints.", "N", "3"),
+        options.flag(
+            _RECOVERY, "Restart failed local ranks up to N times between checkpoints.", "N", "3"
+        ),
     ] = None,
     hang_timeout: Annotated[
         float | None,
-        _flag(_RECOVERY, "Count a rank as hung after this long.", "SECONDS", "by the step time"),
+        options.flag(
+            _RECOVERY, "Count a rank as hung after this long.", "SECONDS", "by the step time"
+        ),
     ] = None,
     accept_changes: Annotated[
         bool,
@@ -160,10 +168,10 @@ def train(
         ),
     ] = False,
     save_dtype: Annotated[
-        str | None, _flag(_OUTPUT, "Write the result in fp32, bf16 or fp16.", "NAME")
+        str | None, options.flag(_OUTPUT, "Write the result in fp32, bf16 or fp16.", "NAME")
     ] = None,
     tensorboard: Annotated[
-        bool | None, _flag(_OUTPUT, "Also log the metrics to OUT/tensorboard.", None, "no")
+        bool | None, options.flag(_OUTPUT, "Also log the metrics to OUT/tensorboard.", None, "no")
     ] = None,
     lora_alpha: Annotated[
         float | None, options.method("Set LoRA's alpha. The default is twice the rank.", "N")
@@ -177,7 +185,8 @@ def train(
         ),
     ] = None,
     merge: Annotated[
-        bool | None, _flag(_OUTPUT, "Merge the adapters into the result's weights.", None, "no")
+        bool | None,
+        options.flag(_OUTPUT, "Merge the adapters into the result's weights.", None, "no"),
     ] = None,
     scratch: Annotated[
         Path | None, options.method("Offload state to this folder, instead of --out.", "DIR")

@@ -81,12 +81,8 @@ def _render_turn(
 
 def _split_reasoning(template: ChatTemplate, message: Message) -> tuple[str, Message]:
     """Returns a turn's reasoning, from its field or its content, and the turn without it."""
-    given, answer, tags = (
-        message.get("reasoning_content"),
-        with_reasoning(message, ""),
-        template.reasoning_tags,
-    )
-    if tags:
+    given, answer = message.get("reasoning_content"), with_reasoning(message, "")
+    if tags := template.reasoning_tags:
         before, found, after = message["content"].partition(tags.closing.strip())
         inline = before.lstrip().removeprefix(tags.opening.strip()).strip()
         # Some data has the reasoning in both places.
@@ -187,10 +183,8 @@ def _check_answer_is_whole(
     template: ChatTemplate, message: Message, completion: str, index: int
 ) -> None:
     """Refuses an answer whose own text the template takes for reasoning tags."""
-    answer, tags = (
-        _split_reasoning(template, message)[1]["content"].strip(),
-        template.reasoning_tags,
-    )
+    answer = _split_reasoning(template, message)[1]["content"].strip()
+    tags = template.reasoning_tags
     if tags and answer.startswith(tags.opening.strip()) and tags.closing.strip() not in answer:
         raise MeshfitError(
             f"messages[{index}] opens its reasoning and never closes it, so it seems to have been "

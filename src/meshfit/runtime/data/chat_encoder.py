@@ -13,7 +13,7 @@ from meshfit.errors import MeshfitError
 from meshfit.runtime.data.chat import RenderedTurn, render_chat
 from meshfit.runtime.data.corpus import IGNORED, Document
 from meshfit.runtime.data.messages import STANDARD_KEYS, Chat
-from meshfit.runtime.data.reading import Reading
+from meshfit.runtime.data.reading import EMPTY_ANSWER, ReadingReport
 from meshfit.runtime.data.template import ChatTemplate, pin_date
 from meshfit.runtime.data.tokenizer import tokenize
 
@@ -27,7 +27,7 @@ _SEPARATORS = ("", "\n", "0", "\x01")
 class ChatEncoder:
     """Encodes chats, and collects the tokens that their template uses."""
 
-    def __init__(self, tokenizer: Any, today: date, reading: Reading) -> None:
+    def __init__(self, tokenizer: Any, today: date, reading: ReadingReport) -> None:
         if not tokenizer.chat_template:
             raise MeshfitError(
                 "this row is a chat, but the tokenizer has no chat template. Name a model that "
@@ -68,7 +68,7 @@ class ChatEncoder:
         if chat.tools and template.omissions(first, has_tools=True).drops_tools:
             self._reading.remark("the chat template leaves out the tools, as it does in a server")
         if any(not answer["content"].strip() and "tool_calls" not in answer for answer in answers):
-            self._reading.remark("an answer is empty, which teaches the model to stop at once")
+            self._reading.remark(EMPTY_ANSWER)
         if not template.has_stop_token:
             self._reading.remark(
                 "the answers get the end-of-text token, since the chat template ends a turn with "

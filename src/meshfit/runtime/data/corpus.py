@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshfit.files import read_json
-from meshfit.runtime.data.reading import Reading
+from meshfit.runtime.data.reading import ReadingReport
 from meshfit.training.job import Lengths, Sample
 from meshfit.values import Index, Value
 
@@ -51,7 +51,7 @@ class Summary(Value):
     template_tokens: tuple[Index, ...] = ()  # The tokenizer's added tokens that occur in chats.
     # For each data set, its stored samples and its samples in an epoch.
     source_samples: tuple[tuple[Index, Index], ...] = ()
-    reading: Reading = Reading()
+    reading: ReadingReport = ReadingReport()
     file_bytes: tuple[tuple[str, Index], ...] = ()
 
     @property

@@ -15,7 +15,7 @@ from meshfit.files import open_text
 from meshfit.runtime.data.chat_encoder import ChatEncoder
 from meshfit.runtime.data.corpus import IGNORED, Document
 from meshfit.runtime.data.readers import Row, TextFile
-from meshfit.runtime.data.reading import Reading
+from meshfit.runtime.data.reading import EMPTY_ANSWER, ReadingReport
 from meshfit.runtime.data.rows import ColumnMapping, Completion, Example, RowParser, Text
 from meshfit.runtime.data.token_rows import Tokens
 from meshfit.runtime.data.tokenizer import load_tokenizer, tokenize
@@ -56,12 +56,12 @@ class Encoder:
         self.parser = RowParser(
             ColumnMapping(encoding.columns), for_training, self._has_chat_template
         )
-        self._reading = Reading()
+        self._reading = ReadingReport()
         self._chats: ChatEncoder | None = None
         self._end_of_text: list[int] = []  # Holds the token once a text has ended in it.
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> ReadingReport:
         unused = self.parser.unused_columns | (self._chats.unused_keys if self._chats else {})
         return self._reading.model_copy(update={"unused_columns": list(unused)})
 
@@ -136,7 +136,7 @@ class Encoder:
         answered = np.flatnonzero(offsets[:, 1] > len(example.prompt))
         first = answered[0] if len(answered) else len(ids)
         if not example.completion.strip():
-            self._reading.remark("an answer is empty, which teaches the model to stop at once")
+            self._reading.remark(EMPTY_ANSWER)
         ids = self._ending_in_eos(ids)  # Or the model would never learn to stop.
         return Document(ids, np.where(np.arange(len(ids)) >= first, ids, IGNORED))
 

@@ -10,7 +10,7 @@ from meshfit.runtime.data.corpus import Summary, read_summary
 from meshfit.runtime.data.encode import Encoding
 from meshfit.runtime.data.options import DataOptions
 from meshfit.runtime.data.overview import DataOverview, first_samples
-from meshfit.runtime.data.prepare import Selection, count_shared_rows, prepare_corpus
+from meshfit.runtime.data.prepare import RowSelection, count_shared_rows, prepare_corpus
 from meshfit.runtime.data.sources import find_sources
 from meshfit.runtime.huggingface.model_files import tokenizer_folder
 from meshfit.runtime.run import Emit, Inputs, Note, Request, Status
@@ -19,8 +19,8 @@ from meshfit.units import plural, some
 
 
 class _Selections(NamedTuple):
-    training: Selection
-    evaluation: Selection | None
+    training: RowSelection
+    evaluation: RowSelection | None
 
 
 def tokenise(
@@ -29,7 +29,7 @@ def tokenise(
     """Returns everything but the weights, which are worth fetching only for a job that fits."""
     selections = _select(request, request.out)
     encoding = _encoding(request, _tokenizer(request.model_source, request), model.vocab, seq_len)
-    corpus, eval_corpus = _prepare(selections, encoding, model, emit)
+    corpus, eval_corpus, _ = _prepare(selections, encoding, model, emit)
     emit(first_samples(corpus, encoding.tokenizer, 1)[0].preview)
     return Inputs(config, (), encoding.tokenizer, corpus, eval_corpus)
 
@@ -40,7 +40,7 @@ def inspect(
     """Prepares the data as a run would, and returns its counts and its first samples."""
     selections = _select(options)
     encoding = _encoding(options, _optional_tokenizer(source, options, emit), model.vocab, seq_len)
-    corpus, eval_corpus = _prepare(selections, encoding, model, emit)
+    corpus, eval_corpus, shared_rows = _prepare(selections, encoding, model, emit)
     training, evaluation = selections
     return DataOverview(
         seq_len=seq_len,
@@ -48,7 +48,7 @@ def inspect(
         summary=read_summary(corpus),
         eval_files=evaluation.files if evaluation else (),
         eval_summary=read_summary(eval_corpus) if eval_corpus else None,
-        shared_rows=count_shared_rows(corpus, eval_corpus)[0] if eval_corpus else 0,
+        shared_rows=shared_rows,
         shown=first_samples(corpus, encoding.tokenizer, shown),
     )
 
@@ -69,10 +69,10 @@ def lengths_of(source: str, options: DataOptions, vocab: int, seq_len: int) -> L
 def _select(options: DataOptions, out: Path | None = None) -> _Selections:
     not_data = [path for path in (out, options.chat_template) if path]
     data, eval_data = find_sources(options.data, options.eval_data, not_data)
-    training = Selection(data, True, options.data_weights, options.eval_split)
+    training = RowSelection(data, True, options.data_weights, options.eval_split)
     if options.eval_split:
         return _Selections(training, training._replace(for_training=False, weights=None))
-    return _Selections(training, Selection(eval_data, False) if eval_data else None)
+    return _Selections(training, RowSelection(eval_data, False) if eval_data else None)
 
 
 def _tokenizer(source: str, options: DataOptions) -> Path | None:
@@ -98,14 +98,14 @@ def _encoding(options: DataOptions, tokenizer: Path | None, vocab: int, seq_len:
 
 def _prepare(
     selections: _Selections, encoding: Encoding, model: Architecture, emit: Emit
-) -> tuple[Path, Path | None]:
-    """Returns the training corpus and the evaluation corpus."""
+) -> tuple[Path, Path | None, int]:
+    """Returns the training corpus, the evaluation corpus, and the rows that both have."""
     unused_columns: dict[str, None] = {}
 
     def progress(name: str, rows: int, tokens: int) -> None:
         emit(Status(f"Tokenising {name}: {rows:,} rows, {tokens:,} tokens"))
 
-    def prepare(selection: Selection) -> Path:
+    def prepare(selection: RowSelection) -> Path:
         emit(Status(f"Reading {selection.name}"))
         corpus = prepare_corpus(selection, encoding, progress)
         summary = read_summary(corpus)
@@ -142,10 +142,10 @@ def _prepare(
                 "two, or hold rows out with --eval-split."
             )
         )
-    return corpus, eval_corpus
+    return corpus, eval_corpus, shared
 
 
-def _describe(selection: Selection, summary: Summary, seq_len: int, context: int) -> list[str]:
+def _describe(selection: RowSelection, summary: Summary, seq_len: int, context: int) -> list[str]:
     sentences = [
         f"{selection.name}: {plural(summary.samples, 'sample')}, {summary.tokens:,} tokens, "
         f"{summary.labelled:,} labelled."

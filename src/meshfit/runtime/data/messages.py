@@ -125,10 +125,9 @@ def _read_content(content: Any, role: str, field: str) -> tuple[Any, str]:
     """Returns a content's text, and the reasoning that its parts hold."""
     is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
     if role == "tool" and not (is_parts and content and all(map(_is_text_part, content))):
-        is_text = isinstance(content, str | None)
-        return content or "" if is_text else json.dumps(
-            content, ensure_ascii=False, default=str
-        ), ""
+        if isinstance(content, str | None):
+            return content or "", ""
+        return json.dumps(content, ensure_ascii=False, default=str), ""
     if not is_parts:
         return content, ""
     text, reasoning = list[str](), list[str]()

@@ -23,7 +23,7 @@ from meshfit.runtime.data.corpus import (
 from meshfit.runtime.data.encode import EncodedRow, Encoder, Encoding
 from meshfit.runtime.data.mixing import pack, weighted_counts, weighted_order
 from meshfit.runtime.data.readers import TextFile
-from meshfit.runtime.data.reading import Reading
+from meshfit.runtime.data.reading import ReadingReport
 from meshfit.runtime.data.sources import Source
 from meshfit.runtime.data.splits import held_out_rows
 from meshfit.runtime.data.tokenizer import TOKENIZER_FILES
@@ -38,7 +38,7 @@ _CHUNK_ROWS = 2**20
 Progress = Callable[[str, int, int], None]
 
 
-class Selection(NamedTuple):
+class RowSelection(NamedTuple):
     """The rows of one corpus."""
 
     sources: tuple[Source, ...]
@@ -59,7 +59,7 @@ class Selection(NamedTuple):
 
 
 def prepare_corpus(
-    selection: Selection, encoding: Encoding, progress: Progress = lambda *_: None
+    selection: RowSelection, encoding: Encoding, progress: Progress = lambda *_: None
 ) -> Path:
     """Returns the corpus's folder, after writing it unless the cache has it."""
     return cached_folder(
@@ -82,7 +82,7 @@ def count_shared_rows(training: Path, evaluation: Path) -> tuple[int, int]:
 class _CorpusBuilder:
     """Streams the selected rows through the encoder into a corpus."""
 
-    def __init__(self, selection: Selection, encoding: Encoding, progress: Progress) -> None:
+    def __init__(self, selection: RowSelection, encoding: Encoding, progress: Progress) -> None:
         self._selection, self._encoding, self._progress = selection, encoding, progress
         self._encoder = Encoder(encoding, selection.for_training)
         self._sizes: list[int] = []  # Each source's samples.
@@ -144,7 +144,7 @@ class _CorpusBuilder:
             elif next(is_taken):
                 yield from self._encoder.encode(item)
 
-    def _has_no_label(self, name: str, reading: Reading) -> MeshfitError:
+    def _has_no_label(self, name: str, reading: ReadingReport) -> MeshfitError:
         if reading.lost_answers:
             cause = (
                 f"Its answers begin after the cut at {self._encoding.seq_len:,} tokens: raise "
@@ -159,7 +159,7 @@ class _CorpusBuilder:
         return MeshfitError(f"{name} has no labelled token to learn from. {cause}")
 
 
-def _cache_key(selection: Selection, encoding: Encoding) -> str:
+def _cache_key(selection: RowSelection, encoding: Encoding) -> str:
     digest = hashlib.sha256(repr((_ENCODING, version("transformers"), selection[1:])).encode())
     for source in selection.sources:
         stats = [(str(path.resolve()), path.stat()) for path in source.files]

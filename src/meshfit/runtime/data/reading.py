@@ -4,8 +4,10 @@ from pydantic import BaseModel
 
 from meshfit.units import plural
 
+EMPTY_ANSWER = "an answer is empty, which teaches the model to stop at once"
 
-class Reading(BaseModel):
+
+class ReadingReport(BaseModel):
     """The counts that the encoder keeps. A text file counts as one row."""
 
     rows: int = 0

@@ -203,10 +203,8 @@ class ChatTemplate:
     def _demands_short_call_ids(self) -> bool:
         short = _call_message([0], 0)
         long = short | {"tool_calls": [short["tool_calls"][0] | {"id": f"long_{_call_id(0)}"}]}
-        return [self._writes([QUESTION, call], _FUNCTION) for call in (short, long)] == [
-            True,
-            False,
-        ]
+        takes_short = self._writes([QUESTION, short], _FUNCTION)
+        return takes_short and not self._writes([QUESTION, long], _FUNCTION)
 
     @functools.cached_property
     def _writes_empty_content(self) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import torch
 from pydantic import ConfigDict
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from meshfit.errors import MeshfitError
@@ -17,6 +16,7 @@ from meshfit.files import read_json
 from meshfit.model.adapter import ADAPTER_CONFIG
 from meshfit.runtime.huggingface.disk_names import spellings
 from meshfit.runtime.huggingface.saved_adapter import LowRank, SavedAdapter
+from meshfit.runtime.huggingface.stored_tensors import stored_tensors
 from meshfit.runtime.models.matmuls import SIDES, output_dim
 from meshfit.runtime.models.token_rows import ROWS
 from meshfit.runtime.models.unit_model import UnitModel
@@ -108,11 +108,7 @@ class _Reader:
                 f"{folder} has no {ADAPTER_WEIGHTS}. Save the adapter as safetensors. If this is "
                 "a checkpoint of meshfit, write it with `meshfit export --to hf` first."
             )
-        try:
-            with safe_open(self._path, framework="pt") as file:
-                self._shapes = {k: tuple(file.get_slice(k).get_shape()) for k in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise MeshfitError(f"{self._path} is damaged ({error}). Fetch it again.") from error
+        self._stored = stored_tensors([self._path])
         # The base's own parameters, by each name that peft may have for them.
         names = [*model.base_shapes, *[f"{model.head_module}.weight"] * model.tied_head]
         self._names = {spelt: name for name in names for spelt in spellings(name)}
@@ -122,7 +118,7 @@ class _Reader:
 
     def adapter(self) -> SavedAdapter:
         matrices: dict[str, dict[str, str]] = defaultdict(dict)
-        for key in self._shapes:
+        for key in self._stored:
             name = key.removeprefix(PREFIX)
             if match := _MATRIX.fullmatch(name):
                 matrices[match[1]][match[2] or match[3]] = key
@@ -200,7 +196,7 @@ class _Reader:
         return self._model.shapes.get(name, self._model.shapes[self._model.head_name])
 
     def _add(self, name: str, key: str, shape: tuple[int, ...]) -> None:
-        if (found := self._shapes[key]) != shape:
+        if (found := self._stored[key].shape) != shape:
             raise self._refusal(key, f"its shape is {list(found)}, but should be {list(shape)}")
         self._keys[name] = key
 
@@ -211,8 +207,7 @@ class _Reader:
         )
 
     def _read(self, name: str) -> Tensor:
-        with safe_open(self._path, framework="pt") as file:
-            values: Tensor = file.get_tensor(self._keys[name])
+        values = self._stored[self._keys[name]].read()
         if not name.endswith((*SIDES, ROWS)):
             return values  # It may be a whole table, and so keeps its precision.
         weight = name[: -len(SIDES[0])]
