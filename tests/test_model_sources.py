@@ -153,6 +153,14 @@ def test_a_revision_is_read_and_exported(on_the_hub, tmp_path):
     assert "--revision v2" in cli.meshfit("export", plan, "--to", "torchrun").out
 
 
+def test_a_template_for_tools_is_fetched_from_its_subfolder(on_the_hub, tmp_path):
+    (folder := tmp_path / "later/additional_chat_templates").mkdir()
+    (folder / "tool_use.jinja").write_text(f"With tools. {tiny.CHAT_TEMPLATE}")
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", [{"messages": turns, "tools": [{"name": "f"}]}])
+    assert "With tools." in on_the_hub("data", "lab/model@refs/pr/1", "--data", data).out
+
+
 @pytest.mark.matrix
 def test_training_takes_the_config_weights_and_tokenizer_of_a_revision(on_the_hub, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"text": tiny.TEXT[:80]}] * 8)

@@ -29,7 +29,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         commit, files = (
             _sha(str(folder).encode()),
-            {p.name: p.read_bytes() for p in folder.iterdir()},
+            {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*.*")},
         )
         if kind == "resolve":
             return self._reply(

@@ -16,8 +16,9 @@ def download(
     quiet: bool = True,
     hint: str = "",
 ) -> Path:
-    """Returns the cache's folder of that revision, with the top-level files that match `patterns`.
+    """Returns the cache's folder of that revision, with the files that match `patterns`.
 
+    A file in a subfolder is fetched only if every pattern is a plain name.
     `hint` is a sentence for the failures that a misspelt name could have caused.
     """
     from huggingface_hub import errors, snapshot_download
@@ -33,7 +34,8 @@ def download(
             repository,
             revision=revision,
             allow_patterns=list(patterns),
-            ignore_patterns=["*/*"],
+            # A wildcard would also match the files of subfolders, which a plain name cannot.
+            ignore_patterns=["*/*"] if any("*" in pattern for pattern in patterns) else None,
             tqdm_class=Bar,
         )
     except errors.LocalEntryNotFoundError as error:
